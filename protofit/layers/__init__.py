@@ -19,7 +19,7 @@ from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, touch
 from protofit.layers.context import Context, Hint
 from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.dependence import Dependence, Training
-from protofit.layers.rule import Rule, Sizes, Slot
+from protofit.layers.rule import Convolved, EngineSlot, Rule, Sizes, Slot
 from protofit.layers.unknown import rule_for
 
 __all__ = [
@@ -27,7 +27,9 @@ __all__ = [
     "Blob",
     "Buffer",
     "Context",
+    "Convolved",
     "Dependence",
+    "EngineSlot",
     "Hint",
     "Kind",
     "LayerNeeds",

@@ -5,13 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from protofit.layers.blob import FLOAT, show, touch
-from protofit.layers.rule import MANY, Rule, rule
+from protofit.layers.blob import show, touch
+from protofit.layers.rule import MANY, Convolved, EngineSlot, Rule, rule
 from protofit.model import Shape
-from protofit.sizes import MIB
 
 STREAMS_PER_GROUP = 3
-WORKSPACE_LIMIT = 8 * MIB
 
 _SIDES = {name: (f"{name}_h", f"{name}_w") for name in ("kernel", "stride", "pad")}
 
@@ -90,6 +88,14 @@ class Windowed(Rule):
         """The N-dimensional kernels read two shapes and the window's four settings on the GPU."""
         self.scratch(shape_rank, shape_rank, *[len(self.map)] * 4)
 
+    def set_up_cudnn(self, outputs: int, group: int) -> None:
+        self.handles = STREAMS_PER_GROUP * group
+        output = prod((*self.shape[: self.channel_axis], outputs, *self.output_map))
+        values = self.count + output + self.weights[0].count
+        winograd = [(window.kernel, window.stride) for window in self.windows] == [(3, 1)] * 2
+        pairs = self.channels * outputs // group**2 if winograd else 0
+        self.convolved = Convolved(self.handles, values * self.widths[0] // group, pairs)
+
 
 @rule("Im2col")
 class Im2col(Windowed):
@@ -111,6 +117,7 @@ class Im2col(Windowed):
 @rule("Convolution")
 class Convolution(Windowed):
     bottom_range = top_range = (1, MANY)
+    engine_block = "convolution_param"
 
     def set_up(self) -> list[Shape]:
         settings = self.param.convolution_param
@@ -133,10 +140,7 @@ class Convolution(Windowed):
         self.columns = self.internal(depth * prod(self.kernel) * positions)  # For one sample.
         self.pointwise = all(window[:3] == (1, 1, 0) for window in self.windows)
         if self.runs_on_cudnn():
-            self.handles = STREAMS_PER_GROUP * self.group
-            # cuDNN picks the real size. Assume one group's columns, up to Caffe's limit.
-            each = min(self.columns.count * FLOAT // self.group, WORKSPACE_LIMIT)
-            self.workspace_bytes = 0 if self.pointwise else self.handles * each
+            self.set_up_cudnn(outputs, self.group)
         return [(*self.shape[: self.channel_axis], outputs, *self.output_map)] * len(self.top)
 
     def filter_layout(self, outputs: int) -> tuple[int, int, int]:
@@ -144,7 +148,7 @@ class Convolution(Windowed):
         return outputs, self.channels, prod(self.output_map)
 
     def runs_on_cudnn(self) -> bool:
-        if not self.uses_cudnn(self.param.convolution_param.engine):
+        if not self.uses_cudnn():
             return False
         if len(self.map) != 2:
             self.warn(
@@ -153,6 +157,10 @@ class Convolution(Windowed):
                 "that way",
             )
         return len(self.map) == 2 and all(window.dilation <= 1 for window in self.windows)
+
+    def engine_slot(self) -> EngineSlot | None:
+        slot = super().engine_slot()
+        return slot and slot._replace(rank=1 if prod(self.kernel) == 1 else 2)
 
     def forward(self) -> None:
         super().forward()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import ClassVar, Sequence
 
 from protofit.errors import FileError
@@ -45,6 +44,8 @@ class DataLayer(Rule):
 
 class Prefetching(DataLayer):
     """Keeps several batches on the card. One of them is the top."""
+
+    prefetches = True
 
     @property
     def prefetch(self) -> int:
@@ -252,8 +253,6 @@ class Windows(Images):
 @rule("HDF5Data")
 class Hdf5(DataLayer):
     block = "hdf5_data_param"
-
-    whole_file: Path | None = None  # The largest of those that it loads, one at a time.
 
     def set_up(self) -> Sequence[Shape | None]:
         names, why = self.layer.tops, ""

@@ -87,6 +87,7 @@ def class_labels(scorer: Rule) -> Shape:
 class SoftmaxWithLoss(NormalizedLoss):
     top_range = (1, 2)
     axis_field = "softmax_param.axis"
+    engine_block = "softmax_param"  # The inner softmax gets the loss's own settings.
 
     def set_up(self) -> list[Shape]:
         set_up_softmax(self, self.layer.integer(self.axis_field, 1))

@@ -19,8 +19,8 @@ class AbsVal(Rule):
 @rule("ReLU", "Sigmoid", "TanH")
 class Activation(Rule):
     def set_up(self) -> list[Shape]:
-        settings = getattr(self.param, f"{self.layer.type.lower()}_param")
-        self.handles = int(self.uses_cudnn(settings.engine))
+        self.engine_block = f"{self.layer.type.lower()}_param"
+        self.handles = int(self.uses_cudnn())
         return [self.shape]
 
 

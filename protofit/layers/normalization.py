@@ -43,13 +43,15 @@ class BatchNorm(Rule):
 
 @rule("LRN")
 class LocalResponse(Rule):
+    engine_block = "lrn_param"
+
     def set_up(self) -> list[Shape]:
         settings = self.param.lrn_param
         self.require(len(self.shape) == 4, "needs four axes")
         self.require(settings.local_size % 2, "needs an odd local_size")
         self.within_channel = bool(settings.norm_region)
         cudnn_can = self.within_channel or settings.local_size <= _CUDNN_LRN_MAX_N
-        self.handles = int(self.uses_cudnn(settings.engine) and cudnn_can)
+        self.handles = int(self.uses_cudnn() and cudnn_can)
         return [self.shape]
 
     def forward(self) -> None:
@@ -84,6 +86,7 @@ class MeanVariance(Rule):
 @rule("Softmax")
 class Softmax(Rule):
     axis_field = "softmax_param.axis"
+    engine_block = "softmax_param"
 
     def set_up(self) -> list[Shape]:
         set_up_softmax(self, self.param.softmax_param.axis)
@@ -97,6 +100,6 @@ class Softmax(Rule):
 def set_up_softmax(owner: Rule, axis: int) -> None:
     """What a softmax over the first bottom takes, as a layer or inside a loss."""
     axis = owner.axis(axis)
-    owner.handles = int(owner.uses_cudnn(owner.param.softmax_param.engine))
+    owner.handles = int(owner.uses_cudnn())
     if not owner.handles:
         owner.scratch(prod(owner.shape[:axis] + owner.shape[axis + 1 :]))  # Maxima, then sums.

@@ -28,6 +28,7 @@ def has_index(method: int, training: bool) -> bool:
 @rule("Pooling")
 class Pooling(Rule):
     top_range = (1, 2)
+    engine_block = "pooling_param"
 
     def set_up(self) -> list[Shape]:
         self.windows = self.read_windows()
@@ -84,7 +85,7 @@ class Pooling(Rule):
 
     def runs_on_cudnn(self) -> bool:
         settings = self.param.pooling_param
-        return self.uses_cudnn(settings.engine) and settings.pool == _AVE and len(self.top) == 1
+        return self.uses_cudnn() and settings.pool == _AVE and len(self.top) == 1
 
     def forward(self) -> None:
         super().forward()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import Callable, ClassVar, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
 from protofit.errors import NetError, Notice
@@ -12,7 +13,7 @@ from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
 from protofit.layers.storage import layer_widths
 from protofit.model import Layer, Shape
 from protofit.model.flavour import NVCAFFE
-from protofit.text import Edit, Node
+from protofit.text import Edit, Node, Word
 
 Sizes = Mapping[Shape, Shape]
 """The new height and width of the maps that had each old height and width."""
@@ -31,6 +32,24 @@ class Slot(NamedTuple):
     value: int
     write: Callable[[int], list[Edit]]
     written: bool = True
+
+
+class EngineSlot(NamedTuple):
+    """A layer that `write` gives `engine: CAFFE`, so that it makes no cuDNN handle.
+
+    `rank` is 0 if it is no convolution, 1 for a 1×1 convolution, and 2 for any other.
+    """
+
+    rank: int
+    write: Callable[[], list[Edit]]
+
+
+class Convolved(NamedTuple):
+    """What the workspace of a convolution on cuDNN depends on. Sizes are for one group."""
+
+    streams: int
+    operand_bytes: int  # Its input, output and filter.
+    winograd_pairs: int  # Inputs × outputs, if it is 3×3 at stride 1.
 
 
 def rule(*types: str) -> Callable[[_R], _R]:
@@ -66,6 +85,10 @@ class Rule:
     backward_ignores_propagate: ClassVar[bool] = False
     axis_field: ClassVar[str] = ""  # Of a layer that mixes values along one axis.
 
+    engine_block = ""  # Where `engine` is written, if the layer has a choice.
+    prefetches = False  # Whether it reads its data in a thread of its own.
+    whole_file: Path | None = None  # The largest of the files that it loads whole, one at a time.
+
     def __init__(self, layer: Layer, context: Context) -> None:
         self.layer = layer
         self.param = layer.param
@@ -82,6 +105,7 @@ class Rule:
         self.buffers: list[Buffer] = []
         self.largest_count = 0
         self.handles = 0
+        self.convolved: Convolved | None = None
         self.workspace_bytes = 0
         self.host_bytes = 0
         self.complete = True
@@ -151,6 +175,13 @@ class Rule:
         """A data layer's crop, or its height and width."""
         return []
 
+    def engine_slot(self) -> EngineSlot | None:
+        """None unless it makes a handle, and can be told not to."""
+        if not (self.handles and self.engine_block) or self.layer.dialect == "V0":
+            return None
+        path = f"{self.engine_block}.engine"
+        return EngineSlot(0, partial(self.layer.assign, path, Word("CAFFE"), after="group"))
+
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         """The edits that it needs under a new crop, which gives its first bottom this shape."""
         return []
@@ -173,8 +204,9 @@ class Rule:
     def in_place(self) -> bool:
         return bool(self.top and self.bottom) and self.top[0] is self.bottom[0]
 
-    def uses_cudnn(self, engine: int) -> bool:
-        return self.context.cudnn and engine != _ENGINE_CAFFE
+    def uses_cudnn(self) -> bool:
+        """By the `engine` of a stock block."""
+        return self.context.cudnn and getattr(self.param, self.engine_block).engine != _ENGINE_CAFFE
 
     def new_blob(self, data: Kind = "activations", diff: Kind = "activations") -> Blob:
         blob = Blob(Buffer(data), Buffer(diff))

@@ -81,6 +81,10 @@ class Unknown(Rule):
 class UnknownData(Unknown):
     """A data layer of any type: its batch can be found and edited all the same."""
 
+    def __init__(self, layer: Layer, context: Context) -> None:
+        super().__init__(layer, context)
+        self.prefetches = not self.is_python  # Nearly all that are written in C++ do.
+
     def set_up(self) -> Sequence[Shape | None]:
         for name in self.layer.tops:
             if name not in self.context.given:
@@ -106,7 +110,7 @@ class UnknownData(Unknown):
     def forward(self) -> None:
         size = FLOAT * sum(top.count for top in self.top)
         self.host_bytes = size
-        if not self.is_python:  # Nearly all that are written in C++ prefetch as the stock ones do.
+        if self.prefetches:
             touch(*(top.data for top in self.top))
             self.buffers.append(Buffer("prefetch", size * (_STOCK_PREFETCH - 1), touched=True))
             self.host_bytes *= _STOCK_PREFETCH

@@ -11,15 +11,23 @@ from protofit.memory.estimate import (
     tally,
 )
 from protofit.memory.graph import Graph
+from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
+from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import build_deploy, build_nets
 
 __all__ = [
+    "PROFILES",
+    "Algorithm",
+    "Basis",
     "Device",
     "Engine",
     "Estimate",
     "Graph",
     "LayerEstimate",
     "NetEstimate",
+    "Profile",
+    "ReadOnlyDict",
+    "Workspace",
     "build_deploy",
     "build_nets",
     "estimate",

@@ -1,21 +1,14 @@
-"""The allowance for memory that Caffe's process holds outside its buffers.
-
-None of this has been measured on a card. docs/memory.md gives each figure's source or reasoning.
-"""
+"""The allowance for memory that Caffe's process holds outside its buffers on the CPU."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
 from protofit.layers import Rule
-from protofit.layers.data import Hdf5, Prefetching
 from protofit.model import Solver
 from protofit.sizes import KIB, MIB
 
-CONTEXT = 256 * MIB
-CUDNN_LIBRARY = 128 * MIB
 CUDNN_HANDLE = 512 * KIB
-SMALL_BUFFER, SMALL_PAGE, LARGE_PAGE = 1 * MIB, 512, 2 * MIB
 
 CPU_PROCESS = 16 * MIB
 CPU_THREAD = 10 * MIB  # A prefetching thread's stack, and the records that it is decoding.
@@ -23,27 +16,14 @@ CPU_THREAD = 10 * MIB  # A prefetching thread's stack, and the records that it i
 _CPU_TEMPORARIES = {"Nesterov": 1, "AdaGrad": 1, "RMSProp": 1, "AdaDelta": 2, "Adam": 1}
 
 
-def on_gpu(rules: Sequence[Rule]) -> dict[str, int]:
-    handles = sum(rule.handles for rule in rules)
-    sizes = (buffer.size for rule in rules for buffer in rule.buffers if buffer.touched)
-    return {
-        "context": CONTEXT + CUDNN_LIBRARY * bool(handles),
-        "handles": CUDNN_HANDLE * handles,
-        "workspace": sum(rule.workspace_bytes for rule in rules),
-        "rounding": sum(
-            -size % (LARGE_PAGE if size > SMALL_BUFFER else SMALL_PAGE) for size in sizes
-        ),
-    }
-
-
 def on_cpu(rules: Sequence[Rule], solver: Solver | None, test_bytes: int) -> dict[str, int]:
     """Caffe's CPU code touches nearly what its GPU code does. This is what it holds besides."""
     weights = [buffer for rule in rules for buffer in rule.buffers if buffer.kind == "weights"]
     in_use = sum(buffer.size for buffer in weights if buffer.touched)
     return {
-        "process": CPU_PROCESS + CPU_THREAD * sum(isinstance(rule, Prefetching) for rule in rules),
+        "process": CPU_PROCESS + CPU_THREAD * sum(rule.prefetches for rule in rules),
         # A test net lets go of weights of its own just before its buffers are first touched.
         "unshared weights": max(sum(buffer.size for buffer in weights) - in_use - test_bytes, 0),
         "solver temporaries": in_use * _CPU_TEMPORARIES.get(solver.type if solver else "", 0),
-        "loaded data": sum(rule.host_bytes for rule in rules if isinstance(rule, Hdf5)),
+        "loaded data": sum(rule.host_bytes for rule in rules if rule.whole_file),
     }

@@ -6,8 +6,7 @@ from typing import Iterable, Iterator, Sequence
 
 from protofit.errors import Notice
 from protofit.layers import INT_MAX, Rule
-from protofit.layers.convolution import Convolution
-from protofit.memory import allowance, forks
+from protofit.memory import forks
 from protofit.memory.graph import Graph
 from protofit.model import Model
 from protofit.sizes import format_size
@@ -26,7 +25,6 @@ def caveats(model: Model, graphs: Sequence[Graph]) -> Iterator[Notice]:
             f"{largest.layer} needs a blob of {largest.largest_count:,} values. Caffe stops at "
             f"{INT_MAX:,} (`blob size exceeds INT_MAX`), however large the card",
         )
-    yield from _handles(rules)
     yield from _derived(rules)
     yield from forks.notices(graphs[0])
     foreign = [
@@ -55,16 +53,13 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(distinct[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _handles(rules: list[Rule]) -> Iterator[Notice]:
-    handles = sum(rule.handles for rule in rules)
+def many_handles(handles: int, size: int) -> Iterator[Notice]:
     if handles >= _MANY_HANDLES:
-        message = (
-            f"a cuDNN build makes {handles:,} handles. No batch size lowers that, and the "
-            f"{format_size(allowance.CUDNN_HANDLE)} allowed for each is an assumption"
+        yield Notice(
+            "many_handles",
+            f"a cuDNN build makes {handles:,} handles, which take {format_size(size)} at any batch "
+            "size. A layer with `engine: CAFFE` makes none, and `fit` adds that where it helps",
         )
-        if any(isinstance(rule, Convolution) and rule.handles and rule.group > 1 for rule in rules):
-            message += ". Each group of a convolution makes three; `fit --squeeze` can avoid them"
-        yield Notice("many_handles", message)
 
 
 def _derived(rules: list[Rule]) -> Iterator[Notice]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import MappingProxyType
-from typing import Iterable, Literal, Mapping, Sequence, get_args
+from typing import Callable, Iterable, Literal, Mapping, Sequence, get_args
 
 from protofit.errors import Notice
 from protofit.layers import INT_MAX, Kind, Rule
-from protofit.layers.data import Hdf5
 from protofit.memory import allowance, forks, passes
-from protofit.memory.caveats import caveats
+from protofit.memory.caveats import caveats, many_handles
+from protofit.memory.demand import Demand
 from protofit.memory.graph import Graph
+from protofit.memory.profile import PROFILES, Profile
+from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import build_nets
 from protofit.model import Layer, Model, Phase, Shape
 
@@ -22,11 +23,16 @@ Device = Literal["gpu", "cpu"]
 
 @dataclass(frozen=True)
 class LayerEstimate:
-    """A layer's own buffers: its tops, weights and scratch, with their gradients and history."""
+    """A layer's own buffers: its tops, weights and scratch, with their gradients and history.
+
+    `overhead_bytes` is what its own handles, streams, workspace and prefetching thread take. It is
+    0 on the CPU, and when the overhead is given.
+    """
 
     name: str
     type: str
     parts: Mapping[str, int]
+    overhead_bytes: int = 0
 
     @property
     def buffer_bytes(self) -> int:
@@ -49,6 +55,7 @@ class Estimate:
 
     `parts` adds up to `buffer_bytes`, and `overhead_parts` to `overhead_bytes`. When the build was
     not known, `engine` is the one that needs more, and `other_engine` holds the other's figures.
+    `profile` is None on the CPU.
     """
 
     engine: Engine
@@ -62,6 +69,8 @@ class Estimate:
     warnings: tuple[Notice, ...]
     largest_hdf5: tuple[Path, int] | None = None
     other_engine: Estimate | None = field(default=None, repr=False)
+    profile: Profile | None = None
+    _demand: Demand | None = field(default=None, repr=False)  # None unless the profile prices it.
 
     @property
     def buffer_bytes(self) -> int:
@@ -75,17 +84,50 @@ class Estimate:
     def total_bytes(self) -> int:
         return self.buffer_bytes + self.overhead_bytes
 
+    def under(self, profile: Profile) -> Estimate:
+        """The same model's figures under another profile, without building its nets again.
+
+        The layers' own `overhead_bytes` stay as they were first computed.
+        """
+        other = self.other_engine
+        if self._demand is None:
+            named = profile if self.profile else None
+            return replace(self, profile=named, other_engine=other and other.under(profile))
+        costs, handles = self._demand.cost(profile), self._demand.handles_under(profile)
+        kept = (notice for notice in self.warnings if notice.code != "many_handles")
+        own = replace(
+            self,
+            overhead_parts=ReadOnlyDict(costs),
+            cudnn_handles=handles,
+            warnings=(*kept, *many_handles(handles, costs["handles"])),
+            other_engine=None,
+            profile=profile,
+        )
+        return larger_of(own, other and other.under(profile))
+
 
 def estimate(
-    model: Model, engine: Engine | None = None, device: Device = "gpu", overhead: int | None = None
+    model: Model,
+    engine: Engine | None = None,
+    device: Device = "gpu",
+    overhead: int | None = None,
+    profile: Profile = PROFILES["pascal"],
 ) -> Estimate:
     if engine is None and device == "gpu":
-        return larger_of(*(estimate(model, each, device, overhead) for each in get_args(Engine)))
+        return larger_of(
+            *(estimate(model, each, device, overhead, profile) for each in get_args(Engine))
+        )
     graphs = build_nets(model, cudnn=engine == "cudnn" and device == "gpu")
-    return tally(model, graphs, device, overhead)
+    return tally(model, graphs, device, overhead, profile)
 
 
-def tally(model: Model, graphs: Sequence[Graph], device: Device, overhead: int | None) -> Estimate:
+def tally(
+    model: Model,
+    graphs: Sequence[Graph],
+    device: Device,
+    overhead: int | None,
+    profile: Profile = PROFILES["pascal"],
+) -> Estimate:
     """Run the passes over the model's newly built nets, which can be done once, and add up."""
     if model.mode == "train":
         passes.train(graphs, model.solver)
@@ -93,30 +135,35 @@ def tally(model: Model, graphs: Sequence[Graph], device: Device, overhead: int |
         passes.forward(graphs[0])
     forks.adjust(graphs, trains=model.mode == "train")
     rules = [rule for graph in graphs for rule in graph.steps]
-    nets = tuple(map(_net_estimate, graphs))
+    demand = Demand.of(model, rules, graphs[0].context.fork)
+    costs, handles = demand.cost(profile), demand.handles_under(profile)
+    priced = overhead is None and device == "gpu"
+    nets = tuple(
+        _net_estimate(graph, lambda rule: demand.own_cost(rule, profile) if priced else 0)
+        for graph in graphs
+    )
     parts = _parts(nets)
     if overhead is not None:
         overhead_parts = {"given": overhead}
     elif device == "gpu":
-        overhead_parts = allowance.on_gpu(rules)
+        overhead_parts = costs
     else:
         overhead_parts = allowance.on_cpu(rules, model.solver, parts["test_nets"])
-    loaded = [
-        (rule.whole_file, rule.host_bytes)
-        for rule in rules
-        if isinstance(rule, Hdf5) and rule.whole_file
-    ]
+    loaded = [(rule.whole_file, rule.host_bytes) for rule in rules if rule.whole_file]
+    warnings = [*model.warnings, *caveats(model, graphs), *many_handles(handles, costs["handles"])]
     return Estimate(
         engine="cudnn" if graphs[0].context.cudnn else "caffe",
-        parts=MappingProxyType(parts),
-        overhead_parts=MappingProxyType(overhead_parts),
-        cudnn_handles=sum(rule.handles for rule in rules),
+        parts=ReadOnlyDict(parts),
+        overhead_parts=ReadOnlyDict(overhead_parts),
+        cudnn_handles=handles,
         host_bytes=_host_bytes(rules, parts),
         complete=all(graph.complete for graph in graphs),
         blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
         nets=nets,
-        warnings=tuple(dict.fromkeys([*model.warnings, *caveats(model, graphs)])),
+        warnings=tuple(dict.fromkeys(warnings)),
         largest_hdf5=max(loaded, key=lambda file: file[1], default=None),
+        profile=profile if device == "gpu" else None,
+        _demand=demand if priced else None,
     )
 
 
@@ -129,7 +176,7 @@ def larger_of(one: Estimate, other: Estimate | None = None) -> Estimate:
     return replace(more, other_engine=less, warnings=more.warnings + handles)
 
 
-def _net_estimate(graph: Graph) -> NetEstimate:
+def _net_estimate(graph: Graph, overhead_of: Callable[[Rule], int]) -> NetEstimate:
     by_layer: dict[Layer, dict[str, int]] = {rule.layer: {} for rule in graph.rules}
     for rule in graph.steps:
         parts = by_layer[rule.layer]
@@ -139,12 +186,15 @@ def _net_estimate(graph: Graph) -> NetEstimate:
     return NetEstimate(
         phase=graph.net.phase,
         batch_size=graph.batch_size,
-        blobs=MappingProxyType(
-            {name: blob.shape for name, blob in graph.blobs.items() if blob.known}
-        ),
+        blobs=ReadOnlyDict({name: blob.shape for name, blob in graph.blobs.items() if blob.known}),
         layers=tuple(
-            LayerEstimate(layer.name, layer.type, MappingProxyType(parts))
-            for layer, parts in by_layer.items()
+            LayerEstimate(
+                rule.layer.name,
+                rule.layer.type,
+                ReadOnlyDict(by_layer[rule.layer]),
+                overhead_of(rule),
+            )
+            for rule in graph.rules
         ),
     )
 

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Iterator, Sequence
 
 from protofit.errors import Notice
-from protofit.layers import Buffer, Rule
+from protofit.layers import Buffer
 from protofit.memory.graph import Graph, ImplicitSplit
 from protofit.model.flavour import INTEL, NVCAFFE, TSN
 
@@ -25,7 +25,6 @@ _NOTICES = {
 def adjust(graphs: Sequence[Graph], trains: bool) -> None:
     first = graphs[0]
     if first.context.fork == NVCAFFE:
-        _share_cudnn([rule for graph in graphs for rule in graph.steps])
         for graph in graphs:
             _convert_types(graph)
     elif first.context.fork == TSN and trains and first.net.definition.flag(_REUSE, True):
@@ -35,15 +34,6 @@ def adjust(graphs: Sequence[Graph], trains: bool) -> None:
 def notices(graph: Graph) -> Iterator[Notice]:
     if graph.context.fork:
         yield Notice("fork", _NOTICES[graph.context.fork])
-
-
-def _share_cudnn(rules: Sequence[Rule]) -> None:
-    """NVCaffe's layers all use one handle, and one workspace that is as large as any needs."""
-    users = [rule for rule in rules if rule.handles]
-    largest = max(users, key=lambda rule: rule.workspace_bytes // rule.handles, default=None)
-    for rule in users:
-        rule.workspace_bytes = rule.workspace_bytes // rule.handles if rule is largest else 0
-        rule.handles = int(rule is largest)
 
 
 def _convert_types(graph: Graph) -> None:

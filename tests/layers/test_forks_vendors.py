@@ -98,7 +98,7 @@ def test_layers_share_one_handle_and_one_workspace():
     text = MAP + layer("Convolution", settings=grouped) + layer("ReLU", "y", "y", name="relu")
     assert Counted(text, "cudnn").estimate.cudnn_handles == 9 + 1
     shared = Counted(FULL + text, "cudnn").estimate
-    assert (shared.cudnn_handles, shared.overhead_parts["workspace"]) == (1, 4 * 9 * 20)
+    assert (shared.cudnn_handles, shared.overhead_parts["workspace"]) == (1, 64)
 
 
 @pytest.mark.parametrize(

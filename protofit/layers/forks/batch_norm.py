@@ -67,6 +67,7 @@ def _on_cudnn(rule: Rule) -> bool:
 @variant(RunningBn, when=_on_cudnn)
 class CudnnBn(RunningBn):
     fork = TSN
+    engine_block = "bn_param"
 
     def set_up(self) -> list[Shape]:
         self.handles = 1

@@ -82,6 +82,7 @@ class ScaledBatchNorm(ForkRule):
 
     fork = NVCAFFE
     block = "batch_norm_param"
+    engine_block = block
     backward_ignores_propagate = True
 
     def set_up(self) -> list[Shape]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import prod
 
-from protofit.layers.blob import FLOAT, show, touch
-from protofit.layers.convolution import STREAMS_PER_GROUP, WORKSPACE_LIMIT, Window, Windowed
+from protofit.layers.blob import show, touch
+from protofit.layers.convolution import Window, Windowed
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.inputs import Input
@@ -124,6 +124,7 @@ class Nd(ForkRule):
     """video-caffe's layers exist for cuDNN alone."""
 
     fork = VIDEO_CAFFE
+    engine_block = ""
 
     def windows_from_shapes(self) -> list[Window]:
         axes = len(self.shape) - 2
@@ -158,9 +159,7 @@ class NdConvolution(Nd, Windowed):
         self.add_weights(
             (outputs, depth, *self.kernel), *[(outputs,)] * self.flag("bias_term", True)
         )
-        self.handles = STREAMS_PER_GROUP * group
-        columns = depth * prod(self.kernel) * prod(self.output_map)
-        self.workspace_bytes = self.handles * min(columns * FLOAT, WORKSPACE_LIMIT)
+        self.set_up_cudnn(outputs, group)
         return [(self.shape[0], outputs, *(side for side in self.output_map if side > 1))]
 
 

@@ -1,0 +1,105 @@
+"""What nets ask of CUDA and cuDNN beyond their buffers, and what that costs under a profile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from protofit.layers import Convolved, Rule
+from protofit.memory.profile import Profile, Workspace
+from protofit.model import Model
+from protofit.model.flavour import NVCAFFE, TSN
+from protofit.sizes import MIB
+
+_FORK_WORKSPACES: dict[str | None, Workspace] = {NVCAFFE: "shared", TSN: "pooled"}
+_STOCK_CAP = 8 * MIB
+_DEFAULT_RICHNESS = 300  # MiB
+_POOLED_BUFFERS = 3
+_WINOGRAD_BYTES = 64  # For each pair of channels: a 3×3 filter becomes 4×4 floats.
+_SMALL, _GRAIN, _BLOCK = 1 * MIB, 512, 2 * MIB
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The same under every profile. `fork_workspace` is set if the model is written for a fork."""
+
+    threads: int
+    handles: int
+    convolutions: tuple[Convolved, ...]
+    rounding: int
+    fork_workspace: Workspace | None
+    pool_limit: int
+
+    @classmethod
+    def of(cls, model: Model, rules: Sequence[Rule], fork: str | None) -> Demand:
+        richness = model.solver.integer("richness") if model.solver and fork == TSN else 0
+        return cls(
+            threads=sum(rule.prefetches for rule in rules),
+            handles=sum(rule.handles for rule in rules),
+            convolutions=tuple(rule.convolved for rule in rules if rule.convolved),
+            rounding=rounding(
+                [buffer.size for rule in rules for buffer in rule.buffers if buffer.touched]
+            ),
+            fork_workspace=_FORK_WORKSPACES.get(fork),
+            pool_limit=(richness if richness > 0 else _DEFAULT_RICHNESS) * MIB,
+        )
+
+    def handles_under(self, profile: Profile) -> int:
+        return min(self.handles, 1) if self._kind(profile) == "shared" else self.handles
+
+    def cost(self, profile: Profile) -> dict[str, int]:
+        kind = self._kind(profile)
+        streams = 0 if kind == "shared" else sum(each.streams for each in self.convolutions)
+        workspaces = self._workspaces(profile)
+        return {
+            "context": profile.context + profile.cudnn * bool(self.handles),
+            "threads": profile.thread * self.threads,
+            "handles": profile.handle * self.handles_under(profile) + profile.stream * streams,
+            "workspace": sum(workspaces),
+            "rounding": self.rounding + sum(-size % _BLOCK for size in workspaces if size > _SMALL),
+        }
+
+    def own_cost(self, rule: Rule, profile: Profile) -> int:
+        """What goes if this one layer does. What it shares with the others stays."""
+        kind, cost = self._kind(profile), profile.thread * rule.prefetches
+        if kind == "shared":
+            return cost
+        if rule.convolved:
+            cost += profile.stream * rule.convolved.streams
+            cost += 0 if kind == "pooled" else _own_workspace(rule.convolved, profile)
+        return cost + profile.handle * rule.handles
+
+    def _kind(self, profile: Profile) -> Workspace:
+        return self.fork_workspace or profile.workspace
+
+    def _workspaces(self, profile: Profile) -> list[int]:
+        """The size of each allocation."""
+        kind = self._kind(profile)
+        if kind in ("capped", "uncapped"):
+            return [_own_workspace(each, profile) for each in self.convolutions]
+        largest = max((_one_copy(each, profile) for each in self.convolutions), default=0)
+        return [largest] if kind == "shared" else [min(largest, self.pool_limit)] * _POOLED_BUFFERS
+
+
+def rounding(sizes: Sequence[int]) -> int:
+    """What CUDA holds beyond these buffers. It hands out blocks, and packs small buffers."""
+    small = [size for size in sizes if size <= _SMALL]
+    packed = sum(size + -size % _GRAIN for size in small)
+    room_beside = sum(_BLOCK - size for size in sizes if _SMALL < size < _BLOCK)
+    in_own_blocks = max(packed - room_beside, 0)
+    tails = sum(-size % _BLOCK for size in sizes if size > _SMALL)
+    return tails + in_own_blocks + -in_own_blocks % _BLOCK - sum(small)
+
+
+def _one_copy(convolved: Convolved, profile: Profile) -> int:
+    if profile.algorithm == "copies":
+        return convolved.operand_bytes
+    return _WINOGRAD_BYTES * convolved.winograd_pairs
+
+
+def _own_workspace(convolved: Convolved, profile: Profile) -> int:
+    """A copy for each stream. Over the cap, cuDNN picks an algorithm that needs nearly none."""
+    copy = _one_copy(convolved, profile)
+    if profile.workspace == "uncapped":
+        return convolved.streams * 2 * copy
+    return convolved.streams * copy if copy <= _STOCK_CAP else 0
