@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from protofit.notices import GRAVITIES, Gravity
+
 _EXCERPT_WIDTH = 72
 _LONGEST_MESSAGE = 4000
 
@@ -14,6 +16,11 @@ class Notice:
 
     code: str
     message: str
+
+    @property
+    def gravity(self) -> Gravity:
+        """A code that a script made up counts as `action`, so that it is never hidden."""
+        return GRAVITIES.get(self.code, "action")
 
 
 @dataclass(frozen=True)

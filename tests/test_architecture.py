@@ -20,6 +20,7 @@ TIERS = [
     ["text"],
     ["sizes"],
     ["errors"],
+    ["notices"],
 ]
 DEPTH = {name: depth for depth, tier in enumerate(TIERS) for name in tier}
 
