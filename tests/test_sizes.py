@@ -1,3 +1,6 @@
+from functools import partial
+
+import numpy as np
 import pytest
 
 from protofit import OptionError
@@ -30,3 +33,32 @@ def test_shares():
 def test_formatting():
     shown = [format_size(size) for size in (5, 2048, 3 << 19, 2**31, 2**40)]
     assert shown == ["5 B", "2 KiB", "1.5 MiB", "2048 MiB", "1024 GiB"]
+
+
+PARSERS = pytest.mark.parametrize(
+    "parse", [parse_size, parse_memory, partial(parse_share, whole=1000)]
+)
+
+
+@PARSERS
+def test_a_computed_size_is_bytes(parse):
+    sizes = [parse(size) for size in (2e9, 2e9 + 0.5, np.float32(2e9), np.int64(2e9))]
+    assert sizes == [2_000_000_000] * 4
+    assert {type(size) for size in sizes} == {int}
+
+
+@PARSERS
+@pytest.mark.parametrize(
+    "wrong", [None, True, False, 0.1, 8.0, -2e9, -1, float("inf"), float("nan"), b"2G", ["2G"]]
+)
+def test_a_wrong_type_names_its_argument(parse, wrong):
+    with pytest.raises(OptionError, match=r"^memory: .* is not a"):
+        parse(wrong, argument="memory")
+
+
+def test_decimals_are_exact():
+    assert [parse_size("1.1G"), parse_size(".5K"), parse_share("2.9%", 1000)] == [
+        1181116006,
+        512,
+        29,
+    ]
