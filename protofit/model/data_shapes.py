@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from typing import Mapping, Sequence, Union
+from typing import Iterable, Mapping, Sequence, Union
 
 from protofit.errors import OptionError
+from protofit.model.arguments import as_list, is_integer, wrong_type
 from protofit.model.data import Shape
 
-DataShape = Union[str, Sequence[int], Sequence[str], Mapping[str, Sequence[int]]]
+DataShape = Union[str, Iterable[int], Iterable[str], Mapping[str, Union[str, Sequence[int]]]]
 
 _DIMS = re.compile(r"[1-9]\d{0,8}(?:[,x][1-9]\d{0,8})*")
 
 
-def parse_data_shapes(given: DataShape) -> dict[str, Shape]:
+def parse_data_shapes(given: DataShape | None) -> dict[str, Shape]:
     """Shapes by the name of their blob. The empty name stands for the net's first input."""
     shapes: dict[str, Shape] = {}
     for text in _as_texts(given):
@@ -32,11 +33,20 @@ def parse_data_shapes(given: DataShape) -> dict[str, Shape]:
     return shapes
 
 
-def _as_texts(given: DataShape) -> list[str]:
+def _as_texts(given: DataShape | None) -> list[str]:
     if isinstance(given, Mapping):
-        return [f"{name}={','.join(map(str, dims))}" for name, dims in given.items()]
-    if isinstance(given, str):
-        return [given]
-    if all(isinstance(each, str) for each in given):
-        return list(map(str, given))
-    return [",".join(map(str, given))]
+        for name in given:
+            if not isinstance(name, str):
+                raise wrong_type("data_shape", "a blob's name as each key", name)
+        return [f"{name}={_joined(dims)}" for name, dims in given.items() if dims is not None]
+    has_sizes_in_a_set = isinstance(given, (set, frozenset)) and any(map(is_integer, given))
+    items = as_list(given, "data_shape", order_matters=has_sizes_in_a_set)
+    return items if all(isinstance(each, str) for each in items) else [_joined(items)]
+
+
+def _joined(dims: object) -> str:
+    sizes = as_list(dims, "data_shape", order_matters=True)
+    for size in sizes:
+        if not is_integer(size) and not isinstance(size, str):
+            raise wrong_type("data_shape", "whole numbers such as (3, 256, 256)", size)
+    return ",".join(map(str, sizes))

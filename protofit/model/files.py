@@ -10,7 +10,8 @@ from typing import Any, Sequence, Union, cast
 
 from google.protobuf.message import Message
 
-from protofit.errors import FileError, OptionError
+from protofit.errors import FileError
+from protofit.model.arguments import wrong_type
 from protofit.text import Document, Edit
 from protofit.text.document import MAX_BYTES
 
@@ -33,27 +34,25 @@ class File:
     first_text: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, source: Input, default_name: str = "net.prototxt") -> File:
+    def read(cls, source: Input, default_name: str | os.PathLike[str] | None = None) -> File:
+        """`default_name` is for a source that is not on the disk: `net.prototxt` if not given."""
+        check_source(source, "source")
+        if default_name is not None and not isinstance(default_name, (str, os.PathLike)):
+            raise wrong_type("default_name", "a file's name", default_name)
         if isinstance(source, File):
             return source
         if isinstance(source, os.PathLike) or (isinstance(source, str) and not _is_text(source)):
-            path = Path(source)
+            path = Path(os.fsdecode(source))
             data = _read_bytes(path)
             document = Document.parse(data, str(path))
             return cls(path, document, data, document.data)
-        if hasattr(
-            type(source), "to_proto"
-        ):  # Asking a NetSpec itself would look for a top of that name.
+        if _is_net_spec(source):
             source = cast(Any, source).to_proto()
-        if isinstance(source, (str, Message)):
+        if not isinstance(source, (bytes, bytearray)):
             source = str(source).encode(errors="surrogateescape")
-        if not isinstance(source, bytes):
-            raise OptionError(
-                "expected a path, prototxt text, a message or a NetSpec, not "
-                f"{type(source).__name__}"
-            )
-        document = Document.parse(source, default_name)
-        return cls(Path(default_name), document, None, document.data)
+        name = os.fsdecode(default_name or "net.prototxt")
+        document = Document.parse(bytes(source), name)
+        return cls(Path(name), document, None, document.data)
 
     @property
     def data(self) -> bytes:
@@ -69,9 +68,19 @@ class File:
         return replace(self, document=self.document.previewed(self.own(edits)))
 
 
+def check_source(source: object, argument: str) -> None:
+    kinds = (str, bytes, bytearray, os.PathLike, Message, File)
+    if not isinstance(source, kinds) and not _is_net_spec(source):
+        raise wrong_type(argument, "a path, prototxt text, a message or a NetSpec", source)
+
+
 def exists(path: str | Path) -> bool:
     """`Path.exists` raises for a name that is too long or a folder that is closed."""
     return os.path.exists(path)  # noqa: PTH110
+
+
+def _is_net_spec(source: object) -> bool:
+    return hasattr(type(source), "to_proto")  # A NetSpec itself would look for a top of that name.
 
 
 def _is_text(source: str) -> bool:

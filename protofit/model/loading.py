@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Iterable, Mapping
 
 from protofit.errors import FileError, NetError, Notice, OptionError
+from protofit.model.arguments import as_defines, as_level, as_list, as_root, as_stages
 from protofit.model.data import DataFiles
 from protofit.model.data_shapes import DataShape, parse_data_shapes
-from protofit.model.files import File, Input
+from protofit.model.files import File, Input, check_source
 from protofit.model.locating import Locator, as_path
 from protofit.model.model import Mode, Model
 from protofit.model.net import Net
@@ -22,53 +23,68 @@ _DATA_PATHS = ("source", "mean_file", "meanfile")
 
 
 def load(
-    source: Input,
+    source: Input | Model,
     *,
-    deploy: Input | Sequence[Input] = (),
+    deploy: Input | Iterable[Input] | None = (),
     net: Input | None = None,
-    test_net: Input | Sequence[Input] = (),
+    test_net: Input | Iterable[Input] | None = (),
     root: str | os.PathLike[str] | None = None,
     mode: Mode | None = None,
     define: Mapping[str, object] | None = None,
-    data_shape: DataShape = (),
-    stage: str | Sequence[str] = (),
+    data_shape: DataShape | None = (),
+    stage: str | Iterable[str] | None = (),
     level: int | None = None,
 ) -> Model:
-    """Read a solver and the nets it names, or a net alone.
+    """Read a solver and the nets it names, or a net alone. A `Model` is returned as it is.
 
     Each file may be a path, prototxt text, a `caffe_pb2` message or a `NetSpec`. The other
-    arguments mean what the command line's options of the same names do.
+    arguments mean what the command line's options of the same names do. None means not given.
     """
-    if mode not in (None, "train", "inference"):
+    if mode is not None and not (isinstance(mode, str) and mode in ("train", "inference")):
         raise OptionError(f"the mode is train or inference, not {mode!r}")
-    if level is not None and abs(level) >= 2**31:
-        raise OptionError(f"a level has 32 bits, which {level} does not fit into")
-    defines = {name: str(value) for name, value in (define or {}).items()}
+    if net is not None:
+        check_source(net, "net")
+    deploys, tests = _sources(deploy, "deploy"), _sources(test_net, "test_net", order_matters=True)
+    root, level, stages = as_root(root), as_level(level), as_stages(stage)
+    defines, data_shapes = as_defines(define), parse_data_shapes(data_shape)
+    if isinstance(source, Model):
+        _refuse_options(
+            deploy=deploys,
+            net=net is not None,
+            test_net=tests,
+            root=root is not None,
+            mode=mode,
+            define=defines,
+            data_shape=data_shapes,
+            stage=stages,
+            level=level is not None,
+        )
+        return source
     first = File.read(source)
     locator = Locator(first.path, None if root is None else Path(root))
     files = _Files()
     if is_solver(first.document.root):
-        if mode != "inference" and (stage or level is not None):
+        if mode != "inference" and (stages or level is not None):
             raise OptionError(
                 "--stage and --level are for a net alone; a solver sets them in train_state and "
                 "test_state"
             )
-        net_files = _add_solver(files, first, net, _several(test_net), locator, defines)
+        net_files = _add_solver(files, first, net, tests, locator, defines)
     elif net is not None:
         raise OptionError(f"--net replaces a solver's net, but {first.path} is not a solver")
     else:
         files.add_net(first)
-        net_files = [files.add_net(File.read(test, "test.prototxt")) for test in _several(test_net)]
-    deploy_files = [files.add_net(File.read(each, "deploy.prototxt")) for each in _several(deploy)]
+        net_files = [files.add_net(File.read(test, "test.prototxt")) for test in tests]
+    deploy_files = [files.add_net(File.read(each, "deploy.prototxt")) for each in deploys]
     model = Model(
         files=tuple(files.files),
         net_files=tuple(net_files),
         deploy_files=tuple(deploy_files),
         mode=mode or "train",
         data=DataFiles(locator.root(_data_paths(files.files, defines))),
-        data_shapes=parse_data_shapes(data_shape),
+        data_shapes=data_shapes,
         defines=defines,
-        stages=(stage,) if isinstance(stage, str) else tuple(stage),
+        stages=stages,
         level=level,
         warnings=(*locator.warnings, *files.warnings),
     )
@@ -179,7 +195,16 @@ def _data_paths(files: list[File], defines: Defines) -> list[str]:
     return [str(value_of(node, defines)) for node in nodes if node.name in _DATA_PATHS]
 
 
-def _several(sources: Input | Sequence[Input]) -> list[Input]:
-    if isinstance(sources, (list, tuple)):
-        return list(sources)
-    return [] if sources is None else [sources]
+def _sources(given: object, argument: str, *, order_matters: bool = False) -> list[Input]:
+    sources = as_list(given, argument, order_matters=order_matters)
+    for source in sources:
+        check_source(source, argument)
+    return sources
+
+
+def _refuse_options(**is_given: object) -> None:
+    names = ", ".join(name for name, given in is_given.items() if given)
+    if names:
+        raise OptionError(
+            f"{names}: this model is already loaded; give the option to `load` with its file"
+        )

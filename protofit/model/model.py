@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Mapping, Sequence
@@ -18,6 +18,16 @@ from protofit.model.templates import Defines, value_of
 from protofit.text import Edit, Node, Replace, decode, encode
 
 Mode = Literal["train", "inference"]
+
+
+class _Known:
+    """The layers that an edited model takes over. Their keys are addresses, so a copy is empty."""
+
+    def __init__(self, earlier: _Known | None = None) -> None:
+        self.layers: LayerCache = dict(earlier.layers) if earlier else {}
+
+    def __reduce__(self) -> tuple[type[_Known], tuple[()]]:
+        return _Known, ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,10 +49,14 @@ class Model:
     stages: tuple[str, ...] = ()
     level: int | None = None
     warnings: tuple[Notice, ...] = ()
-    _layers: LayerCache = field(default_factory=dict)
+    _known: _Known = field(default_factory=_Known)
 
     def __repr__(self) -> str:
         return f"<Model {', '.join(str(file.path) for file in self.files)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties: protobuf cannot pickle messages from a private pool."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def root(self) -> Path:
@@ -94,19 +108,15 @@ class Model:
         """The model with its text changed, read again and proven."""
         if not edits:
             return self
-        return replace(
-            self, files=tuple(file.edited(edits) for file in self.files), _layers=dict(self._layers)
-        )
+        files = tuple(file.edited(edits) for file in self.files)
+        return replace(self, files=files, _known=_Known(self._known))
 
     def previewed(self, edits: Sequence[Edit]) -> Model:
         """The model with its fields changed but not its text: for estimates, never for writing."""
         if not edits:
             return self
-        return replace(
-            self,
-            files=tuple(file.previewed(edits) for file in self.files),
-            _layers=dict(self._layers),
-        )
+        files = tuple(file.previewed(edits) for file in self.files)
+        return replace(self, files=files, _known=_Known(self._known))
 
     def filled(self) -> Model:
         """The model as Caffe must see it: each defined placeholder replaced by its value."""
@@ -128,7 +138,7 @@ class Model:
     def _in_files(self) -> dict[int, NetDefinition]:
         nets = list(enumerate(self.files))[1 if self.solver else 0 :]
         return {
-            index: NetDefinition(file.document.root, self.defines, self._layers)
+            index: NetDefinition(file.document.root, self.defines, self._known.layers)
             for index, file in nets
         }
 
@@ -136,7 +146,8 @@ class Model:
     def _in_solver(self) -> dict[int, NetDefinition]:
         inline = self.solver.inline_nets if self.solver else []
         return {
-            node.value_start: NetDefinition(node, self.defines, self._layers) for node in inline
+            node.value_start: NetDefinition(node, self.defines, self._known.layers)
+            for node in inline
         }
 
     def _nets_of(self, solver: Solver) -> tuple[Net, ...]:
@@ -164,8 +175,8 @@ class Model:
                 *(self._in_files[index].select("test", self._state()) for index in self.net_files),
             )
         test = self._in_files[0].select("test", self._state())
-        has_own_data = any(layer not in train.layers for layer in test.data_layers)
+        has_own_data = not set(train.layers).issuperset(test.data_layers)
         return (train, test) if has_own_data else (train,)
 
-    def _state(self, **fields: int) -> Any:
-        return message_class("NetState")(stage=self.stages, level=self.level, **fields)
+    def _state(self, **more: int) -> Any:
+        return message_class("NetState")(stage=self.stages, level=self.level, **more)

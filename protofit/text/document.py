@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-from dataclasses import dataclass, field, replace
 from typing import Sequence
 
 from protofit.errors import EditError, ParseError
@@ -16,10 +15,15 @@ from protofit.text.scanner import scan
 MAX_BYTES = 64 * MIB
 
 
-@dataclass(frozen=True, eq=False)
 class Document:
-    root: Node = field(repr=False)
-    flaws: tuple[Flaw, ...] = ()
+    """It never changes. It is no dataclass, so that `asdict` does not walk through every node."""
+
+    def __init__(self, root: Node, flaws: tuple[Flaw, ...] = ()) -> None:
+        self.root = root
+        self.flaws = flaws
+
+    def __deepcopy__(self, memo: object) -> Document:
+        return self
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Document:
@@ -54,7 +58,7 @@ class Document:
 
     def previewed(self, edits: Sequence[Edit]) -> Document:
         """The edited fields over the old bytes: quick, and only for looking at."""
-        return replace(self, root=apply_to_tree(self.root, edits)) if edits else self
+        return Document(apply_to_tree(self.root, edits), self.flaws) if edits else self
 
     def edited(self, edits: Sequence[Edit]) -> Document:
         """The edited document, scanned again and proven to differ in the intended fields alone."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import Iterator, NamedTuple
 
 from protofit.errors import Location
 
 _LONGEST_LINE_SHOWN = 4096
+_STRETCH = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +19,13 @@ class Source:
 
     name: str
     data: bytes = field(repr=False)
+
+    def __deepcopy__(self, memo: object) -> Source:
+        return self  # Edits find their file by this very object.
+
+    def line(self, offset: int) -> int:
+        stretch, into = divmod(offset, _STRETCH)
+        return self._first_lines[stretch] + self.data.count(b"\n", offset - into, offset)
 
     def line_start(self, offset: int) -> int:
         return self.data.rfind(b"\n", 0, offset) + 1
@@ -28,10 +38,17 @@ class Source:
         end = min(self.next_line_start(offset), offset + _LONGEST_LINE_SHOWN)
         return Location(
             file=self.name,
-            line=self.data.count(b"\n", 0, offset) + 1,
+            line=self.line(offset),
             column=len(self.data[start:offset].decode(errors="replace")) + 1,
             text=self.data[start:end].decode(errors="replace").rstrip("\r\n"),
         )
+
+    @cached_property
+    def _first_lines(self) -> list[int]:
+        """The line at which each stretch of bytes starts, so that no one counts from the top."""
+        starts = range(0, len(self.data), _STRETCH)
+        counts = (self.data.count(b"\n", start, start + _STRETCH) for start in starts)
+        return list(accumulate(counts, initial=1))
 
 
 class Node(NamedTuple):
