@@ -33,6 +33,7 @@ VOLUME = inputs("data", 4, 3, 6, 6, 6)
 FED = IMAGE + inputs("label", 4)
 HEAD = dense("score", "x") + softmax_loss()
 GROUPED = inputs("data", 4, 96, 4, 4) + conv("x", "data", 96, more="group: 96")
+PHOTOS = database("", 64, 256) + BODY
 BOXES = (
     inputs("offsets", 4, 8)
     + inputs("scores", 4, 4)
@@ -190,9 +191,9 @@ PROVOCATIONS = {
     "several_cards": lambda: estimate(classifier(settings="device_id: [0, 1]")),
     "desktop_not_counted": lambda no_driver: fit(classifier()),
     "advice": lambda: cli("fit", classifier(), "--memory", "1MiB", "--no-verify", "--json"),
-    "try_squeeze": lambda: fit_just_too_large(through(conv("x", "data"))),
+    "try_squeeze": lambda: fit_just_too_large(PHOTOS),
     "crop_impossible": lambda: fit(inputs("data", 4, 8) + dense("x", "data"), min_crop=4),
-    "squeezed_prefetch": lambda: fit_just_too_large(through(conv("x", "data")), squeeze=True),
+    "squeezed_prefetch": lambda: fit_just_too_large(PHOTOS, squeeze=True),
     "squeezed_engine": lambda: fit_just_too_large(
         GROUPED + inputs("label", 4) + HEAD, "cudnn", squeeze=True
     ),
