@@ -91,7 +91,11 @@ class Node(NamedTuple):
         return found
 
     def find(self, path: str) -> Node | None:
-        return next(iter(self.find_all(path)), None)
+        name, _, rest = path.partition(".")
+        for child in self.children:
+            if child.name == name and (found := child.find(rest) if rest else child):
+                return found
+        return None
 
     def walk(self) -> Iterator[Node]:
         """Every node below this one."""

@@ -1,0 +1,124 @@
+"""Unified diffs, in time that grows with the file and not with its square.
+
+Nets repeat themselves, which makes difflib slow. But each layer has a line that no other has, its
+name. Such lines are matched first, and only the short gaps between them are compared.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from typing import Iterator, NamedTuple, Sequence
+
+_CONTEXT = 2
+
+
+class _Gap(NamedTuple):
+    """The old lines from `start` to `end`, and the new lines that stand in their place."""
+
+    start: int
+    end: int
+    new_start: int
+    new_end: int
+
+
+def unified_diff(name: str, before: bytes, after: bytes) -> str:
+    if before == after:
+        return ""
+    old, new = _lines(before), _lines(after)
+    hunks: list[list[_Gap]] = []
+    for change in _changes(old, new):
+        if not hunks or change.start - hunks[-1][-1].end > 2 * _CONTEXT:
+            hunks.append([])
+        hunks[-1].append(change)
+    text = "".join(
+        line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+        for hunk in hunks
+        for line in _hunk_lines(hunk, old, new)
+    )
+    return f"--- {name}\n+++ {name}\n{text}" if text else ""
+
+
+def _lines(data: bytes) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="replace"))
+
+
+def _changes(old: list[str], new: list[str]) -> Iterator[_Gap]:
+    start = new_start = 0
+    for end, new_end in (*_landmarks(old, new), (len(old), len(new))):
+        if old[start:end] != new[new_start:new_end]:
+            yield from _changes_in(_Gap(start, end, new_start, new_end), old, new)
+        start, new_start = end + 1, new_end + 1
+
+
+def _landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The old and new places of the lines that each side has once, as many as keep their order."""
+    old_places, new_places = _places_of_unique(old), _places_of_unique(new)
+    pairs = [(place, new_places[line]) for line, place in old_places.items() if line in new_places]
+    # The longest rising subsequence: `ends[n]` is the lowest end of one with n + 1 pairs.
+    ends: list[int] = []
+    ranks = []
+    for _, place in pairs:
+        rank = bisect_left(ends, place)
+        ends[rank : rank + 1] = [place]
+        ranks.append(rank)
+    kept: list[tuple[int, int]] = []
+    for pair, rank in zip(reversed(pairs), reversed(ranks)):
+        if rank == len(ends) - len(kept) - 1:
+            kept.append(pair)
+    return kept[::-1]
+
+
+def _places_of_unique(lines: list[str]) -> dict[str, int]:
+    counts = Counter(lines)
+    return {line: place for place, line in enumerate(lines) if counts[line] == 1}
+
+
+def _changes_in(gap: _Gap, old: list[str], new: list[str]) -> Iterator[_Gap]:
+    start, end, new_start, new_end = gap
+    while start < end and new_start < new_end and old[start] == new[new_start]:
+        start, new_start = start + 1, new_start + 1
+    while start < end and new_start < new_end and old[end - 1] == new[new_end - 1]:
+        end, new_end = end - 1, new_end - 1
+    removed, added = old[start:end], new[new_start:new_end]
+    if not removed or not added:
+        back = _openers_behind(removed or added, old[gap.start : start])
+        yield _Gap(start - back, end - back, new_start - back, new_end - back)
+    elif set(removed).isdisjoint(added):
+        yield _Gap(start, end, new_start, new_end)
+    else:
+        from difflib import SequenceMatcher
+
+        for tag, a, b, c, d in SequenceMatcher(None, removed, added).get_opcodes():
+            if tag != "equal":
+                yield _Gap(start + a, start + b, new_start + c, new_start + d)
+
+
+def _openers_behind(changed: Sequence[str], above: Sequence[str]) -> int:
+    """How far to move whole blocks up, so that they start with `layer {` and do not end with it."""
+    count = 0
+    for line, earlier in zip(reversed(changed), reversed(above)):
+        if line != earlier or not line.rstrip().endswith("{"):
+            break
+        count += 1
+    return count
+
+
+def _hunk_lines(changes: list[_Gap], old: list[str], new: list[str]) -> Iterator[str]:
+    first, last = changes[0], changes[-1]
+    above, below = min(_CONTEXT, first.start), min(_CONTEXT, len(old) - last.end)
+    old_range = _range(first.start - above, last.end + below)
+    yield f"@@ -{old_range} +{_range(first.new_start - above, last.new_end + below)} @@\n"
+    place = first.start - above
+    for change in changes:
+        yield from (" " + line for line in old[place : change.start])
+        yield from ("-" + line for line in old[change.start : change.end])
+        yield from ("+" + line for line in new[change.new_start : change.new_end])
+        place = change.end
+    yield from (" " + line for line in old[place : place + below])
+
+
+def _range(start: int, end: int) -> str:
+    """Lines count from 1, and an empty range names the line before it."""
+    return str(end) if end - start == 1 else f"{min(start + 1, end)},{end - start}"
