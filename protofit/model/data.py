@@ -5,8 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-import shutil
-import tempfile
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -145,6 +143,8 @@ def shadow_database(database: Path, shadow: Path) -> None:
 
     The large files, which nothing writes to, are links. The small ones are copies.
     """
+    import shutil
+
     shadow.mkdir(parents=True)
     for file in database.iterdir():
         if file.suffix in (".ldb", ".sst") or file.name == "data.mdb":
@@ -183,6 +183,8 @@ def _first_of_leveldb(path: Path) -> bytes | None:
 
 @contextmanager
 def _shadowed(database: Path) -> Iterator[Path]:
+    import tempfile
+
     with tempfile.TemporaryDirectory(prefix="protofit-") as folder:
         shadow_database(database, Path(folder, "db"))
         yield Path(folder, "db")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from typing import Any, Collection, NoReturn
 
@@ -59,21 +58,24 @@ class Filling:
         seen: dict[str, Node] = {}
         for node in block.children:
             field = fields.get(node.name)
-            if field and not field.repeated and seen.setdefault(node.name, node) is not node:
+            if field is None:
+                if node.name not in skip:
+                    _check_spelling(node, block, fields)
+                    self.foreign.append(node)
+                continue
+            if not field.repeated and seen.setdefault(node.name, node) is not node:
                 if (name, node.name) in _REPEATED_IN_FORKS:
                     continue
                 first = seen[node.name].location.line
                 raise ParseError(
                     f"{node.name} is already given on line {first}; keep one of them", node.location
                 )
-            if field and (field.kind == "message") != node.is_block:
-                _reject(node, "a value" if node.is_block else "a block in { }")
+            is_block = node.raw is None
+            if (field.kind == "message") != is_block:
+                _reject(node, "a value" if is_block else "a block in { }")
             if node.name in skip:
                 continue
-            if field is None:
-                _check_spelling(node, block, fields)
-                self.foreign.append(node)
-            elif node.is_block:
+            if is_block:
                 child = getattr(message, node.name)
                 child = child.add() if field.repeated else child
                 child.SetInParent()
@@ -144,6 +146,8 @@ def _string(node: Node, value: Value) -> str:
             "between the folders",
             node.location,
         )
+    if text.isascii():
+        return text
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
@@ -157,11 +161,12 @@ def _check_spelling(node: Node, block: Node, known: Collection[str]) -> None:
         for name in _WORTH_A_SPELLING_CHECK
         if name in known and abs(len(name) - len(node.name)) < 2
     ]
-    meant = [name for name in known if name.replace("_", "") == plain] or [
-        name
-        for name in difflib.get_close_matches(node.name, vital, cutoff=0.87)
-        if not block.find(name)
-    ]
+    meant = [name for name in known if name.replace("_", "") == plain]
+    if vital and not meant:
+        from difflib import get_close_matches
+
+        close = get_close_matches(node.name, vital, cutoff=0.87)
+        meant = [name for name in close if not block.find(name)]
     if meant:
         raise ParseError(f"Caffe has no field {node.name}; did you mean {meant[0]}?", node.location)
 

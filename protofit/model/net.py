@@ -27,12 +27,13 @@ class Layer(Section):
         self.dialect = dialect
         self.name: str = self.param.name
         self.type: str = self.param.type
-        self.bottoms: tuple[str, ...] = tuple(self.param.bottom)
-        self.tops: tuple[str, ...] = tuple(self.param.top)
-        self.loss_weights: tuple[float, ...] = tuple(self.param.loss_weight)
-        self.propagate_down: tuple[bool, ...] = tuple(self.param.propagate_down)
-        self.specs: tuple[Any, ...] = tuple(self.param.param)  # One for each of its weights.
-        self._conditional = any(child.name in ("include", "exclude") for child in view.children)
+        # A slice is quicker than iterating, which protobuf ends with an exception.
+        self.bottoms: tuple[str, ...] = tuple(self.param.bottom[:])
+        self.tops: tuple[str, ...] = tuple(self.param.top[:])
+        self.loss_weights: tuple[float, ...] = tuple(self.param.loss_weight[:])
+        self.propagate_down: tuple[bool, ...] = tuple(self.param.propagate_down[:])
+        self.specs: tuple[Any, ...] = tuple(self.param.param[:])  # One for each of its weights.
+        self.has_rules = bool(self.param.include or self.param.exclude)
 
     def __str__(self) -> str:
         return f"{self.type} layer '{self.name}'"
@@ -58,8 +59,6 @@ class Layer(Section):
         return Layer(node, view, self.dialect, self.defines)
 
     def belongs_to(self, state: Any) -> bool:
-        if not self._conditional:
-            return True
         include, exclude = self.param.include, self.param.exclude
         if include and exclude:
             raise NetError(f"{self} has both include and exclude rules", self.location)
@@ -82,7 +81,9 @@ class NetDefinition(Section):
         merged.MergeFrom(self.param.state)
         if state is not None:
             merged.MergeFrom(state)
-        layers = tuple(layer for layer in self.layers if layer.belongs_to(merged))
+        layers = tuple(
+            each for each in self.layers if not each.has_rules or each.belongs_to(merged)
+        )
         return Net(PHASES[merged.phase], layers, self, merged, test_iter)
 
     def _layers(self, cache: LayerCache) -> Iterator[Layer]:
@@ -96,10 +97,11 @@ class NetDefinition(Section):
             )
             return
         for node in nodes:
-            if id(node) not in cache:
+            known = cache.get(id(node))
+            if known is None:
                 view = dialects.view_of_v1(node) if self.dialect == "V1" else node
-                cache[id(node)] = node, Layer(node, view, self.dialect, self.defines)
-            yield cache[id(node)][1]
+                known = cache[id(node)] = node, Layer(node, view, self.dialect, self.defines)
+            yield known[1]
 
 
 @dataclass(frozen=True, eq=False)

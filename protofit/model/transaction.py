@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-import shutil
 import signal
+import stat
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Iterator, Mapping
@@ -50,7 +50,7 @@ def _create(path: Path, data: bytes, like: Path, undo: ExitStack) -> Path:
     with path.open("xb") as stream:
         undo.callback(_discard, path)
         if like.exists():
-            shutil.copymode(like, path)
+            path.chmod(stat.S_IMODE(like.stat().st_mode))
             with suppress(
                 OSError, AttributeError
             ):  # Only root may give a file away, and Windows has no chown.

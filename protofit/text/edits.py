@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_left
 from collections import defaultdict
+from functools import lru_cache
 from typing import Iterable, NamedTuple, Sequence, Union
 
 from protofit.text.nodes import Node, Source
@@ -41,12 +43,16 @@ class Add(NamedTuple):
 
     def parsed(self) -> tuple[Node, ...]:
         """The new field, as it scans by itself."""
-        return scan(Source(self.node.source.name, b"%s: %s" % (self.name.encode(), self.raw)))[
-            0
-        ].children
+        return _parsed(self.node.source.name, self.name, self.raw)
 
 
 Edit = Union[Replace, Remove, Add]
+
+
+@lru_cache(maxsize=64)  # Hundreds of layers may get the same field.
+def _parsed(file: str, name: str, raw: bytes) -> tuple[Node, ...]:
+    root, _ = scan(Source(file, b"%s: %s" % (name.encode(), raw)))
+    return root.children
 
 
 def apply_to_tree(root: Node, edits: Sequence[Edit]) -> Node:
@@ -54,41 +60,50 @@ def apply_to_tree(root: Node, edits: Sequence[Edit]) -> Node:
     by_offset: dict[int, list[Edit]] = defaultdict(list)
     for edit in edits:
         by_offset[edit.node.value_start].append(edit)
-    offsets = sorted(by_offset)
+    offsets = [*sorted(by_offset), sys.maxsize]
 
-    def rewrite(node: Node) -> list[Node]:
-        first = bisect_left(offsets, node.value_start)
-        untouched = first == len(offsets) or offsets[first] >= node.value_end
-        if untouched or node.source is not root.source:
-            return [node]
-        own = by_offset.get(node.value_start, [])
+    def rewrite(node: Node) -> Node | None:
+        """None if it is removed."""
+        if offsets[bisect_left(offsets, node.value_start)] >= node.value_end:
+            return node
+        if node.source is not root.source:
+            return node
+        own = by_offset.get(node.value_start, ())
         if any(isinstance(edit, Remove) for edit in own):
-            return []
+            return None
         replaced = [edit.raw for edit in own if isinstance(edit, Replace)]
         if replaced:
-            return [node._replace(raw=replaced[-1])]
-        added: dict[int | None, list[Node]] = defaultdict(list)
-        for edit in own:
-            if isinstance(edit, Add):
-                added[edit.after.end if edit.after else None] += edit.parsed()
-        last_of_field = {child.end: child for child in node.children}
-        children: list[Node] = []
-        for child in node.children:
-            children += rewrite(child)
-            if last_of_field[child.end] is child:
-                children += added.pop(child.end, ())
-        return [node._replace(children=(*children, *added[None]))]
+            return node._replace(raw=replaced[-1])
+        children = list(map(rewrite, node.children))
+        if own:
+            children = _with_additions(node, children, own)
+        return node._replace(children=tuple(filter(None, children)))
 
-    return rewrite(root)[0]
+    return rewrite(root) or root
+
+
+def _with_additions(
+    block: Node, children: list[Node | None], edits: Sequence[Edit]
+) -> list[Node | None]:
+    """`children` has an entry for each that `block` had. The items of a list stay together."""
+    places = {child.end: index + 1 for index, child in enumerate(block.children)}
+    added: dict[int, list[Node]] = defaultdict(list)
+    last: list[Node] = []
+    for edit in edits:
+        if isinstance(edit, Add):
+            place = places.get(edit.after.end) if edit.after else None
+            (added[place] if place else last).extend(edit.parsed())
+    result = [*children, *last]
+    for place in sorted(added, reverse=True):
+        result[place:place] = added[place]
+    return result
 
 
 def same_fields(one: Node, other: Node) -> bool:
     """Whether two trees hold the same fields and values, however they are laid out."""
-    return (one.name, one.raw, len(one.children)) == (
-        other.name,
-        other.raw,
-        len(other.children),
-    ) and all(map(same_fields, one.children, other.children))
+    if one.name != other.name or one.raw != other.raw or len(one.children) != len(other.children):
+        return False
+    return not one.children or all(map(same_fields, one.children, other.children))
 
 
 def distinct(edits: Iterable[Edit]) -> list[Edit]:

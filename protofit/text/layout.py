@@ -11,6 +11,7 @@ from protofit.text.nodes import Node, Source
 _SEPARATOR = re.compile(rb"\s*(?:#[^\n]*\n\s*){0,1000}([;,])")
 _REST_OF_LINE = re.compile(rb"[ \t]*(?P<comment>#[^\n]*)?\r?(?:\n|\Z)")
 _COLON = re.compile(rb"\w+([ \t]*:[ \t]?)")
+_NEWLINE = re.compile(rb"\r?\n")
 _SPACES = re.compile(rb"[ \t]*")
 
 
@@ -41,9 +42,12 @@ def splices_for(root: Node, edits: Sequence[Edit]) -> Iterator[Splice]:
             from_lists.setdefault(edit.node.start, set()).add(edit.node.value_start)
         else:
             yield _removal(edit.node)
+    lists: dict[int, list[Node]] = {start: [] for start in from_lists}
+    for node in root.walk() if lists else ():
+        if node.start in lists:
+            lists[node.start].append(node)
     for start, removed in from_lists.items():
-        items = [node for node in root.walk() if node.start == start]
-        yield from _removals_from_list(items, removed)
+        yield from _removals_from_list(lists[start], removed)
 
 
 def _removal(node: Node) -> Splice:
@@ -85,7 +89,7 @@ def _addition(edit: Add) -> Splice:
         indent = _spaces_at(source, source.line_start(block.start)) + b"  "
     else:
         position, indent = len(source.data), b""
-    lines = re.split(rb"\r?\n", field)
+    lines = _NEWLINE.split(field)
     rest = _REST_OF_LINE.match(source.data, position)
     if indent is None or rest is None:
         closes_at_once = source.data[position : position + 1] in b"}>" and not neighbour

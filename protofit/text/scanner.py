@@ -8,11 +8,13 @@ from typing import Iterator, NoReturn
 
 from protofit.errors import ParseError
 from protofit.text.nodes import Flaw, Node, Source
+from protofit.text.plain import plain_block
 from protofit.text.values import MAX_ESCAPES, STRING, decode
 
 MAX_DEPTH = 64
 MAX_FIELDS = 500_000
 MAX_VALUE_BYTES = 1 << 20
+_PLAIN_DEPTH = 1  # Layers lie here or above. Trying deeper would read odd text many times.
 
 
 def _any_of(characters: str) -> bytes:
@@ -64,7 +66,10 @@ class _Scanner:
         self.source = source
         self.flaws: list[Flaw] = []
         self.count = 0
-        self.tokens = self._tokenize()
+        self.resume(0)
+
+    def resume(self, offset: int) -> None:
+        self.tokens = self._tokenize(offset)
         self.advance()
 
     def advance(self) -> None:
@@ -75,22 +80,29 @@ class _Scanner:
         while self.text != closer:
             if self.kind == "end" and opened_at is not None:
                 self.fail(f"this block is never closed with {closer.decode()}", opened_at)
-            if not _NAME.fullmatch(self.text):
-                self.expected("a field's name")
-            name, start = sys.intern(self.text.decode()), self.start
-            self.advance()
-            has_colon = self.text == b":"
-            if has_colon:
-                self.advance()
-            elif self.text not in (b"{", b"<", b"["):
-                self.expected(f"':' or '{{' after {name}")
-            if self.text == b"[":
-                nodes += self.listed(name, start, depth)
+            plain = plain_block(self.source, self.start) if depth <= _PLAIN_DEPTH else None
+            if plain and self.count + plain[1] <= MAX_FIELDS:
+                nodes.append(plain[0])
+                self.count += plain[1]
+                self.resume(plain[0].end)
             else:
-                nodes.append(self.value(name, start, depth))
+                nodes += self.field(depth)
             if self.text in (b";", b","):
                 self.advance()
         return tuple(nodes)
+
+    def field(self, depth: int) -> list[Node]:
+        if not _NAME.fullmatch(self.text):
+            self.expected("a field's name")
+        name, start = sys.intern(self.text.decode()), self.start
+        self.advance()
+        if self.text == b":":
+            self.advance()
+        elif self.text not in (b"{", b"<", b"["):
+            self.expected(f"':' or '{{' after {name}")
+        if self.text == b"[":
+            return self.listed(name, start, depth)
+        return [self.value(name, start, depth)]
 
     def listed(self, name: str, start: int, depth: int) -> list[Node]:
         items: list[Node] = []
@@ -165,8 +177,8 @@ class _Scanner:
     def fail(self, message: str, offset: int) -> NoReturn:
         raise ParseError(message, self.source.locate(offset))
 
-    def _tokenize(self) -> Iterator[tuple[str, bytes, int, int]]:
-        for match in _TOKEN.finditer(self.source.data):
+    def _tokenize(self, offset: int) -> Iterator[tuple[str, bytes, int, int]]:
+        for match in _TOKEN.finditer(self.source.data, offset):
             kind = str(match.lastgroup)
             start, end = match.span(kind)
             if kind in ("word", "mark", "string", "end", "other"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import lru_cache
 from typing import Union
 
 
@@ -33,6 +34,7 @@ _FLOAT = re.compile(
 _BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
 
 
+@lru_cache(maxsize=256)  # Neighbouring layers repeat their names and numbers.
 def decode(raw: bytes) -> Value:
     """The value of a scalar's text. Strings keep bytes that aren't UTF-8, as file names do.
 
