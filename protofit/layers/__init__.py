@@ -15,15 +15,23 @@ from protofit.layers import (  # noqa: F401
     scaling,
     shaping,
 )
-from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, touch
+from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context, Hint
 from protofit.layers.custom import LayerNeeds, register_layer
-from protofit.layers.dependence import Dependence, Training
+from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, Dependence, Training
+from protofit.layers.frozen import frozen_at_zero
+from protofit.layers.paths import missing_data, output_fields, source_fields
+from protofit.layers.routing import implicit_split
 from protofit.layers.rule import Convolved, EngineSlot, Rule, Sizes, Slot
-from protofit.layers.unknown import rule_for
+from protofit.layers.storage import solver_width
+from protofit.layers.trial_layers import IDLE_NET, silencer, stand_in_edits
+from protofit.layers.unknown import rule_for, rules_of
 
 __all__ = [
+    "IDLE_NET",
     "INT_MAX",
+    "LIVE_STATISTICS",
+    "MIXES_SAMPLES",
     "Blob",
     "Buffer",
     "Context",
@@ -37,7 +45,17 @@ __all__ = [
     "Sizes",
     "Slot",
     "Training",
+    "frozen_at_zero",
+    "implicit_split",
+    "missing_data",
+    "output_fields",
     "register_layer",
     "rule_for",
+    "rules_of",
+    "show",
+    "silencer",
+    "solver_width",
+    "source_fields",
+    "stand_in_edits",
     "touch",
 ]

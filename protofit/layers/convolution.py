@@ -117,7 +117,7 @@ class Im2col(Windowed):
 @rule("Convolution")
 class Convolution(Windowed):
     bottom_range = top_range = (1, MANY)
-    engine_block = "convolution_param"
+    engine_block = filler_block = "convolution_param"
 
     def set_up(self) -> list[Shape]:
         settings = self.param.convolution_param
@@ -183,6 +183,8 @@ class Convolution(Windowed):
 
 @rule("Deconvolution")
 class Deconvolution(Convolution):
+    usual_filler = "bilinear"
+
     def slide(self) -> Shape:
         return tuple(window.reverse_output(size) for window, size in zip(self.windows, self.map))
 

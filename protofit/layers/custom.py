@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from dataclasses import dataclass
 from typing import Callable, Sequence
 
+from protofit.errors import OptionError
 from protofit.layers.blob import Buffer
 from protofit.layers.context import Context
 from protofit.layers.dependence import NO_RULE, Dependence
-from protofit.layers.rule import MANY, Rule, Slot, rule
+from protofit.layers.rule import BUILT_IN, MANY, RULES, Rule, Slot
 from protofit.layers.unknown import UnknownData
 from protofit.model import Layer, Shape
+
+_FIELD_PATH = re.compile(r"\w+(\.\w+)*")
 
 
 @dataclass(frozen=True)
@@ -27,23 +32,30 @@ def register_layer(
     needs: Callable[[Layer, Sequence[Shape]], LayerNeeds],
     *,
     independent_samples: bool = False,
+    batch_field: str | None = None,
 ) -> None:
     """Teach protofit the layer type `name`, or the Python layer `module.Class` or `Class`.
 
     `needs` gets the layer and its bottoms' shapes. `independent_samples` promises that the layer
     treats each sample by itself (a loss: that it takes their mean), so a batch can be split.
+    `batch_field` is the path of the field that holds a data layer's batch, as in `my_param.batch`.
     """
+    _check_arguments(name, needs, independent_samples, batch_field)
+    if name in BUILT_IN:
+        warnings.warn(f"register_layer replaces protofit's own rule for {name}", stacklevel=2)
 
-    @rule(name)
     class Custom(Rule):
         bottom_range = top_range = (0, MANY)
 
         def __init__(self, layer: Layer, context: Context) -> None:
             super().__init__(layer, context)
             self.as_data = None if layer.bottoms else UnknownData(layer, context)
+            self.prefetches = bool(self.as_data and self.as_data.prefetches)
 
         def set_up(self) -> list[Shape]:
             found = needs(self.layer, [blob.shape for blob in self.bottom])
+            if not isinstance(found, LayerNeeds):
+                raise OptionError(f"the rule for {name} must return a LayerNeeds, not {found!r}")
             self.require(
                 len(found.tops) == len(self.top),
                 f"has {len(self.top)} top(s), but its rule gives {len(found.tops)}",
@@ -62,7 +74,23 @@ def register_layer(
             return self.layer.is_loss and all(top.count <= 1 for top in self.top)
 
         def batch_slots(self) -> list[Slot]:
+            if batch_field:
+                return [self.slot(node) for node in self.layer.find_all(batch_field)]
             return self.as_data.batch_slots() if self.as_data else []
 
         def derived_from(self) -> str:
             return "a registered rule"
+
+    RULES[name] = Custom
+
+
+def _check_arguments(name: object, needs: object, independent: object, batch_field: object) -> None:
+    is_path = isinstance(batch_field, str) and _FIELD_PATH.fullmatch(batch_field)
+    for argument, value, holds, wanted in (
+        ("name", name, isinstance(name, str) and name, "the name of a layer type"),
+        ("needs", needs, callable(needs), "a function"),
+        ("independent_samples", independent, independent in (True, False), "True or False"),
+        ("batch_field", batch_field, batch_field is None or is_path, "a path like my_param.batch"),
+    ):
+        if not holds:
+            raise OptionError(f"register_layer takes {wanted} as `{argument}`, not {value!r}")

@@ -35,6 +35,14 @@ class DataLayer(Rule):
     def source(self) -> str:
         return self.layer.text(f"{self.block}.source")
 
+    def first_line(self) -> str:
+        """Of a source that is a list."""
+        try:
+            with self.context.data.path(self.source).open(errors="surrogateescape") as lines:
+                return lines.readline().strip()
+        except OSError:
+            return ""  # Caffe will say what is wrong with it.
+
     def batch_slots(self) -> list[Slot]:
         return [Slot(self.batch, partial(self.layer.assign, f"{self.block}.batch_size"))]
 
@@ -52,7 +60,6 @@ class Prefetching(DataLayer):
         return int(self.param.data_param.prefetch)  # Whichever block holds the other settings.
 
     def prefetch_slot(self) -> Slot | None:
-        """None where the number is built in, or cannot be written."""
         write = partial(self.layer.assign, "data_param.prefetch", after="batch_size")
         return None if self.layer.dialect == "V0" else Slot(self.prefetch, write)
 
@@ -69,10 +76,9 @@ class Images(Prefetching):
     """Images with a label each, which may be resized and then cropped."""
 
     top_range = (1, 2)
+    reads_images = True
 
     crop_sides: ClassVar[tuple[str, ...]] = ()  # A fork's fields for a crop's height and width.
-
-    stored: Shape | None = None  # Before the crop, if more is known than the crop.
 
     def set_up(self) -> Sequence[Shape | None]:
         sample = self.sample()
@@ -161,7 +167,6 @@ class Images(Prefetching):
 
     @property
     def crops(self) -> bool:
-        """Whether its size slot cuts a window, and doesn't resize."""
         return bool(self.crop()) or not self.written_size(self.resize_sides)
 
     def size_slots(self) -> list[Slot]:
@@ -218,6 +223,11 @@ class ImageList(Images):
                 "first image",
             )
         return (self.channels(), *size)
+
+    def first_listed_files(self) -> list[str]:
+        line = self.first_line()
+        image = line.split()[:1] if self.paired else line.rsplit(None, 1)[:1]
+        return [self.layer.text(f"{self.block}.root_folder") + path for path in image]
 
     def channels(self) -> int:
         return 3 if self.layer.flag(f"{self.block}.is_color", True) else 1
@@ -276,3 +286,10 @@ class Hdf5(DataLayer):
                     f"{self.context.hints[name].origin}: {why}",
                 )
         return [(self.batch, *samples[name]) if name in samples else None for name in names]
+
+    def stored_samples(self) -> dict[str, Shape]:
+        tops = zip(self.layer.tops, self.top) if self.whole_file else ()
+        return {name: top.shape[1:] for name, top in tops}
+
+    def first_listed_files(self) -> list[str]:
+        return self.first_line().split()

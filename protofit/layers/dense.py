@@ -13,6 +13,7 @@ from protofit.model import Shape
 @rule("InnerProduct")
 class InnerProduct(Rule):
     axis_field = "inner_product_param.axis"
+    filler_block = "inner_product_param"
 
     def set_up(self) -> list[Shape]:
         settings = self.param.inner_product_param
@@ -37,6 +38,8 @@ class InnerProduct(Rule):
 
 @rule("Embed")
 class Embed(Rule):
+    filler_block = "embed_param"
+
     def set_up(self) -> list[Shape]:
         settings = self.param.embed_param
         self.require(

@@ -18,6 +18,7 @@ class Literal(Rule):
 
     bottom_range = (0, 0)
     top_range = (1, MANY)
+    is_written_out = True
 
     def written_shapes(self) -> list[list[Node]]:
         """The dims of each top, or of all at once."""
@@ -53,6 +54,8 @@ class Literal(Rule):
 
 @rule("Input")
 class Input(Literal):
+    fed_by_script = True
+
     def written_shapes(self) -> list[list[Node]]:
         return [shape.find_all("dim") for shape in self.layer.find_all("input_param.shape")]
 
@@ -97,6 +100,7 @@ class DummyData(Literal):
 class MemoryData(DataLayer):
     top_range = (2, 2)
     block = "memory_data_param"
+    fed_by_script = needs_script = True
 
     def set_up(self) -> list[Shape]:
         settings = self.param.memory_data_param

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from protofit.layers.blob import FLOAT, touch
+from protofit.layers.blob import FLOAT, Blob, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Shape
@@ -19,6 +19,18 @@ class Split(Rule):
     def forward(self) -> None:
         for top in self.top:
             top.data = self.bottom[0].data
+
+
+class ImplicitSplit(Split):
+    is_implicit = True
+
+
+def implicit_split(writer: Rule, blob: Blob, readers: int) -> Rule:
+    """What Caffe puts after a top with several readers."""
+    split = ImplicitSplit(writer.layer, writer.context)
+    split.bottom = [blob]
+    split.top = [split.new_blob() for _ in range(readers)]
+    return split
 
 
 class AlongAxis(Rule):
@@ -52,6 +64,9 @@ class AlongAxis(Rule):
 @rule("Concat")
 class Concat(AlongAxis):
     bottom_range = (1, MANY)
+
+    def stacks_samples(self) -> bool:
+        return self.along_batch
 
     def set_up(self) -> list[Shape]:
         axis = self.axis(self.written_axis())
@@ -180,6 +195,7 @@ class Silence(Rule):
 class Hdf5Output(Rule):
     bottom_range = (2, 2)
     top_range = (0, 0)
+    output_field = "hdf5_output_param.file_name"
 
     def set_up(self) -> list[Shape]:
         self.host_bytes = FLOAT * sum(blob.count for blob in self.bottom)

@@ -20,6 +20,7 @@ Sizes = Mapping[Shape, Shape]
 
 MANY = 1 << 30
 RULES: dict[str, type[Rule]] = {}
+BUILT_IN: set[str] = set()
 VARIANTS: dict[type[Rule], list[tuple[Callable[[Rule], object], type[Rule]]]] = {}
 
 _R = TypeVar("_R", bound="type[Rule]")
@@ -53,7 +54,13 @@ class Convolved(NamedTuple):
 
 
 def rule(*types: str) -> Callable[[_R], _R]:
+    """Register the built-in rule of these types. A second reading of a type is a `variant`."""
+
     def register(rule_class: _R) -> _R:
+        taken = BUILT_IN.intersection(types)
+        if taken:
+            raise ValueError(f"there is a rule for {', '.join(sorted(taken))} already")
+        BUILT_IN.update(types)
         RULES.update(dict.fromkeys(types, rule_class))
         return rule_class
 
@@ -84,9 +91,19 @@ class Rule:
     label_bottom: ClassVar[int | None] = None  # The one that force_backward leaves out.
     backward_ignores_propagate: ClassVar[bool] = False
     axis_field: ClassVar[str] = ""  # Of a layer that mixes values along one axis.
-
+    is_implicit: ClassVar[bool] = False  # A split that Caffe adds. Its `layer` wrote its bottom.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
-    prefetches = False  # Whether it reads its data in a thread of its own.
+    filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
+    usual_filler: ClassVar[str] = "xavier"
+    output_field: ClassVar[str] = ""  # Names a file that it writes.
+
+    # Of data layers.
+    is_written_out: ClassVar[bool] = False  # Its shapes are in the net, and it reads no file.
+    fed_by_script: ClassVar[bool] = False
+    needs_script: ClassVar[bool] = False  # Caffe stops if no script has fed it.
+    reads_images: ClassVar[bool] = False
+    prefetches = False  # It reads in a thread of its own.
+    stored: Shape | None = None  # An image before the crop, if more is known than the crop.
     whole_file: Path | None = None  # The largest of the files that it loads whole, one at a time.
 
     def __init__(self, layer: Layer, context: Context) -> None:
@@ -146,6 +163,30 @@ class Rule:
         """The source that this rule was read from, if no measured figure checks it."""
         return None if self.widths == (FLOAT, FLOAT) else NVCAFFE
 
+    def unknown_fields(self) -> Sequence[Node]:
+        """Those that stock Caffe lacks, and that the rule takes to change nothing."""
+        return self.layer.foreign if self.complete and not self.derived_from() else ()
+
+    # What it reads.
+
+    @property
+    def python_module(self) -> str:
+        """Empty unless it is a Python layer."""
+        return self.layer.text("python_param.module") if self.layer.type == "Python" else ""
+
+    @property
+    def crops(self) -> bool:
+        """Whether its size slot cuts a window, and doesn't resize."""
+        return self.layer.find("transform_param.crop_size") is not None
+
+    def stored_samples(self) -> dict[str, Shape]:
+        """By top, a sample's shape on the disk, where that is known."""
+        return {self.layer.tops[0]: self.stored} if self.stored else {}
+
+    def first_listed_files(self) -> list[str]:
+        """If its source is a list of files, those that the first line names."""
+        return []
+
     # How it depends on the batch.
 
     def dependence(self) -> Dependence | None:
@@ -165,6 +206,18 @@ class Rule:
         """Whether its top is one figure for the whole batch."""
         return self.is_loss
 
+    def stacks_samples(self) -> bool:
+        """Whether it joins its bottoms along the batch."""
+        return False
+
+    def merges_samples(self) -> bool:
+        """Whether it reshapes its bottom into fewer samples."""
+        return False
+
+    def may_be_a_loss(self) -> bool:
+        """Whether it may have a loss weight that is not known."""
+        return any(node.name == "loss_weight" for node in self.layer.placeholders)
+
     # Where its numbers are written.
 
     def batch_slots(self) -> list[Slot]:
@@ -174,6 +227,18 @@ class Rule:
     def size_slots(self) -> list[Slot]:
         """A data layer's crop, or its height and width."""
         return []
+
+    def prefetch_slot(self) -> Slot | None:
+        """The number of batches kept waiting. None where it is built in, or cannot be written."""
+        return None
+
+    def loss_weight_field(self, place: int) -> Node | None:
+        """Of the top in that place. If there is none, `add_loss_weight` writes one."""
+        written = self.layer.find_all("loss_weight")
+        return written[place] if written else None
+
+    def add_loss_weight(self, weight: float) -> list[Edit]:
+        return self.layer.assign("loss_weight", weight, after="top")
 
     def engine_slot(self) -> EngineSlot | None:
         """None unless it makes a handle, and can be told not to."""

@@ -17,6 +17,9 @@ _DIMS = "reshape_param.shape.dim"
 class Reshape(Rule):
     in_place_allowed = False
 
+    def merges_samples(self) -> bool:
+        return self.top[0].shape[:1] < self.shape[:1]
+
     def set_up(self) -> list[Shape]:
         settings, rank = self.param.reshape_param, len(self.shape)
         first = settings.axis if settings.axis >= 0 else rank + settings.axis + 1

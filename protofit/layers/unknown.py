@@ -11,7 +11,8 @@ from protofit.layers.blob import FLOAT, Blob, Buffer, touch
 from protofit.layers.context import Context
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.rule import MANY, RULES, VARIANTS, Rule, Slot
-from protofit.model import Layer, Shape
+from protofit.model import Layer, Model, Net, Shape
+from protofit.model.flavour import fork_of
 from protofit.text import Edit, Node, Replace
 
 _STOCK_PREFETCH = 4
@@ -27,6 +28,12 @@ def rule_for(layer: Layer, context: Context, bottoms: Sequence[Blob] = ()) -> Ru
             rule.bottom = list(bottoms)
             break
     return rule
+
+
+def rules_of(model: Model, net: Net) -> list[Rule]:
+    """A rule for each layer, cheaply: they are not set up, and have no blobs."""
+    context = Context(net, model.data, fork=fork_of(model))
+    return [rule_for(layer, context) for layer in net.layers]
 
 
 def _registered(layer: Layer) -> type[Rule]:
@@ -76,6 +83,12 @@ class Unknown(Rule):
 
     def dependence(self) -> Dependence | None:
         return NO_RULE
+
+    def may_be_a_loss(self) -> bool:
+        """A fork's loss weighs 1 without saying so, and need not be named like one."""
+        if self.is_python or self.layer.loss_weights:
+            return super().may_be_a_loss()
+        return bool(self.layer.bottoms)
 
 
 class UnknownData(Unknown):

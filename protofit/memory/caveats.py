@@ -27,12 +27,7 @@ def caveats(model: Model, graphs: Sequence[Graph]) -> Iterator[Notice]:
         )
     yield from _derived(rules)
     yield from forks.notices(graphs[0])
-    foreign = [
-        node.name
-        for rule in rules
-        if rule.complete and not rule.derived_from()
-        for node in rule.layer.foreign
-    ]
+    foreign = [node.name for rule in rules for node in rule.unknown_fields()]
     if foreign:
         yield Notice(
             "foreign_fields",

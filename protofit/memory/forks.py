@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from protofit.errors import Notice
 from protofit.layers import Buffer
-from protofit.memory.graph import Graph, ImplicitSplit
+from protofit.memory.graph import Graph
 from protofit.model.flavour import INTEL, NVCAFFE, TSN
 
 _REUSE = "mem_param.optimize_train"
@@ -16,7 +16,7 @@ _NOTICES = {
     "and not measured. While it searches for cuDNN algorithms, it borrows up to half of the card "
     "if that is free",
     TSN: "this model is written for TSN's Caffe, which reuses the buffers of gradients in "
-    "training. That is derived from its source and not measured",
+    "training. Its buffers were measured without cuDNN; its workspace is derived from its source",
     INTEL: "this model asks for Intel's MKL engines, which run on the CPU. It is counted as on "
     "Caffe's own engine, without the copies that MKL keeps in layouts of its own",
 }
@@ -40,7 +40,7 @@ def _convert_types(graph: Graph) -> None:
     """A blob that is read in another type than it was written in is kept in both."""
     held: set[tuple[Buffer, int]] = set()
     for rule in graph.steps:
-        if isinstance(rule, ImplicitSplit) or rule not in graph.ready:
+        if rule.is_implicit or rule not in graph.ready:
             held.update((top.diff, rule.widths[1]) for top in rule.top)
             continue
         forward, backward = rule.widths

@@ -8,10 +8,8 @@ from math import prod
 from typing import Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
-from protofit.layers import INT_MAX, Blob, Context, Rule, rule_for
-from protofit.layers.blob import show
-from protofit.layers.inputs import Literal
-from protofit.layers.routing import Split
+from protofit.layers import INT_MAX, Blob, Context, Rule, implicit_split, rule_for, show
+from protofit.layers.routing import ImplicitSplit as ImplicitSplit
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
@@ -19,10 +17,6 @@ Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
 
 MAX_AXES = 32
 MAX_COUNT = 2**56
-
-
-class ImplicitSplit(Split):
-    """Put by Caffe after a top with several readers. Its `layer` is the one that wrote the top."""
 
 
 class Graph:
@@ -55,7 +49,7 @@ class Graph:
         layers = set(self.net.data_layers)
         return sorted(
             (rule for rule in self.rules if rule.layer in layers),
-            key=lambda rule: (isinstance(rule, Literal), _is_written_vector(rule)),
+            key=lambda rule: (rule.is_written_out, _is_written_vector(rule)),
         )
 
     @cached_property
@@ -65,7 +59,7 @@ class Graph:
     @property
     def batch_size(self) -> int | None:
         """None if the batch is not in the files."""
-        slots = [rule.batch_slots() for rule in self.data_rules if not isinstance(rule, Literal)]
+        slots = [rule.batch_slots() for rule in self.data_rules if not rule.is_written_out]
         slots = slots or [rule.batch_slots() for rule in self.data_rules]
         return next((each[0].value for each in slots if each), None)
 
@@ -132,9 +126,7 @@ class Graph:
         weight = rule.loss_weights[place] if rule.layer.loss_weights else 0
         if readers + bool(weight) < 2:
             return [rule.top[place]]
-        split = ImplicitSplit(rule.layer, self.context)
-        split.bottom = [rule.top[place]]
-        split.top = [split.new_blob() for _ in range(readers + bool(weight))]
+        split = implicit_split(rule, rule.top[place], readers + bool(weight))
         split.loss_weights = [weight, *[0.0] * (len(split.top) - 1)]
         rule.loss_weights[place] = float(rule.is_loss and place == 0)
         self.steps.append(split)
@@ -162,7 +154,7 @@ class Graph:
 
 
 def _is_written_vector(rule: Rule) -> bool:
-    return isinstance(rule, Literal) and all(len(top.shape) == 1 for top in rule.top)
+    return rule.is_written_out and all(len(top.shape) == 1 for top in rule.top)
 
 
 def _loss_weights(rule: Rule) -> list[float]:

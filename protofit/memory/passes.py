@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from protofit.layers import Blob, Buffer, Rule, touch
-from protofit.layers.blob import show
-from protofit.layers.storage import solver_width
-from protofit.memory.graph import Graph, ImplicitSplit
+from protofit.layers import Blob, Buffer, Rule, show, solver_width, touch
+from protofit.memory.graph import Graph
 from protofit.model import Solver
 
 _TWO_HISTORIES = ("Adam", "AdaDelta")
@@ -40,7 +38,7 @@ def plan_backward(graph: Graph) -> list[Rule]:
     needed: list[Rule] = []
     wants_gradient: set[Blob] = set()
     for rule in graph.steps:
-        written = () if isinstance(rule, ImplicitSplit) else rule.layer.propagate_down
+        written = () if rule.is_implicit else rule.layer.propagate_down
         rule.require(
             len(written) in (0, len(rule.bottom)),
             "needs one propagate_down for each bottom, or none",

@@ -7,8 +7,7 @@ from itertools import zip_longest
 from typing import Iterator, Sequence
 
 from protofit.errors import NetError, OptionError
-from protofit.layers import Context, Hint
-from protofit.layers.data import Hdf5, Images
+from protofit.layers import Context, Hint, rule_for
 from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
 from protofit.model.flavour import INTEL, fork_of
@@ -56,9 +55,10 @@ def pins_size(deploy: Graph) -> bool:
 def _given(model: Model, net: Net) -> dict[str, Shape]:
     """The shape without a name goes to the first layer that reads data, or else the first input."""
     given = dict(model.data_shapes)
-    layers = sorted(net.data_layers, key=lambda layer: layer.type in ("Input", "DummyData"))
-    if "" in given and layers:
-        given.setdefault(layers[0].tops[0], given[""])
+    if "" in given and net.data_layers:
+        context = Context(net, model.data)
+        first = min(net.data_layers, key=lambda layer: rule_for(layer, context).is_written_out)
+        given.setdefault(first.tops[0], given[""])
     return given
 
 
@@ -93,13 +93,8 @@ def _deploy_hints(model: Model, net: Net) -> Iterator[tuple[str, Hint]]:
 
 def _training_hints(graph: Graph) -> Iterator[tuple[str, Hint]]:
     for rule in graph.data_rules:
-        if isinstance(rule, Images) and rule.stored:
-            yield rule.layer.tops[0], Hint(rule.stored, "the training data")
-        elif isinstance(rule, Hdf5) and rule.whole_file:
-            yield from (
-                (name, Hint(top.shape[1:], "the training data"))
-                for name, top in zip(rule.layer.tops, rule.top)
-            )
+        for name, shape in rule.stored_samples().items():
+            yield name, Hint(shape, "the training data")
 
 
 def _label_shapes(graph: Graph) -> Iterator[tuple[str, Shape]]:
@@ -109,7 +104,7 @@ def _label_shapes(graph: Graph) -> Iterator[tuple[str, Shape]]:
         for name, top in zip(rule.layer.tops, rule.top)
         if not top.known
     }
-    images = {rule.layer.tops[0] for rule in graph.data_rules if isinstance(rule, Images)}
+    images = {rule.layer.tops[0] for rule in graph.data_rules if rule.reads_images}
     for rule in graph.rules:
         name = rule.layer.bottoms[rule.label_bottom or -1] if len(rule.bottom) > 1 else ""
         shape = rule.label_shape() if name in unknown and rule.bottom[0].known else None

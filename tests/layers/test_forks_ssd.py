@@ -209,7 +209,8 @@ def test_a_placeholder_in_a_forks_block_waits_for_its_value():
 
 def test_a_registered_rule_replaces_every_variant(monkeypatch):
     monkeypatch.setitem(protofit.layers.rule.RULES, "Upsample", None)  # To have it put back.
-    protofit.register_layer("Upsample", lambda *_: protofit.LayerNeeds([(7,)]))
+    with pytest.warns(UserWarning, match="own rule for Upsample"):
+        protofit.register_layer("Upsample", lambda *_: protofit.LayerNeeds([(7,)]))
     assert Counted(inputs(x=(1, 1, 2, 2)) + layer("Upsample")).blobs["y"] == (7,)
 
 

@@ -1,4 +1,4 @@
-"""Rules read from the source of Caffe's forks, a family to a module. None has been measured."""
+"""Rules read from the source of Caffe's forks, a family to a module."""
 
 from protofit.layers.forks import (  # noqa: F401
     batch_norm,

@@ -21,6 +21,7 @@ class ForkRule(Rule):
 
     fork: ClassVar[str]
     block: ClassVar[str] = ""
+    measured: ClassVar[bool] = False  # Whether figures from the fork itself, on a card, confirm it.
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
@@ -29,8 +30,11 @@ class ForkRule(Rule):
             other_settings and not layer.find(cls.block)
         )
 
-    def derived_from(self) -> str:
-        return self.fork
+    def derived_from(self) -> str | None:
+        return super().derived_from() if self.measured else self.fork
+
+    def unknown_fields(self) -> Sequence[Node]:
+        return ()
 
     def path(self, name: str) -> str:
         return f"{self.block}.{name}"

@@ -37,6 +37,7 @@ class RunningBn(Bn):
     """Its weights are a slope, a bias, and the running mean and variance."""
 
     fork = PSPNET
+    measured = True
 
     def set_up(self) -> list[Shape]:
         self.set_up_weights(4)
@@ -67,6 +68,7 @@ def _on_cudnn(rule: Rule) -> bool:
 @variant(RunningBn, when=_on_cudnn)
 class CudnnBn(RunningBn):
     fork = TSN
+    measured = False
     engine_block = "bn_param"
 
     def set_up(self) -> list[Shape]:
@@ -96,6 +98,7 @@ class SegNetBn(Bn):
     """Only a scale and a shift. Its further tops are the batch's mean and variance."""
 
     fork = SEGNET
+    measured = True
     top_range = (1, 3)
     backward_ignores_propagate = True
 

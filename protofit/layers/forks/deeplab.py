@@ -23,6 +23,7 @@ class ImageSegData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
     """Its third top is each image's size before padding. It makes all three, named or not."""
 
     fork = PSPNET
+    measured = True
     block = "image_data_param"
     top_range = (1, 3)
     batches_on_card = 6
@@ -49,6 +50,7 @@ class FirstImageSegData(ImageSegData):
     """DeepLab v1 prefetches on the host alone."""
 
     fork = DEEPLAB
+    measured = False
     batches_on_card = 1
 
 
@@ -80,6 +82,7 @@ class Bordered(ForkRule):
 @rule("Interp")
 class Interp(Bordered):
     fork = PSPNET
+    measured = True
     block = "interp_param"
 
     @property
@@ -172,6 +175,7 @@ class SegAccuracy(ForkRule, OnHost):
 class MatWrite(ForkRule, OnHost):
     fork = DEEPLAB
     block = "mat_write_param"
+    output_field = f"{block}.prefix"
     bottom_range = (1, MANY)
     top_range = (0, 0)
 

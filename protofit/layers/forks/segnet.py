@@ -19,6 +19,7 @@ SEGNET = "alexgkendall/caffe-segnet"
 @rule("DenseImageData")
 class DenseImageData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
     fork = SEGNET
+    measured = True
     block = "dense_image_data_param"
     top_range = (2, 2)
     default_batch = 0
@@ -47,6 +48,7 @@ class Unpooling(ForkRule):
     """Puts each value back where a max pool's mask, the second bottom, says that it was."""
 
     fork = SEGNET
+    measured = True
     block = "upsample_param"
     bottom_range = (2, 2)
 

@@ -19,6 +19,7 @@ _CORNERS = 4
 @rule("Normalize")
 class Normalize(ForkRule):
     fork = SSD
+    measured = True
     block = "norm_param"
 
     def set_up(self) -> list[Shape]:
@@ -44,6 +45,7 @@ class Normalize(ForkRule):
 @rule("Permute")
 class Permute(ForkRule):
     fork = SSD
+    measured = True
     block = "permute_param"
 
     def set_up(self) -> list[Shape]:
@@ -76,6 +78,7 @@ class PriorBox(ForkRule, OnHost):
     """The same boxes for every image, in pixels of the second bottom."""
 
     fork = SSD
+    measured = True
     block = "prior_box_param"
     bottom_range = (1, 2)
 
@@ -197,6 +200,7 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
 class DetectionOutput(BoxReader):
     """Its top stays on the host, and has a row for each detection: one, until it has run."""
 
+    measured = True
     block = "detection_output_param"
     bottom_range = (3, 4)
 

@@ -81,6 +81,7 @@ class Segments(BuiltInPrefetch, Frames):
     """TSN stacks all the frames of all the segments along the channels."""
 
     fork = TSN
+    measured = True
     top_range = (2, 2)
     batches_on_card = 1
 

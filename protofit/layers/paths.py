@@ -1,0 +1,51 @@
+"""The files that a layer reads and writes, found mostly by the names of its fields."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator, NamedTuple
+
+from protofit.layers.rule import Rule
+from protofit.model.files import exists
+from protofit.text import Node
+
+_DATA_FIELDS = ("source", "mean_file")
+_OUTPUT_FIELD = re.compile(r"(?:out|output|save|dump)_?(?:dir|directory|folder|file|path|prefix)")
+_FOLDER_ENDINGS = ("dir", "directory", "folder")
+
+
+class OutputField(NamedTuple):
+    node: Node
+    is_folder: bool
+
+
+def missing_data(rule: Rule) -> str | None:
+    """Why a data layer cannot read its data here, if it cannot."""
+    if rule.needs_script:
+        return f"{rule.layer} is fed by a script"
+    missing = (path for path in _data_files(rule) if not exists(rule.context.data.path(path)))
+    return next((f"{path} is not here" for path in missing), None)
+
+
+def source_fields(rule: Rule) -> list[Node]:
+    """The fields that may name a database."""
+    nodes = rule.layer.view.walk()
+    return [node for node in nodes if node.is_string and node.name.endswith("source")]
+
+
+def output_fields(rule: Rule) -> list[OutputField]:
+    """The fields that name a place where the layer writes."""
+    known = rule.layer.find_all(rule.output_field) if rule.output_field else []
+    named = [node for node in rule.layer.view.walk() if _OUTPUT_FIELD.fullmatch(node.name)]
+    return [
+        OutputField(node, node.name.endswith(_FOLDER_ENDINGS))
+        for node in known + named
+        if node.is_string
+    ]
+
+
+def _data_files(rule: Rule) -> Iterator[str]:
+    for node in rule.layer.view.walk():
+        if node.name in _DATA_FIELDS and not node.is_block and rule.layer.read(node):
+            yield str(rule.layer.read(node))
+    yield from rule.first_listed_files()
