@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 from typing import Sequence
 
@@ -83,12 +84,18 @@ class Demand:
 
 def rounding(sizes: Sequence[int]) -> int:
     """What CUDA holds beyond these buffers. It hands out blocks, and packs small buffers."""
-    small = [size for size in sizes if size <= _SMALL]
-    packed = sum(size + -size % _GRAIN for size in small)
-    room_beside = sum(_BLOCK - size for size in sizes if _SMALL < size < _BLOCK)
-    in_own_blocks = max(packed - room_beside, 0)
-    tails = sum(-size % _BLOCK for size in sizes if size > _SMALL)
-    return tails + in_own_blocks + -in_own_blocks % _BLOCK - sum(small)
+    held = 0
+    gaps: list[int] = []
+    for size in (size + -size % _GRAIN for size in sizes if size):
+        tightest = bisect_left(gaps, size) if size <= _SMALL else len(gaps)
+        if tightest < len(gaps):
+            room = gaps.pop(tightest)
+        else:
+            room = size + -size % _BLOCK
+            held += room
+        if size < room <= _BLOCK:
+            insort(gaps, room - size)
+    return held - sum(sizes)
 
 
 def _one_copy(convolved: Convolved, profile: Profile) -> int:

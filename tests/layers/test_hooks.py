@@ -1,0 +1,132 @@
+"""What other packages ask of rules, and the rules that scripts register."""
+
+import re
+
+import pytest
+
+import protofit
+from protofit import LayerNeeds, OptionError, layers
+from protofit.layers.rule import RULES, Rule, rule
+from protofit.memory import build_nets, estimate
+from tests import nets
+from tests.nets import conv, database, inputs, layer
+from tests.support import PROJECT, write
+
+DATA = inputs("data", 2, 3, 6, 6)
+
+
+def rules(text):
+    model = protofit.load(text)
+    return layers.rules_of(model, model.nets[0])
+
+
+def test_missing_data_is_found_inside_lists():
+    write("list.txt", "a b.jpg 0\n")
+    images = 'image_data_param { source: "list.txt" root_folder: "in/" }'
+    text = (
+        database(None, 2, tops="a")
+        + nets.hdf5(None, 2, tops="b")
+        + layer("ImageData", "c", settings=images)
+        + layer("MemoryData", "d")
+        + DATA
+    )
+    assert [layers.missing_data(each) for each in rules(text)] == [
+        "absent_lmdb is not here",
+        "a is not here",
+        "in/a b.jpg is not here",
+        "MemoryData layer 'd' is fed by a script",
+        None,
+    ]
+
+
+def test_sources_outputs_and_modules():
+    found = rules(
+        database(None, 2)
+        + layer("HDF5Output", "h", "data label", 'hdf5_output_param { file_name: "o" }', tops="")
+        + layer("MatWrite", "m", "data", 'mat_write_param { prefix: "p" }', tops="")
+        + layer("Odd", "o", "data", 'odd_param { save_dir: "d" }')
+        + layer("Python", "p", "data", 'python_param { module: "a.b" layer: "L" }')
+    )
+    assert [node.name for each in found for node in layers.source_fields(each)] == ["source"]
+    assert [
+        (it.node.name, it.is_folder) for each in found for it in layers.output_fields(each)
+    ] == [
+        ("file_name", False),
+        ("prefix", False),
+        ("save_dir", True),
+    ]
+    assert [each.python_module for each in found] == ["", "", "", "", "a.b"]
+    assert [each.may_be_a_loss() for each in found] == [False, False, False, True, False]
+
+
+def test_frozen_at_zero():
+    def frozen(name, filler="", shared=""):
+        settings = f"convolution_param {{ num_output: 1 kernel_size: 1 {filler} }}"
+        return layer("Deconvolution", name, "data", f"param {{ lr_mult: 0 {shared} }} {settings}")
+
+    text = DATA + frozen("filled", nets.FILLED, 'name: "w"') + frozen("borrows", "", 'name: "w"')
+    found = layers.frozen_at_zero(rules(text + frozen("dead")))
+    assert [(each.layer.name, cure) for each, cure in found] == [
+        ("dead", 'weight_filler { type: "bilinear" }')
+    ]
+
+
+def test_samples_that_are_stacked_and_merged():
+    stack = layer("Concat", "stack", "data data", "concat_param { axis: 0 }")
+    merge = layer("Reshape", "merge", "stack", f"reshape_param {{ {nets.shape(2, -1)} }}")
+    found = build_nets(protofit.load(DATA + stack + merge))[0].rules
+    assert [each.stacks_samples() for each in found] == [False, True, False]
+    assert [each.merges_samples() for each in found] == [False, False, True]
+
+
+def test_a_net_with_stand_in_data_and_no_outputs():
+    model = protofit.load(database(None, 2) + conv("c", "data"), mode="inference")
+    net = model.nets[0]
+    edited = model.edited(layers.stand_in_edits(net.layers[0], [(2, 3, 5, 5), (2,)]))
+    text = edited.files[0].document.data + layers.silencer(net)
+    (graph,) = build_nets(protofit.load(text.decode(), mode="inference"))
+    assert graph.blobs["c"].shape == (2, 4, 3, 3)
+    assert graph.read_blobs >= set(graph.blobs.values())
+
+
+def test_memory_names_no_layer_type():
+    for path in (PROJECT / "protofit/memory").glob("*.py"):
+        assert not set(re.findall(r'"(\w+)"', path.read_text(encoding="utf-8"))) & set(RULES), path
+
+
+def test_a_type_has_one_built_in_rule():
+    with pytest.raises(ValueError, match="ReLU"):
+        rule("ReLU")(Rule)
+
+
+def same(_, bottoms):
+    return LayerNeeds(bottoms)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"name": 3}, {"name": ""}, {"needs": None}, {"independent_samples": "no"}, {"batch_field": 1}],
+)
+def test_register_layer_checks_its_arguments(wrong):
+    with pytest.raises(OptionError, match=next(iter(wrong))):
+        protofit.register_layer(**{"name": "Odd", "needs": same, **wrong})
+    assert "Odd" not in RULES
+
+
+def test_a_rule_must_return_needs(monkeypatch):
+    monkeypatch.setitem(RULES, "Odd", None)  # So that it is forgotten afterwards.
+    protofit.register_layer("Odd", lambda _, bottoms: bottoms)
+    with pytest.raises(OptionError, match="LayerNeeds"):
+        estimate(protofit.load(DATA + layer("Odd", "odd", "data")))
+
+
+def test_a_registered_data_layer_can_name_its_batch(monkeypatch):
+    monkeypatch.setitem(RULES, "Feed", None)
+    protofit.register_layer(
+        "Feed",
+        lambda it, _: LayerNeeds([(it.integer("my_param.batch"), 3)]),
+        batch_field="my_param.batch",
+    )
+    net = layer("Feed", "data", settings="my_param { batch: 8 }") + layer("ReLU", "r", "data")
+    plan = protofit.set(protofit.load(net, mode="inference"), batch_size=2)
+    assert plan.after.nets[0].blobs["r"] == (2, 3)
