@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from protofit.edit import Prototxt, Settings, read
 from protofit.errors import (
     CaffeError,
     EditError,
     FileError,
     GpuError,
+    Location,
     NetError,
     Notice,
     OptionError,
@@ -15,16 +17,18 @@ from protofit.errors import (
     ProtofitError,
 )
 from protofit.layers import LayerNeeds, register_layer
-from protofit.memory import Estimate
-from protofit.model import Change, Model, Written, load
-from protofit.plan import Plan, Prototxt, Settings, estimate, fit, read, set_values
-from protofit.run import Gpu, Trial, check, check_command, gpus
+from protofit.machine import Gpu, GpuProcess, gpus
+from protofit.memory import Estimate, LayerEstimate, NetEstimate, Profile
+from protofit.model import Change, File, Layer, Model, Written, load
+from protofit.plan import Plan, estimate, fit, set_values
+from protofit.run import Trial, check, check_command
 from protofit.text import Word
 
 if TYPE_CHECKING:
     from protofit.diagnose import Diagnosis
     from protofit.diagnose import diagnose as diagnose_log
-    from protofit.hdf5 import Split, split_hdf5
+    from protofit.hdf5 import Part, Split, split_hdf5
+    from protofit.picture import plot
     from protofit.train import Progress, TrainingRun
     from protofit.train import train as run_training
 else:
@@ -32,6 +36,8 @@ else:
     _LATER = {
         "Diagnosis": ("diagnose", "Diagnosis"),
         "diagnose_log": ("diagnose", "diagnose"),
+        "plot": ("picture", "plot"),
+        "Part": ("hdf5", "Part"),
         "Split": ("hdf5", "Split"),
         "split_hdf5": ("hdf5", "split_hdf5"),
         "Progress": ("train", "Progress"),
@@ -54,16 +60,24 @@ __all__ = [
     "Diagnosis",
     "EditError",
     "Estimate",
+    "File",
     "FileError",
     "Gpu",
     "GpuError",
+    "GpuProcess",
+    "Layer",
+    "LayerEstimate",
     "LayerNeeds",
+    "Location",
     "Model",
     "NetError",
+    "NetEstimate",
     "Notice",
     "OptionError",
     "ParseError",
+    "Part",
     "Plan",
+    "Profile",
     "Progress",
     "ProtofitError",
     "Prototxt",
@@ -80,6 +94,7 @@ __all__ = [
     "fit",
     "gpus",
     "load",
+    "plot",
     "read",
     "register_layer",
     "run_training",

@@ -42,6 +42,8 @@ GRAVITIES: Mapping[str, Gravity] = {
     "needs_fork": "action",
     "many_handles": "action",
     # Cards and their memory
+    "assumed_profile": "action",
+    "calibration_dropped": "action",
     "less_free": "danger",
     "gpu_order": "action",
     "unknown_gpu": "action",
@@ -52,7 +54,7 @@ GRAVITIES: Mapping[str, Gravity] = {
     "try_squeeze": "action",
     "crop_impossible": "action",
     "squeezed_prefetch": "action",
-    "squeezed_engine": "note",
+    "squeezed_engine": "action",
     "trial_failed": "note",
     # What a new batch needs from you
     "solver_factors": "danger",

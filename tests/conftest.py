@@ -10,7 +10,7 @@ import pynvml
 import pytest
 from hypothesis import HealthCheck, settings
 
-from protofit.run import find_budget, find_caffe, why_not_runnable
+from protofit.machine import find_target
 from tests.run.machine import Machine
 from tests.support import PUBLIC
 
@@ -65,6 +65,11 @@ def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_kept_profiles(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+
+
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("cc"):
@@ -111,8 +116,7 @@ def any_caffe(request):
 
 @pytest.fixture
 def gpu_caffe(any_caffe):
-    budget = find_budget(None, memory="1GiB")
-    reason = why_not_runnable(find_caffe(any_caffe, Path()), budget, "gpu")
+    reason = find_target(None, memory="1GiB", caffe=any_caffe).why_not_runnable()
     return pytest.skip(f"needs a card and a Caffe for it: {reason}") if reason else any_caffe
 
 

@@ -66,7 +66,7 @@ def test_commands(example, clone):
 def test_the_readme_shows_the_real_output(no_driver, monkeypatch):
     monkeypatch.chdir(PROJECT)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("protofit.plan.estimating.find_caffe", lambda *_: None)
+    monkeypatch.setattr("protofit.machine.target.find_caffe", lambda *_: None)
     arguments = blocks(PAGES[0], "sh")[0].rpartition("/protofit ")[2].split()
     printed = [line.rstrip() for line in cli(*arguments).out.splitlines()]
     assert printed == blocks(PAGES[0], "diff")[0].splitlines()

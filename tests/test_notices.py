@@ -188,6 +188,8 @@ PROVOCATIONS = {
     "less_free": less_free,
     "gpu_order": "test_an_order_that_is_a_guess_says_so",
     "unknown_gpu": unknown_gpu,
+    "assumed_profile": lambda no_driver: estimate(IMAGE),
+    "calibration_dropped": "test_a_calibration_is_dropped_when_the_machine_changes",
     "several_cards": lambda: estimate(classifier(settings="device_id: [0, 1]")),
     "desktop_not_counted": lambda no_driver: fit(classifier()),
     "advice": lambda: cli("fit", classifier(), "--memory", "1MiB", "--no-verify", "--json"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +54,7 @@ class _FileOrCommand(click.Command):
 @options.gpu
 @options.device
 @options.caffe
+@options.profile
 @options.weights
 @options.timeout
 @options.as_json
@@ -72,10 +72,6 @@ def command(model: Model, weights: Path | None, as_json: bool, **how: Any) -> No
     """
     with output.progress() as progress:
         trial = check(model, weights=weights, progress=progress, **how)
-    flaws = [notice.message for notice in model.warnings if notice.code == "mended"]
-    if flaws and trial.outcome == "fits":  # What ran was the mended text, and not the files.
-        message = f"{flaws[0]}, as by `protofit fit --in-place`. Mended, {trial.message}"
-        trial = replace(trial, outcome="error", phase="setup", message=message)
     _report(trial, as_json)
 
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import click
 
+import protofit
 from protofit.cli import options, output, report
-from protofit.errors import GpuError
+from protofit.machine import find_target
 from protofit.model import Model
-from protofit.plan import estimate, sweep
-from protofit.run import find_budget
+from protofit.plan.estimating import estimate_on
 from protofit.sizes import format_size
 
 
 @click.command("estimate")
 @options.model
 @options.engine
+@options.profile
 @options.overhead
 @options.memory
 @options.headroom
@@ -39,26 +40,16 @@ def command(
     Example:
       protofit estimate solver.prototxt --engine cudnn --plot memory.png
     """
-    found = estimate(model, **how)
-    budget = None
-    if memory or plot:
-        try:
-            budget = find_budget(
-                model, memory=memory, headroom=headroom, gpu=how["gpu"], device=how["device"]
-            ).budget_bytes
-        except GpuError:  # A plot can do without its line.
-            if memory:
-                raise
+    target = find_target(model, "estimate", memory=memory, headroom=headroom, **how)
+    found = estimate_on(model, target)
     if plot:
-        from protofit.cli.plot import draw
-
-        curves = sweep(model, engine=found.engine, overhead=how["overhead"], device=how["device"])
-        draw(plot, found, curves, budget)
+        protofit.plot(model, plot, memory=memory, headroom=headroom, **how)
     if as_json:
         output.print_json(report.as_json(found))
         return
-    report.show(found, on_cpu=how["device"] == "cpu")
-    if budget is not None:
+    report.show(found)
+    if memory or (plot and target.memory_bytes):
+        budget = target.budget_bytes
         over = found.total_bytes - budget
         output.paragraph(
             f"{format_size(budget)}; this is {format_size(abs(over))} "

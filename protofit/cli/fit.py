@@ -55,21 +55,34 @@ _SUGGESTED_FOLDER = "fitted"
 @click.option(
     "--grow", is_flag=True, help="Move iter_size into the batch, as far as there is room."
 )
-@click.option("--squeeze", is_flag=True, help="First try savings that leave the mathematics alone.")
+@click.option(
+    "--squeeze/--no-squeeze",
+    default=None,
+    help="Lower prefetch and give layers engine: CAFFE whenever that allows a larger batch, or "
+    "never. Default: engine: CAFFE where it helps much.",
+)
 @options.effective_batch
 @options.model
 @options.gpu
 @options.trained_on
 @options.engine
+@options.profile
 @options.overhead
 @options.weights
 @options.caffe
 @options.device
 @click.option("--no-verify", is_flag=True, help="Skip the test-run.")
 @options.timeout
+@options.verbose
 @options.as_json
 def command(
-    model: Model, folder: Path | None, in_place: bool, no_verify: bool, as_json: bool, **how: Any
+    model: Model,
+    folder: Path | None,
+    in_place: bool,
+    no_verify: bool,
+    verbose: bool,
+    as_json: bool,
+    **how: Any,
 ) -> None:
     """Choose the settings that fit, rewrite the files, and test-run them.
 
@@ -89,7 +102,7 @@ def command(
             {**outcome.as_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show_changes(plan, written)
+        outcome.show_changes(plan, written, verbose)
         output.line()
         _show_verdict(plan, written)
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
@@ -154,6 +167,4 @@ def _show_confirmation(plan: Plan, written: Written | None) -> None:
 def _as_typed(value: object) -> list[object]:
     if isinstance(value, dict):
         return [f"{name}={text}" for name, text in value.items()]
-    if isinstance(value, list):
-        return [",".join(map(str, value))]
     return list(value) if isinstance(value, tuple) else [value]

@@ -9,8 +9,8 @@ from typing import Iterator
 import click
 
 from protofit.cli import options, output
-from protofit.run import Gpu, gpus
-from protofit.run.cards import numbering_warnings
+from protofit.machine import Gpu, gpus
+from protofit.machine.cards import numbering_warnings
 from protofit.sizes import format_size
 
 _BAR_WIDTH = 30

@@ -9,21 +9,11 @@ from typing import Any, Callable
 import click
 
 import protofit
+from protofit.memory import PROFILES
 
 Command = Callable[..., Any]
 
 PATH = click.Path(path_type=Path)
-
-
-def _card_numbers(
-    _ctx: click.Context, _param: click.Parameter, text: str | None
-) -> list[int] | None:
-    if text is None:
-        return None
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and len(part) < 5 for part in parts):
-        raise click.BadParameter("write the cards' numbers, as in 0 or 0,1")
-    return [int(part) for part in parts]
 
 
 def _definitions(
@@ -51,14 +41,20 @@ headroom = click.option(
     help="Kept free for the desktop and other programs.",
 )
 overhead = click.option(
-    "--overhead", metavar="SIZE", help="Replaces the allowance for all that is not Caffe's buffers."
+    "--overhead", metavar="SIZE", help="All that is not Caffe's buffers, in place of the profile."
 )
 gpu = click.option(
     "--gpu",
     metavar="ID[,ID...]",
-    callback=_card_numbers,
     help="The cards, numbered as Caffe does. Default: the solver's device_id.",
 )
+profile = click.option(
+    "--profile",
+    metavar="NAME|FILE",
+    help=f"What the card and its libraries cost: {', '.join(PROFILES)}, or a file from calibrate. "
+    "Default: the one that matches.",
+)
+verbose = click.option("-v", "--verbose", is_flag=True, help="Show everything.")
 engine = click.option(
     "--engine",
     type=click.Choice(["caffe", "cudnn"]),

@@ -8,15 +8,15 @@ from typing import Any, Iterator
 
 import click
 
+from protofit.arguments import as_card_numbers, as_file
 from protofit.cli import options, output, report
 from protofit.cli.report import Row
 from protofit.errors import Notice, OptionError
+from protofit.machine import Caffe, find_caffe
 from protofit.memory import Estimate
 from protofit.model import Model, Written, changes
 from protofit.model.locating import short
-from protofit.plan import Plan
-from protofit.run import Caffe, find_caffe
-from protofit.run.launch import existing_file
+from protofit.plan import Plan, wording
 
 _TRAINING = {
     "identical": ("green", "the same weights, up to rounding and random draws."),
@@ -73,12 +73,21 @@ def as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     }
 
 
-def show_changes(plan: Plan, written: Written | None) -> None:
+def show_changes(plan: Plan, written: Written | None, verbose: bool) -> None:
     """The diff, the memory, and what it means."""
-    diff = changes.diff((written or plan).model.files)
+    files = (written or plan).model.files
+    if plan.brief and not verbose:
+        versions = zip(files, plan.model.files, plan.brief.files)
+        files = tuple(
+            file if whole.data == brief.data else brief for file, whole, brief in versions
+        )
+    diff = changes.diff(files)
     for line in diff.replace("\r\n", "\n").splitlines():
         styles = (style for start, style in _DIFF_STYLES.items() if line.startswith(start))
         output.line(line, next(styles, ""))
+    if plan.brief and not verbose:
+        more = len(plan.settings.plain_layers) - 1
+        output.line(f"... and engine: CAFFE in {more} more layers. -v shows them.", "green")
     if diff:
         output.line()
     _show_memory(plan)
@@ -117,7 +126,7 @@ def _show_memory(plan: Plan) -> None:
 
     def row(label: str, estimate: Estimate) -> Row:
         style = "cyan" if budget is None else "green" if estimate.total_bytes <= budget else "red"
-        return Row(label, estimate.total_bytes, report.batches(estimate), style)
+        return Row(label, estimate.total_bytes, wording.batches(estimate), style)
 
     if plan.changes and plan.after:
         rows = [row("before", plan.before), row("after", plan.after)]
@@ -134,7 +143,7 @@ def _show_memory(plan: Plan) -> None:
     )
     report.bars(rows, max(row.size for row in rows), label_width=6)
     output.line()
-    report.both_builds(plan.after or plan.before)
+    report.basis(plan.after or plan.before)
 
 
 def _plain_values(plan: Plan) -> Iterator[str]:
@@ -158,10 +167,10 @@ def _plain_values(plan: Plan) -> Iterator[str]:
 
 def _train_command(model: Model, solver: Path) -> str:
     given = click.get_current_context().params
-    weights = existing_file(given["weights"], model, "--weights")
+    weights = as_file("--weights", given["weights"], model.root)
     caffe = find_caffe(given["caffe"], model.root) or Caffe(Path("caffe"))
     from_root = short(solver, model.root), weights and short(weights, model.root)
-    words = caffe.train_command(*from_root, given["gpu"] or ())
+    words = caffe.train_command(*from_root, as_card_numbers(given["gpu"]))
     level = model.nets[0].state.level
     if level and caffe.binary:  # The binary overrides the solver's level with its own option.
         words += ["--level", str(level)]

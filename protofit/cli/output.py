@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -19,13 +18,13 @@ from unicodedata import east_asian_width
 import click
 
 from protofit.errors import Notice
+from protofit.plan.wording import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
 _WIDEST = 100
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Exit(IntEnum):
@@ -33,11 +32,6 @@ class Exit(IntEnum):
     DOES_NOT_FIT = 1
     BAD_INPUT = 2
     CAFFE_FAILED = 3
-
-
-def printable(text: str) -> str:
-    """`text` with terminal codes spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def styled(text: str, style: str = "") -> str:

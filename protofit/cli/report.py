@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, NamedTuple, Sequence
 
 from protofit.cli import output
 from protofit.memory import Estimate
+from protofit.plan import wording
+from protofit.plan.wording import BUILDS, batches, printable
 from protofit.sizes import format_size
-
-BUILDS = {"caffe": "without cuDNN", "cudnn": "with cuDNN"}
 
 _BAR_WIDTH = 24
 _LARGEST_LAYERS = 5
@@ -42,6 +41,8 @@ def as_json(estimate: Estimate) -> dict[str, Any]:
         "host_bytes": estimate.host_bytes,
         "complete": estimate.complete,
         "engine": estimate.engine,
+        "profile": estimate.profile and estimate.profile.name,
+        "profile_basis": estimate.profile and estimate.profile.basis,
         "other_engine": other and {"engine": other.engine, "total_bytes": other.total_bytes},
         "parts": dict(estimate.parts),
         "overhead_parts": dict(estimate.overhead_parts),
@@ -53,8 +54,8 @@ def as_json(estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def show(estimate: Estimate, on_cpu: bool) -> None:
-    build = "on the CPU" if on_cpu else f"on a GPU, {BUILDS[estimate.engine]}"
+def show(estimate: Estimate) -> None:
+    build = f"on a GPU, {BUILDS[estimate.engine]}" if estimate.profile else "on the CPU"
     bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
     output.paragraph(f"Predicted memory {build}, at {batches(estimate)}{bound}", "bold")
     rows = [
@@ -63,10 +64,10 @@ def show(estimate: Estimate, on_cpu: bool) -> None:
         if estimate.parts[kind]
     ]
     rows += [
-        Row("overhead", estimate.overhead_bytes, "an allowance", "yellow"),
+        Row("overhead", estimate.overhead_bytes, "beyond the buffers", "yellow"),
         Row("total", estimate.total_bytes, style="bold"),
     ]
-    largest = layer_sizes(estimate).most_common(_LARGEST_LAYERS)
+    largest = estimate.layer_sizes().most_common(_LARGEST_LAYERS)
     layers = [Row(name, size, kind) for (name, kind), size in largest if size]
     width = max(output.cells(row.label) for row in rows + layers)
     bars(rows, estimate.total_bytes, width)
@@ -81,17 +82,13 @@ def show(estimate: Estimate, on_cpu: bool) -> None:
     if "given" not in estimate.overhead_parts:
         output.paragraph(f"{allowed}.", label="Overhead: ")
     output.paragraph(f"about {format_size(estimate.host_bytes)}.", label="Host memory: ")
-    both_builds(estimate)
+    basis(estimate)
 
 
-def layer_sizes(estimate: Estimate) -> Counter[tuple[str, str]]:
-    sizes: Counter[tuple[str, str]] = Counter()
-    for layer in (layer for net in estimate.nets for layer in net.layers):
-        sizes[layer.name, layer.type] += layer.buffer_bytes
-    return sizes
-
-
-def both_builds(estimate: Estimate) -> None:
+def basis(estimate: Estimate) -> None:
+    """The profile that the figures rest on, and the other build's if the build is not known."""
+    if estimate.profile and "given" not in estimate.overhead_parts:
+        output.paragraph(f"{wording.profile(estimate.profile)}.", label="Profile: ")
     other = estimate.other_engine
     if other and format_size(other.total_bytes) != format_size(estimate.total_bytes):
         figures = " and ".join(
@@ -101,11 +98,6 @@ def both_builds(estimate: Estimate) -> None:
             f"not known, so the larger counts: {figures}. --engine says which you have.",
             label="Build: ",
         )
-
-
-def batches(estimate: Estimate) -> str:
-    first, *tests = (str(net.batch_size or "?") for net in estimate.nets)
-    return f"batch {first}" + (f", test {', '.join(tests)}" if tests else "")
 
 
 def bars(rows: Sequence[Row], whole: int, label_width: int) -> None:
@@ -120,7 +112,7 @@ def bars(rows: Sequence[Row], whole: int, label_width: int) -> None:
 
 def _label(name: str, width: int) -> str:
     """Exactly `width` cells. A long name loses its start, since names differ at their ends."""
-    label = output.printable(name).replace("\n", " ").replace("\t", " ")
+    label = printable(name).replace("\n", " ").replace("\t", " ")
     if output.cells(label) > width:
         label = label[-width:]
         while output.cells(label) > width - 2:

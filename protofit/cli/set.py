@@ -31,14 +31,16 @@ _VALUES = ("batch_size", "test_batch_size", "crop_size", "effective_batch", "tra
 @options.trained_on
 @options.weights
 @options.engine
+@options.profile
 @options.overhead
 @options.caffe
 @click.option(
     "--no-verify", is_flag=True, expose_value=False, help="As for fit; set never test-runs."
 )
+@options.verbose
 @options.as_json
 def command(
-    model: Model, folder: Path | None, in_place: bool, as_json: bool, **values: Any
+    model: Model, folder: Path | None, in_place: bool, verbose: bool, as_json: bool, **values: Any
 ) -> None:
     """Set a batch or crop, with all that must change along with it.
 
@@ -59,7 +61,7 @@ def command(
     if as_json:
         output.print_json(outcome.as_json(plan, written))
         return
-    outcome.show_changes(plan, written)
+    outcome.show_changes(plan, written, verbose)
     if not plan.changes:
         output.line("The files have these values already.")
     outcome.show_ending(plan, written)

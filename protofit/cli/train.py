@@ -41,6 +41,7 @@ _SECONDS_BETWEEN_LINES = 30
 @options.memory
 @options.headroom
 @options.caffe
+@options.profile
 @click.option(
     "--log",
     type=options.PATH,
@@ -125,7 +126,6 @@ def _resuming(solver: Path, snapshot: Path) -> list[str]:
     """The command as it was given, but for the solver and what it starts from."""
     context = click.get_current_context()
     given = dict(context.params)
-    given["gpu"] = ",".join(map(str, given["gpu"] or ()))
     given["define"] = tuple(f"{name}={value}" for name, value in given["define"].items())
     replaced = ["file", "weights", "snapshot"]
     if solver != given["file"]:

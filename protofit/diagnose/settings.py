@@ -10,9 +10,9 @@ from typing import Iterator, Sequence
 from protofit.diagnose.rebuilding import rebuild
 from protofit.diagnose.scanning import Scene
 from protofit.errors import GpuError, Notice, ProtofitError
+from protofit.machine import find_target
 from protofit.memory import Device, Engine, Estimate
 from protofit.plan import Plan, estimate, fit
-from protofit.run import find_budget
 from protofit.sizes import Size, format_size
 
 _CUDNN = re.compile(r"caffe::CuDNN|\bcudnn_\w+\.(?:cpp|cu)|CUDNN_STATUS")
@@ -87,7 +87,7 @@ def _has_budget(target: Target) -> bool:
     if target.device == "cpu" and target.memory is None:
         return False  # The RAM that is free here says nothing of the machine that wrote the log.
     try:
-        find_budget(
+        find_target(
             None,
             memory=target.memory,
             headroom=target.headroom,

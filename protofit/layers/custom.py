@@ -42,7 +42,8 @@ def register_layer(
     """
     _check_arguments(name, needs, independent_samples, batch_field)
     if name in BUILT_IN:
-        warnings.warn(f"register_layer replaces protofit's own rule for {name}", stacklevel=2)
+        message = f"register_layer replaces protofit's own rule for {name}"
+        warnings.warn(message, stacklevel=2)
 
     class Custom(Rule):
         bottom_range = top_range = (0, MANY)

@@ -123,7 +123,6 @@ class Rule:
         self.largest_count = 0
         self.handles = 0
         self.convolved: Convolved | None = None
-        self.workspace_bytes = 0
         self.host_bytes = 0
         self.complete = True
         self.warnings: list[Notice] = []

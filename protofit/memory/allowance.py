@@ -6,9 +6,7 @@ from typing import Sequence
 
 from protofit.layers import Rule
 from protofit.model import Solver
-from protofit.sizes import KIB, MIB
-
-CUDNN_HANDLE = 512 * KIB
+from protofit.sizes import MIB
 
 CPU_PROCESS = 16 * MIB
 CPU_THREAD = 10 * MIB  # A prefetching thread's stack, and the records that it is decoding.

@@ -95,7 +95,8 @@ def rounding(sizes: Sequence[int]) -> int:
             held += room
         if size < room <= _BLOCK:
             insort(gaps, room - size)
-    return held - sum(sizes)
+    # The real order may pack worse, so the emptiest block counts as if a new one had just begun.
+    return held + (_BLOCK - gaps[-1] if gaps else 0) - sum(sizes)
 
 
 def _one_copy(convolved: Convolved, profile: Profile) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Callable, Iterable, Literal, Mapping, Sequence, get_args
@@ -83,6 +84,13 @@ class Estimate:
     @property
     def total_bytes(self) -> int:
         return self.buffer_bytes + self.overhead_bytes
+
+    def layer_sizes(self) -> Counter[tuple[str, str]]:
+        """The buffers of each layer over all the nets, by its name and type."""
+        sizes: Counter[tuple[str, str]] = Counter()
+        for layer in (layer for net in self.nets for layer in net.layers):
+            sizes[layer.name, layer.type] += layer.buffer_bytes
+        return sizes
 
     def under(self, profile: Profile) -> Estimate:
         """The same model's figures under another profile, without building its nets again.

@@ -9,7 +9,6 @@ from typing import Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import INT_MAX, Blob, Context, Rule, implicit_split, rule_for, show
-from protofit.layers.routing import ImplicitSplit as ImplicitSplit
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]

@@ -48,7 +48,7 @@ FIGURES: Mapping[str, Mapping[str, Figure]] = {
     "pascal": {
         "context": Figure(245, "fitted"),
         "cudnn": Figure(_INCLUDED, "fitted"),
-        "thread": Figure(0.35, "assumed"),  # It makes a cuBLAS handle, as a cuDNN handle does.
+        "thread": Figure(0, "assumed"),  # It makes a cuBLAS handle, and those were tiny then.
         "handle": Figure(0.35, "fitted"),
         "stream": Figure(_INCLUDED, "fitted"),
     },

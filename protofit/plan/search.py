@@ -2,160 +2,316 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from dataclasses import replace
-from typing import Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, Mapping, NamedTuple, Sequence
 
-from protofit.plan.choices import Choices, Freedom
-from protofit.plan.gauge import Gauge
-from protofit.plan.pretrained import Pretrained
-from protofit.plan.settings import Settings, last_that
+from protofit.edit import Recipe, Settings
+from protofit.edit.learning import STEADY_STATISTICS
+from protofit.errors import OptionError
+from protofit.layers import INT_MAX
+from protofit.plan.predictor import Predictor, last_that
 
+Prefer = Literal["batch", "crop"]
+
+_TEST_BATCH_SHARE = 8
 _MOST_PREFETCH_TRIED = 16
+_WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 
 
+@dataclass(frozen=True)
+class Freedom:
+    """What `fit` may change. `squeeze` is None when the user said neither yes nor no."""
+
+    min_batch: int = 1
+    min_crop: int | None = None
+    prefer: Prefer = "batch"
+    grow: bool = False
+    squeeze: bool | None = None
+    may_add_iter_size: bool = True
+    most_batch: int = INT_MAX
+    most_test_batch: int = INT_MAX
+
+    def check(self, recipe: Recipe) -> None:
+        """Raise OptionError where these contradict each other, or the model."""
+        if self.prefer == "crop" and not self.min_crop:
+            raise OptionError(
+                "--prefer crop needs --min-crop N, which says how far the crop may go"
+            )
+        if self.grow and (self.squeeze or self.prefer == "crop"):
+            other = "--squeeze" if self.squeeze else "--prefer crop"
+            raise OptionError(f"--grow uses spare room, and contradicts {other}, which makes room")
+        batch, crop, most = recipe.current.batch_size, recipe.current.crop_size, recipe.samples(0)
+        if batch and self.min_batch > most:
+            raise OptionError(
+                f"--min-batch {self.min_batch} is more than the whole batch of {most}"
+            )
+        if self.min_crop and crop and self.min_crop > crop:
+            raise OptionError(f"--min-crop {self.min_crop} is more than the current crop of {crop}")
+
+
+class Pick(NamedTuple):
+    """A training batch and a crop. Each is 0 where the files hold none."""
+
+    batch: int
+    crop: int
+
+
+@dataclass(frozen=True)
 class Search:
-    """Every step can bisect, since memory never shrinks as a batch or the crop grows."""
+    """Every step can bisect, since memory grows with each batch and with the crop.
 
-    def __init__(self, gauge: Gauge, freedom: Freedom, pretrained: Pretrained) -> None:
-        self.gauge = gauge
-        self.forecast = gauge.forecast
-        self.recipe = gauge.forecast.recipe
-        self.today = self.recipe.today
-        self.freedom = freedom
-        self.pretrained = pretrained
-        self.choices = Choices(self.recipe, freedom)
+    The settings that it tries have `prefetch`, and `engine: CAFFE` in the `plain` layers. None
+    stands for every layer in which that saves memory.
+    """
+
+    predictor: Predictor
+    freedom: Freedom
+    prefetch: int | None = None
+    plain: tuple[str, ...] | None = ()
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.predictor.recipe
 
     def choose(self) -> Settings | None:
         unchanged = self.recipe.settings({})
-        may_stay = (self.today.batch_size or 0) in self.choices.batches and not self.freedom.grow
-        if may_stay and self.gauge.fits(unchanged):
+        if self._may_stay(unchanged) and self.predictor.fits(unchanged):
             return unchanged
-        best = self._best() if self.choices.batches else None
-        return self._loosened(best) if best and self.freedom.squeeze else best
-
-    def smallest(self) -> Settings | None:
-        """The allowed settings that need least, whether they fit or not."""
-        return self._first_accepted(self.choices.batches, self._smallest_crop())
-
-    def long_shot(self) -> Settings | None:
-        """The smallest settings, if only the allowance for overhead says that they don't fit."""
-        smallest = self.smallest()
-        if smallest is None or self.forecast.estimator.overhead is not None:
+        search, pick = self.best()
+        if pick is None:
             return None
-        least = self.forecast.estimate(smallest)
-        return (
-            smallest
-            if least.buffer_bytes < self.gauge.budget and not least.blob_too_large
-            else None
-        )
+        if search.plain is None:
+            search = search._with_fewest_plain(pick)
+        return self._with_most_prefetch(search._with_largest_tests(pick))
+
+    def best(self) -> tuple[Search, Pick | None]:
+        """The best batch and crop, and the search whose savings they need."""
+        if not (self.batches and all(self._test_batches.values())):
+            return self, None
+        search, lean = self._squeezed, replace(self._squeezed, plain=None)
+        pick = search._best_pick()
+        wanted = search._worth_engine_edits(pick) if self.may_edit_engines else None
+        better = lean._best_pick() if wanted else None
+        if wanted and better and (better.batch >= wanted.batch or better.crop >= wanted.crop):
+            return lean, better
+        return search, pick
+
+    def smallest(self, lean: bool = True) -> Settings | None:
+        """The allowed settings that need least, whether they fit or not."""
+        searches = [self._squeezed]
+        if lean and self.may_edit_engines:
+            searches.append(replace(self._squeezed, plain=None))
+        found = (each._first_accepted(self.batches, self._smallest_crop()) for each in searches)
+        return min(filter(None, found), key=self.predictor.need, default=None)
 
     def shrunk(self, settings: Settings, factor: int) -> Settings | None:
         """The allowed settings nearest to 1/`factor` of this batch, with the least test batches."""
-        batches = self.choices.batches
-        count = max(bisect_right(batches, (settings.batch_size or 0) // factor), 1)
-        return self._first_accepted(batches[:count][::-1], settings.crop_size or 0)
+        count = max(bisect_right(self.batches, (settings.batch_size or 0) // factor), 1)
+        search = replace(self._squeezed, plain=settings.plain_layers)
+        return search._first_accepted(self.batches[:count][::-1], settings.crop_size or 0)
 
-    def largest_of(self, batches: Sequence[int], crop: int) -> int | None:
-        """The largest of these training batches that fits together with some allowed test batch."""
-        before = self.forecast.before
+    def allows_crop(self, size: int) -> bool:
+        crop = self.recipe.crop
+        if size == (self.recipe.current.crop_size or 0):
+            return True
+        return crop.accepts(size) and not (crop.weights and crop.lost_weights(size))
+
+    @property
+    def may_edit_engines(self) -> bool:
+        target = self.predictor.target
+        return (
+            self.freedom.squeeze is not False
+            and target.uses_profile
+            and "cudnn" in target.engines
+            and self.predictor.under("cudnn", self.recipe.current).cudnn_handles > 0
+        )
+
+    # What there is to choose from, in rising order.
+
+    @cached_property
+    def batches(self) -> Sequence[int]:
+        recipe, freedom, current = self.recipe, self.freedom, self.recipe.current.batch_size
+        if current is None:
+            return [0] if freedom.most_batch == INT_MAX else []
+        allowed, least = recipe.allowed_batches(0), freedom.min_batch
+        if self._is_fixed(0):
+            return [current] if current in allowed and current <= freedom.most_batch else []
+        if recipe.trains:
+            least = max(least, min(recipe.learning[0].least_batch, recipe.samples(0)))
+            if not freedom.may_add_iter_size:
+                allowed = [size for size in allowed if size == recipe.samples(0)]
+        most = min(freedom.most_batch, INT_MAX if freedom.grow else current)
+        return allowed[bisect_left(allowed, min(least, current)) : bisect_right(allowed, most)]
+
+    @cached_property
+    def _test_batches(self) -> dict[int, list[int]]:
+        """By the group of test nets, for those that have a batch."""
+        found = {}
+        for group in list(self.recipe.groups)[1:]:
+            if current := self.recipe.batches[group].size:
+                allowed = [] if self._is_fixed(group) else self.recipe.allowed_batches(group)
+                sizes = [*(size for size in allowed if size < current), current]
+                found[group] = [size for size in sizes if size <= self.freedom.most_test_batch]
+        return found
+
+    @property
+    def _crops(self) -> range:
+        current = self.recipe.current.crop_size or 0
+        least = current if self.recipe.crop.obstacle else self.freedom.min_crop or current
+        return range(min(least, current), current + 1)
+
+    def _tests_beside(self, group: int, batch: int) -> list[int]:
+        """None so small that the tests would crawl."""
+        *smaller, largest = self._test_batches[group]
+        return [*(size for size in smaller if size * _TEST_BATCH_SHARE >= batch), largest]
+
+    def _is_fixed(self, group: int) -> bool:
+        return any(self.recipe.learning[net].fixed_by for net in self.recipe.groups[group])
+
+    def _may_stay(self, settings: Settings) -> bool:
+        return (
+            not self.freedom.grow
+            and (settings.batch_size or 0) in self.batches
+            and max(filter(None, settings.test_batch_sizes), default=0)
+            <= self.freedom.most_test_batch
+        )
+
+    # The batch and the crop.
+
+    def _best_pick(self) -> Pick | None:
+        if self.freedom.prefer == "crop":
+            cropped = self._largest_crop(self.batches[-1])
+            return cropped or self._largest_batch(self._smallest_crop())
+        uncropped = self._largest_batch(self._crops[-1])
+        if uncropped or len(self._crops) == 1:
+            return uncropped
+        smallest = self._first_accepted(self.batches, self._smallest_crop())
+        return self._largest_crop(smallest.batch_size or 0) if smallest else None
+
+    def _largest_batch(self, crop: int) -> Pick | None:
+        """The largest training batch that fits together with some allowed test batch."""
+        before = self.predictor.before
         fixed = sum(before.parts[kind] for kind in ("weights", "gradients", "history"))
         known = [
             (0, fixed + before.overhead_bytes),
-            (self.today.batch_size or 0, before.total_bytes),
+            (self.recipe.current.batch_size or 0, before.total_bytes),
         ]
-        return self.gauge.largest(batches, lambda batch: self._with_least_tests(batch, crop), known)
-
-    def allows_crop(self, size: int) -> bool:
-        if size == (self.today.crop_size or 0):
-            return True
-        weights = self.pretrained
-        return self.recipe.crop.accepts(size) and not (weights.file and weights.lost(size))
-
-    def squeezed(self, settings: Settings) -> Settings:
-        """These settings with every saving made that leaves the mathematics alone."""
-        estimator = self.forecast.estimator
-        counts_handles = estimator.overhead is None and "cudnn" in estimator.engines
-        return replace(
-            settings,
-            prefetch=1 if any(slot.value > 1 for slot in self.recipe.prefetch_slots) else None,
-            plain_convolutions=len(self.recipe.costly_convolutions) if counts_handles else 0,
+        batch = self.predictor.largest(
+            self.batches, lambda size: self._with_least_tests(Pick(size, crop)), known
         )
+        return None if batch is None else Pick(batch, crop)
 
-    def _best(self) -> Settings | None:
-        if self.freedom.prefer == "crop":
-            cropped = self._largest_crop(self.choices.batches[-1])
-            return cropped or self._largest_batch(self._smallest_crop())
-        uncropped = self._largest_batch(self.choices.crops[-1])
-        smallest = None if uncropped else self.smallest()
-        return self._largest_crop(smallest.batch_size or 0) if smallest else uncropped
-
-    def _largest_batch(self, crop: int) -> Settings | None:
-        batch = self.largest_of(self.choices.batches, crop)
-        return None if batch is None else self._with_largest_tests(batch, crop)
-
-    def _largest_crop(self, batch: int) -> Settings | None:
+    def _largest_crop(self, batch: int) -> Pick | None:
         def settings_for(crop: int) -> Settings | None:
-            return self._with_least_tests(batch, crop) if self.allows_crop(crop) else None
+            return self._with_least_tests(Pick(batch, crop)) if self.allows_crop(crop) else None
 
-        crop = self.gauge.largest(self.choices.crops, settings_for)
-        return None if crop is None else self._with_largest_tests(batch, crop)
+        crop = self.predictor.largest(self._crops, settings_for)
+        return None if crop is None else Pick(batch, crop)
 
     def _smallest_crop(self) -> int:
-        return next(filter(self.allows_crop, self.choices.crops))
+        return next(filter(self.allows_crop, self._crops))
 
     def _first_accepted(self, batches: Sequence[int], crop: int) -> Settings | None:
-        candidates = (self._with_least_tests(batch, crop) for batch in batches)
-        return next(filter(self.forecast.accepts, candidates), None)
+        if not all(self._test_batches.values()):
+            return None
+        candidates = (self._with_least_tests(Pick(batch, crop)) for batch in batches)
+        return next(filter(self.predictor.accepts, candidates), None)
 
-    def _with_least_tests(self, batch: int, crop: int) -> Settings:
-        return self._settings(batch, self._least_tests(batch, crop), crop)
+    # The test batches.
 
-    def _least_tests(self, batch: int, crop: int) -> dict[int, int]:
-        sizes = {
-            group: self.choices.test_batches(group, batch) for group in self.choices.test_groups
-        }
+    def _with_least_tests(self, pick: Pick) -> Settings:
+        return self._settings(pick, self._least_tests(pick))
+
+    def _least_tests(self, pick: Pick) -> dict[int, int]:
+        sizes = {group: self._tests_beside(group, pick.batch) for group in self._test_batches}
         least = {group: each[0] for group, each in sizes.items()}
-        if not least or self.forecast.accepts(self._settings(batch, least, crop)):
+        if not least or self.predictor.accepts(self._settings(pick, least)):
             return least
         # A net may refuse some batches, as a Slice into halves does an odd one.
         return {group: self._first_test_accepted(group, each) for group, each in sizes.items()}
 
     def _first_test_accepted(self, group: int, sizes: list[int]) -> int:
-        return next(
-            size for size in sizes if self.forecast.accepts(self.recipe.settings({group: size}))
+        accepted = (
+            size for size in sizes if self.predictor.accepts(self.recipe.settings({group: size}))
         )
+        return next(accepted, sizes[-1])
 
-    def _with_largest_tests(self, batch: int, crop: int) -> Settings:
-        tests = self._least_tests(batch, crop)
+    def _with_largest_tests(self, pick: Pick) -> Settings:
+        tests = self._least_tests(pick)
         for group in tests:
-            tests[group] = self._largest_test(batch, tests, group, crop) or tests[group]
-        return self._settings(batch, tests, crop)
+            tests[group] = self._largest_test(pick, tests, group) or tests[group]
+        return self._settings(pick, tests)
 
-    def _largest_test(
-        self, batch: int, tests: Mapping[int, int], group: int, crop: int
-    ) -> int | None:
+    def _largest_test(self, pick: Pick, tests: Mapping[int, int], group: int) -> int | None:
         def settings_for(size: int) -> Settings:
-            return self._settings(batch, {**tests, group: size}, crop)
+            return self._settings(pick, {**tests, group: size})
 
-        known = [(tests[group], self.gauge.need(settings_for(tests[group])))]
-        return self.gauge.largest(self.choices.test_batches(group, batch), settings_for, known)
+        known = [(tests[group], self.predictor.need(settings_for(tests[group])))]
+        return self.predictor.largest(self._tests_beside(group, pick.batch), settings_for, known)
 
-    def _settings(self, batch: int, tests: Mapping[int, int], crop: int) -> Settings:
-        batches = {0: batch, **tests} if batch else tests
-        settings = replace(self.recipe.settings(batches), crop_size=crop or None)
-        return self.squeezed(settings) if self.freedom.squeeze else settings
-
-    def _loosened(self, tight: Settings) -> Settings:
-        """Squeeze only as far as needed: first the fewest convolutions, then the most prefetch."""
-        fits = self.gauge.fits
-        most = max((slot.value for slot in self.recipe.prefetch_slots), default=1)
-        caps = [*range(1, min(most, _MOST_PREFETCH_TRIED)), None]
-        # Two batches keep the card busy, so give up cuDNN before going down to one.
-        overlapping = replace(tight, prefetch=caps[:2][-1])
-        base = overlapping if fits(overlapping) else tight
-        counts = range(tight.plain_convolutions, -1, -1)
-        base = (
-            last_that(fits, [replace(base, plain_convolutions=count) for count in counts]) or base
+    def _settings(self, pick: Pick, tests: Mapping[int, int]) -> Settings:
+        batches = {0: pick.batch, **tests} if pick.batch else tests
+        settings = replace(
+            self.recipe.settings(batches), crop_size=pick.crop or None, prefetch=self.prefetch
         )
-        return last_that(fits, [replace(base, prefetch=cap) for cap in caps]) or base
+        if self.plain is not None:
+            return self.recipe.with_plain(settings, self.plain)
+        accepted = self.predictor.accepts(settings)
+        saving = list(self.predictor.engine_savings(settings)) if accepted else []
+        return self.recipe.with_plain(settings, saving)
+
+    # The savings, each only as far as needed.
+
+    @cached_property
+    def _squeezed(self) -> Search:
+        lowers = self.freedom.squeeze and any(slot.value > 1 for slot in self.recipe.prefetch_slots)
+        return replace(self, prefetch=1) if lowers else self
+
+    def _worth_engine_edits(self, pick: Pick | None) -> Pick | None:
+        """The least batch, or else the least crop, for whose sake engines are edited."""
+        if pick is None:
+            return Pick(0, 0)
+        noisy = self.recipe.trains and self.recipe.learning[0].has_live_statistics
+        factor = _WORTH_ENGINE_EDITS
+        if noisy and pick.batch < STEADY_STATISTICS:
+            factor = _WORTH_THEM_UNDER_BATCH_NORM
+        batch = pick.batch + 1 if self.freedom.squeeze else max(factor * pick.batch, 1)
+        if pick.crop < self._crops[-1]:  # A smaller crop changes training, and engines do not.
+            spares_crop = self.freedom.prefer == "batch" or self.freedom.squeeze
+            return Pick(batch, pick.crop + 1 if spares_crop else INT_MAX)
+        if pick.batch >= (self.recipe.current.batch_size or 0) or batch > self.batches[-1]:
+            return None
+        steps = (self.batches[bisect_left(self.batches, size)] for size in (pick.batch + 1, batch))
+        hopeful = all(
+            self.predictor.may_fit_without_cudnn(self._with_least_tests(Pick(size, pick.crop)))
+            for size in steps
+        )
+        return Pick(batch, INT_MAX) if hopeful else None
+
+    def _with_fewest_plain(self, pick: Pick) -> Search:
+        search = self
+        # Two batches keep the card busy, so give up cuDNN before going down to one.
+        if self.prefetch and self.predictor.fits(replace(self, prefetch=2)._with_least_tests(pick)):
+            search = replace(self, prefetch=2)
+        lean = search._with_least_tests(pick)
+        savings = self.predictor.engine_savings(lean)
+        names = list(savings)
+        given_up = [0, *accumulate(reversed(list(savings.values())))]
+
+        def settings_for(size: int) -> Settings:
+            return self.recipe.with_plain(lean, names[: len(names) - bisect_left(given_up, size)])
+
+        need = self.predictor.need(lean)
+        known = [(given_up[-1], need + given_up[-1]), (0, need)]
+        most = self.predictor.largest(given_up, settings_for, known) or 0
+        return replace(search, plain=settings_for(most).plain_layers)
+
+    def _with_most_prefetch(self, settings: Settings) -> Settings:
+        if settings.prefetch is None:
+            return settings
+        most = min(max(slot.value for slot in self.recipe.prefetch_slots), _MOST_PREFETCH_TRIED)
+        looser = [replace(settings, prefetch=cap) for cap in (*range(1, most), None)]
+        return last_that(self.predictor.fits, looser) or settings

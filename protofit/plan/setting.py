@@ -2,69 +2,61 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from itertools import islice
-from numbers import Integral
-from typing import Sequence
 
+from protofit.arguments import as_count, as_file
+from protofit.edit import Recipe
+from protofit.edit.crop import LONGEST_GAP, Cropping
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import INT_MAX
-from protofit.memory import Engine
-from protofit.model import Model
-from protofit.plan.consequences import make_plan
-from protofit.plan.estimating import Estimator
-from protofit.plan.forecast import Forecast
-from protofit.plan.plan import Plan
-from protofit.plan.pretrained import LONGEST_GAP, Pretrained
-from protofit.plan.recipe import Recipe
-from protofit.plan.settings import nearest
-from protofit.run.launch import existing_file
+from protofit.machine import Cards, PathLike, find_target
+from protofit.memory import Engine, Profile
+from protofit.model import Input, Model, load
+from protofit.plan.plan import Plan, make_plan
+from protofit.plan.predictor import Predictor
+from protofit.plan.wording import nearest, notice
 from protofit.sizes import Size
 
 
 def set_values(
-    model: Model,
+    model: Model | Input,
     *,
     batch_size: int | None = None,
     test_batch_size: int | None = None,
     crop_size: int | None = None,
     effective_batch: int | None = None,
-    gpu: Sequence[int] | None = None,
+    gpu: Cards | None = None,
     trained_on: int | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: PathLike | None = None,
     engine: Engine | None = None,
+    profile: Profile | PathLike | None = None,
     overhead: Size | None = None,
-    caffe: str | os.PathLike[str] | None = None,
+    caffe: PathLike | None = None,
 ) -> Plan:
     """Set these values and whatever must change with them, or raise EditError."""
-    require_counts(
-        batch_size=batch_size,
-        test_batch_size=test_batch_size,
-        crop_size=crop_size,
-        effective_batch=effective_batch,
-        trained_on=trained_on,
+    model = load(model)
+    batches = as_count("--batch-size", batch_size), as_count("--test-batch-size", test_batch_size)
+    crop = as_count("--crop-size", crop_size)
+    target = find_target(
+        model, "estimate", gpu=gpu, caffe=caffe, engine=engine, profile=profile, overhead=overhead
     )
-    estimator = Estimator.of(model, caffe, engine, "gpu", overhead)
-    recipe = Recipe(model, gpu, trained_on, effective_batch)
-    pretrained = Pretrained(recipe.crop, existing_file(weights, model, "--weights"))
-    settings = recipe.settings(_batches(recipe, batch_size, test_batch_size))
-    if crop_size:
-        _require_crop(pretrained, crop_size)
-        settings = replace(settings, crop_size=crop_size)
-    forecast = Forecast(recipe, estimator)
+    recipe = Recipe(
+        model,
+        target.gpu,
+        as_count("--trained-on", trained_on),
+        as_count("--effective-batch", effective_batch),
+        as_file("--weights", weights, model.root),
+    )
+    settings = recipe.settings(_batches(recipe, *batches))
+    if crop:
+        _require_crop(recipe.crop, crop)
+        settings = replace(settings, crop_size=crop)
+    predictor = Predictor(recipe, target)
+    predictor.estimate(recipe.current)  # A fault that the net has already is not the edit's.
     try:
-        return make_plan(forecast, settings, pretrained)
+        return make_plan(predictor, settings)
     except NetError as error:
         raise EditError(f"this edit would break the net: {error.message}", error.location) from None
-
-
-def require_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        is_whole = isinstance(count, Integral) and not isinstance(count, bool)
-        if count is not None and not (is_whole and 0 < count <= INT_MAX):
-            option = f"--{name.replace('_', '-')}"
-            raise OptionError(f"{option} is a whole number from 1 to {INT_MAX}, not {count!r}")
 
 
 def _batches(recipe: Recipe, batch: int | None, test_batch: int | None) -> dict[int, int]:
@@ -75,13 +67,13 @@ def _batches(recipe: Recipe, batch: int | None, test_batch: int | None) -> dict[
                 "other"
             )
         size = batch or test_batch
-        if size and recipe.today.batch_size is None:
+        if size and recipe.current.batch_size is None:
             raise recipe.no_batch(0)
         return {0: size} if size else {}
-    if batch and recipe.today.batch_size is None:
+    if batch and recipe.current.batch_size is None:
         raise recipe.no_batch(0)
-    size = batch or recipe.today.batch_size
-    if size and not batch and recipe.effective < recipe.effective_today:
+    size = batch or recipe.current.batch_size
+    if size and not batch and recipe.effective < recipe.current_effective:
         size = max((each for each in recipe.allowed_batches(0) if each <= size), default=size)
     if size:
         _require_training_batch(recipe, size)
@@ -95,7 +87,7 @@ def _require_training_batch(recipe: Recipe, size: int) -> None:
     allowed = recipe.allowed_batches(0)
     if size in allowed:
         return
-    cards = recipe.cards.batches_after
+    cards = recipe.sharing.batches_after
     passes = max(1, round(recipe.samples(0) / size))
     if recipe.samples(0) % size == 0:
         shared = len(recipe.groups[0]) > 1
@@ -139,8 +131,7 @@ def _test_batches(recipe: Recipe, size: int, training_batch: int | None) -> dict
     return dict.fromkeys(groups, size)
 
 
-def _require_crop(pretrained: Pretrained, size: int) -> None:
-    crop = pretrained.crop
+def _require_crop(crop: Cropping, size: int) -> None:
     if size == crop.size:
         return
     if crop.obstacle:
@@ -148,9 +139,9 @@ def _require_crop(pretrained: Pretrained, size: int) -> None:
     try:
         crop.edits(size)
     except NetError as error:
-        today = crop.size or size
+        current = crop.size or size
         below = range(min(size - 1, crop.largest or size), 0, -1)[: 8 * LONGEST_GAP]
-        above = range(size + 1, min(max(size, today) + LONGEST_GAP, crop.largest) + 1)
+        above = range(size + 1, min(max(size, current) + LONGEST_GAP, crop.largest) + 1)
         accepted = [
             each for side in (below, above) for each in islice(filter(crop.accepts, side), 1)
         ]
@@ -159,6 +150,5 @@ def _require_crop(pretrained: Pretrained, size: int) -> None:
             f"accepts: {nearest(size, accepted)}",
             error.location,
         ) from None
-    notice = pretrained.notice(size) if pretrained.file else None
-    if notice:
-        raise EditError(f"{notice.message}, or leave out --weights")
+    if crop.weights and (lost := crop.weights_effect(size)):
+        raise EditError(f"{notice(lost).message}, or leave out --weights")

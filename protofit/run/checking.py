@@ -2,49 +2,34 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
+from protofit.arguments import as_file, as_listener, as_path, as_seconds
 from protofit.errors import Notice, OptionError
-from protofit.memory import Device
-from protofit.model import Model
-from protofit.run.budget import Budget
-from protofit.run.cards import rereading
-from protofit.run.finding import find_caffe
-from protofit.run.installation import Caffe
-from protofit.run.launch import environment
-from protofit.run.log import Idle
-from protofit.run.meters import CardMeter, HostMeter, Meter
-from protofit.run.process import Process
-from protofit.run.readiness import budget_for_run, require_caffe
+from protofit.machine import Cards, PathLike, Target, find_target
+from protofit.memory import Device, Profile
+from protofit.model import Input, Model, load
+from protofit.run.monitor import Watch, metering, over_the_cap
+from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
-from protofit.run.trial import ACTIVITIES, run_trial, scratch_folder, time_limit
-from protofit.run.verdict import (
-    Outcome,
-    Trial,
-    against_budget,
-    explain_death,
-    measurement_warnings,
-    over_the_cap,
-)
-from protofit.run.watch import Watch, measure_idle
+from protofit.run.trial import ACTIVITIES, Outcome, Trial, against_budget, run_trial
 from protofit.sizes import Size
 
 COMMAND_TIMEOUT = 60.0
 
 
 def check(
-    model: Model,
+    model: Model | Input,
     *,
     memory: Size | None = None,
     headroom: Size = "10%",
-    gpu: Sequence[int] | None = None,
+    gpu: Cards | None = None,
     device: Device = "gpu",
-    caffe: str | os.PathLike[str] | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    caffe: PathLike | None = None,
+    profile: Profile | PathLike | None = None,
+    weights: PathLike | None = None,
     timeout: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Trial:
@@ -52,22 +37,40 @@ def check(
 
     A failure of Caffe's is an outcome. Having no Caffe or no GPU to run on raises.
     """
-    found = require_caffe(find_caffe(caffe, model.root), device)
-    budget = budget_for_run(model, memory, headroom, gpu, device)
-    trial = run_trial(
-        model, found, budget, device=device, weights=weights, timeout=timeout, progress=progress
+    model = load(model)
+    target = find_target(
+        model,
+        "run",
+        memory=memory,
+        headroom=headroom,
+        gpu=gpu,
+        device=device,
+        caffe=caffe,
+        profile=profile,
     )
-    return replace(trial, warnings=(*model.warnings, *budget.warnings, *trial.warnings))
+    trial = run_trial(
+        model,
+        target,
+        weights=as_file("--weights", weights, model.root),
+        timeout=as_seconds("--timeout", timeout),
+        progress=as_listener("progress", progress),
+    )
+    warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
+    flaws = [notice.message for notice in model.warnings if notice.code == "mended"]
+    if flaws and trial.outcome == "fits":  # What ran was the repaired text, and not the files.
+        message = f"{flaws[0]}, as by `protofit fit --in-place`. After that, {trial.message}"
+        return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)
+    return replace(trial, warnings=warnings)
 
 
 def check_command(
-    command: Sequence[str | os.PathLike[str]],
+    command: Sequence[PathLike],
     *,
     memory: Size | None = None,
     headroom: Size = "10%",
-    gpu: Sequence[int] | None = None,
+    gpu: Cards | None = None,
     device: Device = "gpu",
-    caffe: str | os.PathLike[str] | None = None,
+    caffe: PathLike | None = None,
     timeout: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Trial:
@@ -76,75 +79,56 @@ def check_command(
     It runs as it is, so it writes whatever it would. It fits if it ends well, or is seen training
     when the time is up. `gpu` says which card to watch; the command chooses its own.
     """
-    if isinstance(command, str) or not command:
+    is_list = isinstance(command, Iterable) and not isinstance(command, (str, bytes))
+    words = [as_path("each word of a command", word) for word in command] if is_list else []
+    if not words:
         raise OptionError("a command is a list of words, as in ['python', 'solve.py']")
-    words = [os.fspath(word) for word in command]
-    seconds = time_limit(timeout, COMMAND_TIMEOUT)
-    budget = budget_for_run(None, memory, headroom, gpu, device)
-    cap = budget.memory_bytes if device == "cpu" else None
-    warnings = list(budget.warnings)
-    with ExitStack() as stack:
-        meter: Meter
-        if budget.tightest:
-            meter = CardMeter(stack.enter_context(rereading(budget.tightest)))
-        else:
-            meter = _host_meter(find_caffe(caffe, Path.cwd()), warnings)
-        log = stack.enter_context(scratch_folder()) / "log"
-        watch = Watch(stack.enter_context(Process(words, Path.cwd(), environment(), log)), meter)
+    seconds = as_seconds("--timeout", timeout) or COMMAND_TIMEOUT
+    tell = as_listener("progress", progress)
+    target = find_target(
+        None, "run", memory=memory, headroom=headroom, gpu=gpu, device=device, caffe=caffe
+    )
+    with scratch_folder() as folder, metering(target, runs_a_job=False) as meter, Process(
+        words, Path.cwd(), environment(), folder / "log"
+    ) as process:
+        watch = Watch(process, meter)
         first_over = None
         for _ in watch.ticks(seconds):
-            if first_over is None and watch.exceeds(budget.budget_bytes):
+            if first_over is None and watch.exceeds(target.budget_bytes):
                 first_over = watch.log.phase
-            if watch.exceeds(cap):
+            if target.device == "cpu" and watch.exceeds(target.memory_bytes):
                 break
-            if progress:
-                progress(f"running {words[0]}: {ACTIVITIES[watch.log.phase]}")
-        outcome, message, survived = _judge_command(watch, budget, device, seconds)
-        if survived and not watch.ended:
-            warnings.append(_cut_short(watch, seconds))
-    phase = first_over if survived else watch.log.phase
-    warnings += measurement_warnings(meter)
+            tell(f"running {words[0]}: {ACTIVITIES[watch.log.phase]}")
+        outcome, message, survived = _judge(watch, target, seconds)
     return Trial(
         outcome=outcome,
-        device=device,
+        device=target.device,
         peak_bytes=meter.peak_bytes,
-        phase=phase,
+        phase=first_over if survived else watch.log.phase,
         message=message,
-        warnings=tuple(warnings),
+        warnings=(*target.budget_warnings, *_limits(watch, target, seconds, survived)),
         survived=survived,
-        budget_bytes=budget.budget_bytes,
+        budget_bytes=target.budget_bytes,
     )
 
 
-def _host_meter(caffe: Caffe | None, warnings: list[Notice]) -> HostMeter:
-    if caffe is None:
-        message = (
-            "no Caffe was found to measure when idle, so the peak is all that the command holds"
-        )
-        warnings.append(Notice("idle_not_measured", message))
-    return HostMeter(measure_idle(caffe) if caffe else Idle(0))
-
-
-def _judge_command(
-    watch: Watch, budget: Budget, device: Device, seconds: float
-) -> tuple[Outcome, str, bool]:
+def _judge(watch: Watch, target: Target, seconds: float) -> tuple[Outcome, str, bool]:
     """The outcome, its reason, and whether the command survived."""
     status, peak = watch.process.status if watch.ended else None, watch.meter.peak_bytes
     if status or (status == 0 and _died_unnoticed(watch)):
-        death = explain_death(watch, device, "the command")
+        death = watch.death(target.device, "the command")
         return "out_of_memory" if death.out_of_memory else "error", death.message, False
-    if status is None and device == "cpu" and watch.exceeds(budget.memory_bytes):
-        return "out_of_memory", over_the_cap(budget.memory_bytes).message, False
-    if status is None and watch.log.loss is None and not watch.exceeds(budget.budget_bytes):
+    if status is None and target.device == "cpu" and watch.exceeds(target.memory_bytes):
+        return "out_of_memory", over_the_cap(target.memory_bytes).message, False
+    if status is None and watch.log.loss is None and not watch.exceeds(target.budget_bytes):
         message = f"its log showed no finished iteration after {seconds:g} s; --timeout allows more"
         return "timeout", message, False
-    if device == "gpu" and (watch.log.chose_cpu or peak == 0):
+    if target.device == "gpu" and (watch.log.chose_cpu or peak == 0):
         message = (
-            f"the command did not use {budget.tightest}; name its card with --gpu, or give "
-            "--device cpu"
+            f"the command did not use {target.card}; name its card with --gpu, or give --device cpu"
         )
         return "error", message, False
-    return (*against_budget(peak, budget.budget_bytes), True)
+    return (*against_budget(peak, target.budget_bytes), True)
 
 
 def _died_unnoticed(watch: Watch) -> bool:
@@ -153,6 +137,14 @@ def _died_unnoticed(watch: Watch) -> bool:
     return failure is not None and not failure.is_exception
 
 
-def _cut_short(watch: Watch, seconds: float) -> Notice:
-    untested = ", before it ran a test net, which may need more" * (watch.log.test_net is None)
-    return Notice("stopped", f"the command was stopped after {seconds:g} s{untested}")
+def _limits(watch: Watch, target: Target, seconds: float, survived: bool) -> Iterator[Notice]:
+    """What the run of a command does not show."""
+    if target.device == "cpu" and target.caffe is None:
+        yield Notice(
+            "idle_not_measured",
+            "no Caffe was found to measure when idle, so the peak is all that the command holds",
+        )
+    if survived and not watch.ended:
+        untested = ", before it ran a test net, which may need more" * (watch.log.test_net is None)
+        yield Notice("stopped", f"the command was stopped after {seconds:g} s{untested}")
+    yield from watch.meter.warnings()

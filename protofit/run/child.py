@@ -1,7 +1,7 @@
 """Does with pycaffe what `caffe train` does, and writes the same lines to the log.
 
 This script runs in Caffe's own Python, which may be 2.7, and needs nothing but pycaffe. Its one
-argument is a `launch.Job` as JSON.
+argument is a `process.Job` as JSON.
 """
 # ruff: noqa: PTH120, PTH123, RUF005, UP031
 
@@ -122,11 +122,6 @@ def main(job):
     here = os.path.dirname(os.path.realpath(__file__))  # Its modules would hide the user's.
     sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
     caffe = importlib.import_module("caffe")
-    if job["job"] == "probe":
-        caffe.set_mode_cpu()  # A mere folder called caffe imports too.
-        say("protofit: pycaffe")
-        caffe.set_device(0)
-        return
     choose_device(caffe, job)
     solver = make_solver(caffe, job)
     if job["max_iter"] is None:

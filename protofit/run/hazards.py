@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from protofit.errors import Notice
+from protofit.machine import Gpu
 from protofit.model import Model, Solver
 from protofit.model.files import exists
 from protofit.model.locating import short
-from protofit.run.nvml import Gpu
 
 _SNAPSHOT_NAME = re.compile(r"_iter_(\d+)\.(?:caffemodel|solverstate)(?:\.h5)?$")
 
@@ -35,14 +35,17 @@ def hazards(model: Model, cards: Sequence[Gpu]) -> Iterator[Notice]:
 def folder_hazard(model: Model, solver: Solver) -> Notice | None:
     folder = Path(snapshot_prefix(model, solver) + "_").parent
     if not (exists(folder) and folder.is_dir()):
-        code, problem, cure = "missing", "does not exist", "create it"
+        return _unusable("snapshot_folder_missing", folder, "does not exist", "create it")
     # The mode too, because the model may be trained by another user than root.
-    elif not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
-        code, problem, cure = "read_only", "is read-only", "change snapshot_prefix"
-    else:
-        return None
+    if not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
+        cure = "change snapshot_prefix"
+        return _unusable("snapshot_folder_read_only", folder, "is read-only", cure)
+    return None
+
+
+def _unusable(code: str, folder: Path, problem: str, cure: str) -> Notice:
     return Notice(
-        f"snapshot_folder_{code}",
+        code,
         f"the snapshot folder {short(folder)} {problem}, and Caffe aborts when it cannot save; "
         f"{cure}",
     )

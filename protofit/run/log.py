@@ -30,7 +30,7 @@ class Idle(NamedTuple):
     allocated_bytes: int | None = None
 
 
-class Log:
+class RunLog:
     """`test_net` is the last one started; `snapshots` are the solver states that were begun."""
 
     def __init__(self) -> None:

@@ -1,24 +1,69 @@
-"""A child process whose output goes to a file, and which leaves nothing running behind it."""
+"""Starts Caffe in a child process, and leaves nothing running behind it."""
 
 from __future__ import annotations
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 
 from protofit.errors import FileError, OptionError
+from protofit.layers import rules_of
+from protofit.machine import Caffe, Gpu
+from protofit.machine.build import forbid_core_dumps
+from protofit.model import Model
+from protofit.model.files import exists
 
 if TYPE_CHECKING:
     import psutil
 
+_CHILD = Path(__file__).with_name("child.py")
+_ALWAYS = {
+    "GLOG_logtostderr": "1",  # The log is how a run is followed, and it must not litter /tmp.
+    "GLOG_minloglevel": "0",
+    "GLOG_colorlogtostderr": "0",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
 _GRACE = 2.0
 _LONGEST_LINE = 1 << 16
 _MOST_AT_ONCE = 1 << 24
 _PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A solver to run. It is on the CPU without `devices`, which count among the visible cards.
+
+    `max_iter` marks real training, which pycaffe runs a step at a time so that it can be stopped.
+    """
+
+    solver: Path
+    devices: tuple[int, ...] = ()
+    weights: Path | None = None
+    snapshot: Path | None = None
+    cap_bytes: int | None = None
+    max_iter: int | None = None
+    level: int = 0
+
+    def command(self, caffe: Caffe) -> list[str]:
+        if caffe.identity.is_python:
+            return [str(caffe.path), str(_CHILD), json.dumps(vars(self), default=str)]
+        flags = {
+            "solver": self.solver,
+            "gpu": ",".join(map(str, self.devices)),
+            "weights": self.weights,
+            "snapshot": self.snapshot,
+            "level": self.level,  # The binary puts this in place of the solver's own.
+        }
+        return [str(caffe.path), "train", *(f"-{name}={it}" for name, it in flags.items() if it)]
 
 
 class Process:
@@ -120,6 +165,34 @@ class Process:
             self._popen.wait()
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="protofit-") as name:
+        yield Path(name)
+
+
+def environment(
+    model: Model | None = None, cards: Sequence[Gpu] = (), program: Path | None = None
+) -> dict[str, str]:
+    """The user's environment, in which `cards` are CUDA's devices 0, 1 and so on."""
+    variables = {**os.environ, **_ALWAYS}
+    if cards and all(card.uuid for card in cards):
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(card.uuid) for card in cards)
+    if program and shutil.which("python3", path=program.parent):
+        # A binary's embedded Python takes its packages from the first Python on PATH.
+        variables["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
+    folders = _import_folders(model) if model else []
+    if folders:
+        variables["PYTHONPATH"] = os.pathsep.join(folders)
+    return variables
+
+
+def device_numbers(cards: Sequence[Gpu]) -> tuple[int, ...]:
+    """What `cards` are called in their `environment`."""
+    by_uuid = all(card.uuid for card in cards)
+    return tuple(place if by_uuid else card.number or 0 for place, card in enumerate(cards))
+
+
 def describe_status(status: int) -> str:
     if status >= 0:
         return f"ended with status {status}"
@@ -127,17 +200,30 @@ def describe_status(status: int) -> str:
     return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
+def _import_folders(model: Model) -> list[str]:
+    """PYTHONPATH as seen from here and from the root, then where Python layers' modules lie."""
+    listed = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    folders = [*(Path(entry).absolute() for entry in listed), *map(Path, listed)]
+    rules = (rule for net in model.nets for rule in rules_of(model, net))
+    modules = {rule.python_module.partition(".")[0] for rule in rules if rule.python_module}
+    if modules:
+        folders.append(model.root)
+    for folder in (*(file.path.absolute().parent for file in model.files), Path.cwd()):
+        if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):
+            folders.append(folder)
+    return list(dict.fromkeys(map(str, folders)))
+
+
 def _preparation(orphan_signal: int) -> Callable[[], None] | None:
     """What the child does before it becomes Caffe."""
     if sys.platform != "linux":
         return None
     import ctypes
-    import resource
 
     prctl = ctypes.CDLL(None).prctl
 
     def prepare() -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Each failed check would leave a core.
+        forbid_core_dumps()
         prctl(_PR_SET_PDEATHSIG, int(orphan_signal))
 
     return prepare

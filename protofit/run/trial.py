@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import os
-import tempfile
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable, Literal
 
-from protofit.errors import FileError, OptionError
+from protofit.errors import FileError, Notice
+from protofit.machine import Target
 from protofit.memory import Device
 from protofit.model import Model
-from protofit.run.budget import Budget
 from protofit.run.hazards import hazards
-from protofit.run.installation import Caffe
-from protofit.run.launch import Job, device_numbers, environment, existing_file
 from protofit.run.log import RunPhase
-from protofit.run.process import Process
+from protofit.run.monitor import Death, Watch, metering, over_the_cap
+from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
 from protofit.run.rehearsal import Rehearsal, write_rehearsal
-from protofit.run.stand_ins import find_stand_ins
-from protofit.run.verdict import (
-    Death,
-    Outcome,
-    Trial,
-    against_budget,
-    explain_death,
-    measurement_warnings,
-    over_the_cap,
-)
-from protofit.run.watch import Watch, metering
 from protofit.sizes import format_size
 
-DEFAULT_TIMEOUT = 300.0
+Outcome = Literal["fits", "out_of_memory", "error", "timeout"]
 
+DEFAULT_TIMEOUT = 300.0
 ACTIVITIES: dict[RunPhase, str] = {
     "setup": "setting up",
     "train": "training",
@@ -42,115 +27,125 @@ ACTIVITIES: dict[RunPhase, str] = {
 }
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The result of a test-run. `phase` is where it failed, or first went over the budget.
+
+    Only if it `survived` is `peak_bytes` all that it needs; else it is what it had reached.
+    """
+
+    outcome: Outcome
+    device: Device
+    peak_bytes: int | None
+    phase: RunPhase | None
+    message: str
+    warnings: tuple[Notice, ...] = ()
+    survived: bool = False
+    budget_bytes: int | None = None
+
+
 def run_trial(
     model: Model,
-    caffe: Caffe,
-    budget: Budget | None,
+    target: Target,
     *,
-    device: Device,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Path | None = None,
     timeout: float | None = None,
-    progress: Callable[[str], None] | None = None,
+    progress: Callable[[str], None] = lambda _text: None,
 ) -> Trial:
     """Run `model` as it is in memory, from its root. On the CPU, its memory is really capped."""
-    seconds = time_limit(timeout, DEFAULT_TIMEOUT)
-    weights = existing_file(weights, model, "--weights")
-    model = model.filled()
-    stand_ins = find_stand_ins(model, caffe.engine, device)
-    card = budget.tightest if budget and device == "gpu" else None
-    cards = [card] if card else []
-    devices = () if device == "cpu" else device_numbers(cards) or (0,)
-    cap = budget.memory_bytes if budget and device == "cpu" else None
-    with scratch_folder() as folder, metering(device, card, caffe) as meter:
+    caffe, model = target.require_caffe(), model.filled()
+    cards = [target.card] if target.card else []
+    with scratch_folder() as folder, metering(target) as meter:
         try:
-            rehearsal = write_rehearsal(model, stand_ins, folder, device)
+            rehearsal = write_rehearsal(model, target, folder)
         except OSError as error:
             raise FileError(f"cannot prepare the test-run: {error}") from None
-        level = model.nets[0].state.level
-        job = Job(rehearsal.solver, devices, weights, cap_bytes=cap, level=level)
+        job = Job(
+            solver=rehearsal.solver,
+            devices=device_numbers(cards),
+            weights=weights,
+            cap_bytes=target.memory_bytes if target.device == "cpu" else None,
+            level=model.nets[0].state.level,
+        )
         variables = {
             **environment(model, cards, caffe.path),
             "TMPDIR": str(folder),
             "HDF5_USE_FILE_LOCKING": "FALSE",
         }
-        command = job.command(caffe.path, caffe.identity.is_python)
-        with Process(command, model.root, variables, folder / "log") as process:
-            follower = _Follower(
-                watch=Watch(process, meter),
-                rehearsal=rehearsal,
-                device=device,
-                budget=budget.budget_bytes if budget else None,
-                cap=cap,
-                allowance=stand_ins.allowance_bytes,
-            )
-            trial = follower.follow(seconds, progress or (lambda _text: None))
-    warnings = (
-        *stand_ins.warnings,
-        *(measurement_warnings(meter) if trial.survived else ()),
-        *hazards(model, budget.cards if budget else ()),
-    )
-    return replace(trial, warnings=warnings)
+        with Process(job.command(caffe), model.root, variables, folder / "log") as process:
+            follower = _Follower(model, target, rehearsal, Watch(process, meter))
+            return follower.follow(job.cap_bytes, timeout or DEFAULT_TIMEOUT, progress)
 
 
-def time_limit(timeout: float | None, default: float) -> float:
-    if timeout is not None and not 0 < timeout < math.inf:
-        raise OptionError(f"the timeout is a number of seconds above 0, not {timeout}")
-    return timeout or default
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="protofit-") as name:
-        yield Path(name)
+def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:
+    """The outcome of a run that survived."""
+    if peak is None:
+        return "fits", "it ran, but its memory could not be measured"
+    sizes = format_size(peak), format_size(budget)
+    if peak > budget:
+        return "out_of_memory", "it ran, but peaked at {}, over the budget of {}".format(*sizes)
+    return "fits", "it peaked at {}, within the budget of {}".format(*sizes)
 
 
 @dataclass(frozen=True)
 class _Follower:
-    """Follows a test-run to its outcome. `allowance` is added to all that is measured."""
+    """Follows a test-run to its outcome."""
 
-    watch: Watch
+    model: Model
+    target: Target
     rehearsal: Rehearsal
-    device: Device
-    budget: int | None
-    cap: int | None
-    allowance: int
+    watch: Watch
 
-    def follow(self, seconds: float, progress: Callable[[str], None]) -> Trial:
-        watch = self.watch
+    def follow(self, cap: int | None, seconds: float, progress: Callable[[str], None]) -> Trial:
+        watch, device = self.watch, self.target.device
         first_over = None
         for _ in watch.ticks(seconds):
             done = watch.log.test_net == self.rehearsal.idle_net
             if done:
                 watch.sample()
-            outcome, message = against_budget(self._peak, self.budget)
+            outcome, message = against_budget(self._peak, self.target.budget_bytes)
             if first_over is None and outcome != "fits":
                 first_over = self._phase
             if done:
-                return replace(self._trial(outcome, message), phase=first_over, survived=True)
-            if not watch.ended and self.cap and watch.exceeds(self.cap):
-                return self._failure(over_the_cap(self.cap))
+                return self._trial(outcome, message, first_over, survived=True)
+            if not watch.ended and cap and watch.exceeds(cap):
+                return self._failure(over_the_cap(cap))
             so_far = "" if self._peak is None else f", {format_size(self._peak)} so far"
-            progress(f"test-run on the {self.device.upper()}: {ACTIVITIES[self._phase]}{so_far}")
+            progress(f"test-run on the {device.upper()}: {ACTIVITIES[self._phase]}{so_far}")
         if watch.ended:
-            return self._failure(explain_death(watch, self.device))
-        doing = ACTIVITIES[self._phase]
-        return self._trial("timeout", f"it was still {doing} after {seconds:g} s; raise --timeout")
+            return self._failure(watch.death(device))
+        message = f"it was still {ACTIVITIES[self._phase]} after {seconds:g} s; raise --timeout"
+        return self._trial("timeout", message, self._phase)
 
     def _failure(self, death: Death) -> Trial:
         message = death.message
         for temporary, original in self.rehearsal.originals.items():
             message = message.replace(temporary, original)
-        return self._trial("out_of_memory" if death.out_of_memory else "error", message)
+        outcome: Outcome = "out_of_memory" if death.out_of_memory else "error"
+        return self._trial(outcome, message, self._phase)
 
-    def _trial(self, outcome: Outcome, message: str) -> Trial:
+    def _trial(
+        self, outcome: Outcome, message: str, phase: RunPhase | None, survived: bool = False
+    ) -> Trial:
         return Trial(
-            outcome, self.device, self._peak, self._phase, message, budget_bytes=self.budget
+            outcome=outcome,
+            device=self.target.device,
+            peak_bytes=self._peak,
+            phase=phase,
+            message=message,
+            warnings=(
+                *self.rehearsal.warnings,
+                *(self.watch.meter.warnings() if survived else ()),
+                *hazards(self.model, self.target.cards),
+            ),
+            survived=survived,
+            budget_bytes=self.target.budget_bytes,
         )
 
     @property
     def _peak(self) -> int | None:
         peak = self.watch.meter.peak_bytes
-        return None if peak is None else peak + self.allowance
+        return None if peak is None else peak + self.rehearsal.hidden_bytes
 
     @property
     def _phase(self) -> RunPhase:
@@ -159,4 +154,4 @@ class _Follower:
         if log.phase == "setup":
             return "setup"
         tested = log.test_net is not None and self.rehearsal.idle_net > 0
-        return "test" if tested or not self.rehearsal.trains else "train"
+        return "test" if tested or self.model.mode != "train" else "train"

@@ -13,14 +13,9 @@ from typing import NamedTuple
 from protofit.errors import Notice
 from protofit.model import Model, Solver
 from protofit.model.writing import write_to
-from protofit.run import Budget
-from protofit.run.launch import Job, device_numbers, environment
-from protofit.run.log import Log
-from protofit.run.meters import CardMeter
-from protofit.run.process import Process
-from protofit.run.trial import scratch_folder
-from protofit.run.verdict import Death, explain_death, over_the_cap
-from protofit.run.watch import Watch, metering
+from protofit.run.log import RunLog
+from protofit.run.monitor import CardMeter, Death, Watch, metering, over_the_cap
+from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
 from protofit.text import Remove, Word
 from protofit.train.neighbours import Neighbours
 from protofit.train.preflight import require_solver
@@ -38,33 +33,34 @@ _SNAPSHOT_PATIENCE = 600
 class Attempt(NamedTuple):
     """`room_bytes` is what the card had for Caffe when it was last seen."""
 
-    log: Log
+    log: RunLog
     death: Death | None
     stopped: bool
     killed: bool
     room_bytes: int | None
 
 
-def attempt(model: Model, terms: Terms, budget: Budget, start: Snapshot | None) -> Attempt:
-    solver = require_solver(model)
-    cap = budget.memory_bytes if terms.device == "cpu" and terms.memory else None
+def attempt(model: Model, terms: Terms, start: Snapshot | None) -> Attempt:
+    solver, target = require_solver(model), terms.target
+    caffe = target.require_caffe()
+    cap = target.memory_bytes if target.device == "cpu" and target.memory_given else None
     with ExitStack() as stack:
         job = Job(
             solver=_write_runnable(model, terms, stack.enter_context(scratch_folder())),
-            devices=device_numbers(budget.cards),
+            devices=device_numbers(target.cards),
             weights=None if start else terms.weights,
             snapshot=start.path if start else None,
             cap_bytes=cap,
             max_iter=solver.param.max_iter,
             level=model.nets[0].state.level,
         )
-        meter = stack.enter_context(metering(terms.device, budget.tightest, terms.caffe))
-        command = job.command(terms.caffe.path, terms.caffe.identity.is_python)
-        variables = environment(model, budget.cards, terms.caffe.path)
+        meter = stack.enter_context(metering(target))
+        command = job.command(caffe)
+        variables = environment(model, target.cards, caffe.path)
         process = Process(command, model.root, variables, terms.log, orphan_signal=signal.SIGINT)
         watch = Watch(stack.enter_context(process), meter)
         try:
-            _follow(watch, terms, budget, job, start.iteration if start else 0)
+            _follow(watch, terms, job, start.iteration if start else 0)
         except (KeyboardInterrupt, SystemExit) as interruption:
             _snapshot_and_stop(watch, terms, solver)
             if isinstance(interruption, SystemExit):
@@ -78,16 +74,16 @@ def _write_runnable(model: Model, terms: Terms, folder: Path) -> Path:
     filled = model.filled()
     solver = require_solver(filled)
     edits = [
-        *solver.assign("solver_mode", Word(terms.device.upper())),
+        *solver.assign("solver_mode", Word(terms.target.device.upper())),
         *map(Remove, solver.find_all("device_id")),
         *solver.assign("display", solver.param.display or _DISPLAY),
     ]
     return write_to(filled.edited(edits), folder).paths[0]
 
 
-def _follow(watch: Watch, terms: Terms, budget: Budget, job: Job, start: int) -> None:
+def _follow(watch: Watch, terms: Terms, job: Job, start: int) -> None:
     log, meter = watch.log, watch.meter
-    headroom = budget.memory_bytes - budget.budget_bytes
+    headroom = terms.target.memory_bytes - terms.target.budget_bytes
     neighbours = Neighbours(meter, headroom) if isinstance(meter, CardMeter) else None
     pace = _Pace(job.max_iter or 0)
     for _ in watch.ticks(interval=_CAPPED_INTERVAL if job.cap_bytes else _INTERVAL):
@@ -127,7 +123,7 @@ def _snapshot_and_stop(watch: Watch, terms: Terms, solver: Solver) -> None:
     if all(watch.log.phase == "setup" for _ in watch.ticks(_SET_UP_PATIENCE)):
         return
     if sys.platform != "win32" and not (
-        terms.caffe.identity.is_python or solver.param.snapshot_after_train
+        terms.target.require_caffe().identity.is_python or solver.param.snapshot_after_train
     ):
         watch.process.signal(signal.SIGHUP)  # Such a solver would stop without saving.
     watch.process.signal(signal.SIGINT)
@@ -143,7 +139,7 @@ def _outcome(watch: Watch, terms: Terms, cap: int | None) -> Attempt:
         death: Death | None = over_the_cap(cap)
     else:
         ended_well = status == 0 and (watch.log.done or watch.log.stopped_early)
-        death = None if ended_well else explain_death(watch, terms.device)
+        death = None if ended_well else watch.death(terms.target.device)
     card = meter.latest if isinstance(meter, CardMeter) else None
     room = (
         None if not card or card.free_bytes is None else card.free_bytes + (meter.used_bytes or 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from protofit.errors import Notice
-from protofit.run.meters import CardMeter
+from protofit.run.monitor import CardMeter
 from protofit.sizes import MIB, format_size
 
 NOTABLE = 32 * MIB

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable
 
+from protofit.arguments import as_file, as_listener, as_path
 from protofit.errors import Notice, OptionError, ProtofitError
-from protofit.memory import Device
-from protofit.model import Model
+from protofit.machine import Caffe, Cards, PathLike, Target, find_target
+from protofit.memory import Device, Profile
+from protofit.model import Input, Model, load
 from protofit.model.files import exists
 from protofit.model.locating import short
-from protofit.run import Budget, Caffe, find_caffe
 from protofit.run.hazards import snapshot_prefix
-from protofit.run.launch import existing_file
-from protofit.run.readiness import budget_for_run, require_caffe
-from protofit.run.verdict import Death
+from protofit.run.monitor import Death
 from protofit.sizes import Size
 from protofit.train import preflight
 from protofit.train.attempt import Attempt, attempt
@@ -28,16 +27,17 @@ _MOST_DEATHS_IN_PLACE = 2
 
 
 def train(
-    model: Model,
+    model: Model | Input,
     *,
-    weights: str | os.PathLike[str] | None = None,
-    snapshot: str | os.PathLike[str] | None = None,
-    gpu: Sequence[int] | None = None,
+    weights: PathLike | None = None,
+    snapshot: PathLike | None = None,
+    gpu: Cards | None = None,
     device: Device = "gpu",
     memory: Size | None = None,
     headroom: Size = "10%",
-    caffe: str | os.PathLike[str] | None = None,
-    log: str | os.PathLike[str] | None = None,
+    caffe: PathLike | None = None,
+    profile: Profile | PathLike | None = None,
+    log: PathLike | None = None,
     progress: Callable[[Progress], None] | None = None,
     notify: Callable[[Notice], None] | None = None,
 ) -> TrainingRun:
@@ -46,7 +46,8 @@ def train(
     `notify` hears of each warning when it arises. A KeyboardInterrupt makes Caffe take a snapshot,
     and gives the outcome `stopped`. What cannot start at all raises.
     """
-    solver = preflight.require_solver(model)
+    model = load(model)
+    solver, tell = preflight.require_solver(model), as_listener("notify", notify)
     if weights is not None and snapshot is not None:
         raise OptionError("give --weights to fine-tune or --snapshot to resume, but not both")
     warnings: list[Notice] = []
@@ -54,43 +55,46 @@ def train(
     def warn(notice: Notice) -> None:
         if notice not in warnings:
             warnings.append(notice)
-            if notify:
-                notify(notice)
+            tell(notice)
 
-    snapshots = Snapshots(model.root, existing_file(snapshot, model, "--snapshot"), warn)
-    weights = existing_file(weights, model, "--weights")
+    snapshot = as_file("--snapshot", snapshot, model.root)
+    snapshots = Snapshots(model.root, snapshot, warn)
+    weights = as_file("--weights", weights, model.root)
     preflight.require_data(model)
     if snapshot is None:
         preflight.require_live_weights(model, solver, weights)
     start = snapshots.first.iteration if snapshots.first else 0
     at_start = list(preflight.snapshot_warnings(model, solver, start))
-    budget = budget_for_run(model, memory, headroom, gpu, device)
-    prefix = snapshot_prefix(model, solver)
-    terms = Terms(
-        caffe=_for_cards(require_caffe(find_caffe(caffe, model.root), device), gpu),
-        device=device,
-        gpu=gpu,
+    target = find_target(
+        model,
+        "run",
         memory=memory,
         headroom=headroom,
+        gpu=gpu,
+        device=device,
+        caffe=caffe,
+        profile=profile,
+    )
+    prefix = snapshot_prefix(model, solver)
+    terms = Terms(
+        target=_with_a_caffe_for_its_cards(target),
         weights=weights,
-        log=Path(log or f"{prefix}.log"),
-        progress=progress or (lambda _progress: None),
+        log=Path(f"{prefix}.log" if log is None else as_path("--log", log)),
+        progress=as_listener("progress", progress),
         warn=warn,
     )
     inputs = (*(file.path for file in model.files), *filter(None, [weights, snapshot]))
-    if exists(terms.log) and any(
-        exists(Path(each)) and terms.log.samefile(each) for each in inputs
-    ):
+    if exists(terms.log) and any(exists(each) and terms.log.samefile(each) for each in inputs):
         raise OptionError(f"--log {terms.log} would write into one of the model's own files")
-    for notice in (*model.warnings, *budget.warnings, *at_start):
+    for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings, *at_start):
         warn(notice)
     if not solver.find("snapshot_prefix"):  # Caffe would derive it from the path of the copy.
         model = model.edited(solver.assign("snapshot_prefix", Path(prefix).as_posix()))
     supervisor = _Supervisor(model, terms, snapshots)
-    outcome, message = supervisor.run(budget)
+    outcome, message = supervisor.run()
     return TrainingRun(
         outcome=outcome,
-        device=device,
+        device=target.device,
         iteration=solver.param.max_iter if outcome == "finished" else supervisor.iteration,
         message=message,
         solver=supervisor.solver,
@@ -101,12 +105,13 @@ def train(
     )
 
 
-def _for_cards(caffe: Caffe, gpu: Sequence[int] | None) -> Caffe:
-    if len(set(gpu or ())) < 2 or not caffe.identity.is_python:
-        return caffe
+def _with_a_caffe_for_its_cards(target: Target) -> Target:
+    caffe = target.require_caffe()
+    if len(target.gpu) < 2 or not caffe.identity.is_python:
+        return target
     if caffe.binary is None or caffe.binary == caffe.path:
         raise OptionError("training on several cards needs the caffe binary; name it with --caffe")
-    return Caffe(caffe.binary)
+    return replace(target, caffe=Caffe(caffe.binary))
 
 
 class _Supervisor:
@@ -122,11 +127,11 @@ class _Supervisor:
         self._snapshots = snapshots
         self._deaths_in_place = 0
 
-    def run(self, budget: Budget) -> tuple[Ending, str]:
+    def run(self) -> tuple[Ending, str]:
         while True:
             self._announce_resumption()
             try:
-                ending = self._after(attempt(self._model, self._terms, budget, self.start))
+                ending = self._after(attempt(self._model, self._terms, self.start))
             except KeyboardInterrupt:
                 return "stopped", "it was stopped"
             if ending:

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable
 
 from protofit.errors import Notice
-from protofit.memory import Device
-from protofit.run import Caffe
-from protofit.sizes import Size
+from protofit.machine import Target
 from protofit.train.reports import Progress
 
 
 @dataclass(frozen=True)
 class Terms:
-    caffe: Caffe
-    device: Device
-    gpu: Sequence[int] | None
-    memory: Size | None
-    headroom: Size
+    target: Target
     weights: Path | None
     log: Path
     progress: Callable[[Progress], None]

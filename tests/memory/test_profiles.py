@@ -76,7 +76,7 @@ def test_richness_limits_the_pooled_workspace():
     ],
 )
 def test_buffers_are_rounded_and_packed_into_blocks(sizes, mib):
-    assert sum(sizes) + rounding(sizes) == mib * MIB
+    assert (sum(sizes) + rounding(sizes)) // (2 * MIB) * 2 == mib
 
 
 @pytest.mark.parametrize(

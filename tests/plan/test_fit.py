@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import protofit
 from protofit import OptionError
+from protofit.edit import Recipe
+from protofit.machine import Caffe
 from protofit.model.writing import write_to
-from protofit.plan.recipe import Recipe
-from protofit.run import Caffe
 from protofit.sizes import MIB
 from tests import nets
 from tests.nets import BODY, changed, classifier, codes, conv, database, inputs, message
@@ -200,23 +200,6 @@ def test_squeeze_goes_before_the_batch_and_only_as_far_as_needed():
     assert "2017" in message(plan, "squeezed_prefetch")
 
 
-def test_squeeze_takes_the_costliest_convolutions_off_cudnn():
-    wide = (
-        conv("wide", "data", 512, 1)
-        + conv("a", "wide", 512, 3, "group: 64")
-        + conv("b", "a", 512, 3, "group: 512")
-    )
-    model, options = (
-        protofit.load(inputs("data", 1, 3, 9, 9) + wide),
-        {"engine": "cudnn", "overhead": None},
-    )
-    assert any("--squeeze" in line for line in fit(model, "600MiB", **options).advice)
-    plan = fit(model, "600MiB", squeeze=True, **options)
-    assert changed(plan) == [("engine", None, "CAFFE")]
-    assert plan.after.cudnn_handles == 3 + 3 * 64
-    assert "squeezed_engine" in codes(plan)
-
-
 def test_real_caffe_trains_a_squeezed_net(caffe_python):
     source = (Path(__file__).parents[1] / "memory/figures/data/train_lmdb").resolve()
     Path("db").mkdir()
@@ -231,7 +214,8 @@ def test_real_caffe_trains_a_squeezed_net(caffe_python):
         )
     )
     recipe = Recipe(model)
-    squeezed = model.edited(recipe.edits(replace(recipe.today, prefetch=1, plain_convolutions=1)))
+    settings = recipe.with_plain(replace(recipe.current, prefetch=1), ["conv"])
+    squeezed = model.edited(recipe.edits(settings))
     assert re.search(b"prefetch: 1.*engine: CAFFE", squeezed.files[1].data, re.DOTALL)
     script = """
         def trained(path):

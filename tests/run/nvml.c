@@ -84,6 +84,16 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *card) {
 int nvmlDeviceGetName(handle card, char *to, unsigned size) { return text(card, "name", to, size); }
 int nvmlDeviceGetUUID(handle card, char *to, unsigned size) { return text(card, "uuid", to, size); }
 
+int nvmlSystemGetDriverVersion(char *to, unsigned size) {
+  return text((handle)1, "driver", to, size);
+}
+
+int nvmlDeviceGetCudaComputeCapability(handle card, int *major, int *minor) {
+  *major = number(card, "capability") / 10;
+  *minor = number(card, "capability") % 10;
+  return *major ? OK : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetPciInfo_v3(handle card, pci *info) {
   info->bus = number(card, "bus");
   return OK;

@@ -8,11 +8,11 @@ from pathlib import Path
 import h5py
 import pytest
 
+from protofit.machine import find_target
 from protofit.model import load
 from protofit.run import check
 from protofit.run.hazards import hazards
 from protofit.run.rehearsal import write_rehearsal
-from protofit.run.stand_ins import find_stand_ins
 from tests.run import models
 from tests.run.models import HEAD, codes, fingerprint, hook, is_gone, simple, wait_until
 from tests.support import write
@@ -64,7 +64,7 @@ def test_a_forks_outputs_are_diverted_and_its_inputs_are_not(tmp_path):
     model = load(simple(layers=layers))
     folder = tmp_path / "scratch"
     folder.mkdir()
-    write_rehearsal(model, find_stand_ins(model, None, "cpu"), folder, "cpu")
+    write_rehearsal(model, find_target(model, device="cpu"), folder)
     ssd, mat = load(folder / "solver.prototxt").nets[1].layers[1:3]
     saving = "detection_output_param.save_output_param."
     assert folder in Path(ssd.text(saving + "output_directory")).parents

@@ -2,13 +2,15 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from protofit.errors import GpuError
+from protofit.machine import find_caffe, find_target
 from protofit.model import load
-from protofit.run import check, check_command, find_budget, find_caffe, why_not_runnable
+from protofit.run import check, check_command
 from protofit.sizes import MIB
 from tests.run.models import codes, simple
 
@@ -97,8 +99,8 @@ def test_a_cpu_only_build_is_no_proof_for_a_gpu(machine, any_caffe):
     caffe = find_caffe(any_caffe, Path())
     if caffe.engine:
         pytest.skip("needs a CPU-only build")
-    assert "CPU-only" in why_not_runnable(caffe, find_budget(None), "gpu")
-    assert why_not_runnable(caffe, None, "cpu") is None
+    assert "CPU-only" in find_target(None, caffe=any_caffe).why_not_runnable()
+    assert find_target(None, device="cpu", caffe=any_caffe).why_not_runnable() is None
     with pytest.raises(GpuError, match=r"CPU-only.*--device cpu"):
         check(load(simple()), caffe=any_caffe)
 
@@ -117,9 +119,9 @@ def test_the_solvers_card_must_be_here(machine, pretend_caffe):
 
 def test_no_card_and_no_caffe(pretend_caffe):
     python = pretend_caffe(1, 1, 1)
-    budget = find_budget(None, memory="1GiB")
-    assert why_not_runnable(None, budget, "gpu") == "no Caffe was found"
-    assert why_not_runnable(find_caffe(python, Path()), budget, "gpu") == "no GPU was found"
+    target = find_target(None, memory="1GiB", caffe=python)
+    assert replace(target, caffe=None).why_not_runnable() == "no Caffe was found"
+    assert target.why_not_runnable() == "no GPU was found"
     with pytest.raises(GpuError, match="--device cpu"):
         check(load(simple()), memory="1GiB", caffe=python)
 
@@ -137,7 +139,7 @@ def test_a_real_card_runs_out_in_validation(gpu_caffe):
         f'layer {{ name: "t{n}" type: "Tile" bottom: "data" top: "t{n}" include {{ phase: TEST }} '
         f'tile_param {{ tiles: 512 }} }} layer {{ name: "s{n}" type: "Silence" bottom: "t{n}" '
         "include { phase: TEST } }"
-        for n in range(find_budget(None).memory_bytes // (1024 * MIB) + 1)
+        for n in range(find_target(None).memory_bytes // (1024 * MIB) + 1)
     )
     trial = check(load(simple(layers=tiles)), caffe=gpu_caffe)
     assert (trial.outcome, trial.phase, trial.survived) == ("out_of_memory", "test", False)

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from protofit.errors import FileError, OptionError
+from protofit.machine import find_target
 from protofit.model import load
-from protofit.run import check, find_budget, find_caffe, run_trial
+from protofit.run import check, run_trial
 from protofit.sizes import MIB
 from tests.run import models
 from tests.run.models import HEAD, codes, hook, simple
@@ -106,10 +107,9 @@ def test_bad_options_are_refused(caffe_binary):
 def test_the_model_in_memory_runs_with_its_placeholders_filled(caffe_binary):
     model = load(simple(train="${BATCH}"), define={"BATCH": 50})
     Path("net.prototxt").unlink()
-    budget = find_budget(model, memory="1GiB", device="cpu")
+    target = find_target(model, memory="1GiB", device="cpu", caffe=caffe_binary)
     shown = []
-    caffe = find_caffe(caffe_binary, model.root)
-    trial = run_trial(model, caffe, budget, device="cpu", progress=shown.append)
+    trial = run_trial(model, target, progress=shown.append)
     assert trial.outcome == "fits" and trial.peak_bytes > 50 * MIB
     assert shown[0].startswith("test-run on the CPU: ")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from protofit.machine import find_target
 from protofit.model import load
-from protofit.run import find_budget
 from protofit.sizes import MIB
 from protofit.train import train
 from tests.run import models
@@ -189,7 +189,7 @@ def test_on_a_real_card_it_is_refitted(gpu_caffe):
     tiles = "".join(
         f'layer {{ name: "t{n}" type: "Tile" bottom: "data" top: "t{n}" '
         f'tile_param {{ tiles: 16 }} }} layer {{ name: "s{n}" type: "Silence" bottom: "t{n}" }}'
-        for n in range(find_budget(None).memory_bytes // (1024 * MIB) + 1)
+        for n in range(find_target(None).memory_bytes // (1024 * MIB) + 1)
     )
     run = train(load(simple(64, 1, tiles, max_iter=2)), caffe=gpu_caffe)
     assert run.outcome == "finished" and "refitted" in codes(run.warnings)

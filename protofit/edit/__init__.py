@@ -1,0 +1,8 @@
+"""The linked edits for given settings, and what they do to training. Nothing here searches."""
+
+from protofit.edit.effects import effects_of
+from protofit.edit.learning import Effect, worst
+from protofit.edit.prototxt import Prototxt, read
+from protofit.edit.recipe import Recipe, Settings
+
+__all__ = ["Effect", "Prototxt", "Recipe", "Settings", "effects_of", "read", "worst"]

@@ -1,0 +1,269 @@
+"""Changes the input's size in every place that depends on it."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from functools import cached_property
+from itertools import combinations, count
+from math import prod
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from protofit.edit.learning import Effect, effect
+from protofit.errors import EditError, NetError
+from protofit.layers import Blob, Rule, Slot
+from protofit.memory import Graph, build_deploy, build_nets
+from protofit.memory.graph import Adapt
+from protofit.memory.passes import share_weights
+from protofit.memory.samples import pins_size
+from protofit.model import Layer, Model, Net, Shape
+from protofit.model.weights import layer_names
+from protofit.text import Edit, distinct
+
+LONGEST_GAP = 128  # Between two sizes that a net accepts.
+
+_MOST_GROWTH = 4
+
+
+class Cropping:
+    """`size` is the current crop of the first net (of a non-square input, the shorter side).
+
+    It is 0 where nothing is cropped yet and the images' size is unknown, and None where no size
+    can be written at all.
+    """
+
+    def __init__(self, model: Model, graphs: Sequence[Graph], weights: Path | None) -> None:
+        self.model = model
+        self.graphs = graphs
+        self.weights = weights
+        self.size = _size_of(graphs[0])
+        self._trained = layer_names(weights) if weights else set()
+        self._outcomes: dict[int, tuple[list[Edit], Graph] | NetError] = {}
+
+    @property
+    def largest(self) -> int:
+        """The stored images' size, or failing that, as far as it is worth looking."""
+        lead = self.graphs[0].data_rules[0]
+        stored = lead.stored if lead.crops else None
+        return min(stored[1:]) if stored else _MOST_GROWTH * (self.size or 0)
+
+    def edits(self, size: int) -> list[Edit]:
+        """Raises NetError if a net does not accept the size."""
+        return [] if size == self.size else self._outcome(size)[0]
+
+    def accepts(self, size: int) -> bool:
+        try:
+            self.edits(size)
+        except NetError:
+            return False
+        return True
+
+    def lost_weights(self, size: int) -> list[str]:
+        """The layers whose weights no longer load at a size that the net accepts.
+
+        Without a `.caffemodel` to look into, every layer is taken to have weights in it.
+        """
+        old = self.graphs[0].weight_shapes()
+        new = old if size == self.size else self._outcome(size)[1].weight_shapes()
+        return [
+            name
+            for name, shapes in old.items()
+            if new.get(name, shapes) != shapes and (name in self._trained or not self._trained)
+        ]
+
+    def weights_effect(self, size: int) -> Effect | None:
+        lost = self.lost_weights(size)
+        if not lost:
+            return None
+        kept = self._last_kept(-1), self._last_kept(1)
+        return effect(
+            "changed", "weights_reshaped", size=size, names=lost, file=self.weights, kept=kept
+        )
+
+    @cached_property
+    def obstacle(self) -> EditError | None:
+        """Why no other size is possible at all, if that is so."""
+        graph = self.graphs[0]
+        if self.size is None:
+            layer = graph.data_rules[0].layer if graph.data_rules else graph.net.layers[0]
+            message = f"{layer} has no crop or size in the files that could be changed"
+            return EditError(message, layer.location)
+        readers = [rule for rule in graph.data_rules if rule.reads_images]
+        if self.size == 0 and len(readers) > 1:
+            message = (
+                f"{readers[1].layer} may have to line up with the images; give both shapes with "
+                "--data-shape"
+            )
+            return EditError(message, readers[1].layer.location)
+        cutting = [rule for rule in _resizable(graph) if rule.crops and rule.training]
+        for one, other in combinations(cutting, 2):
+            if _must_line_up(graph, one.top[0], other.top[0]):
+                return EditError(
+                    f"{other.layer} and {one.layer} would each crop at a random place of their "
+                    "own, so their maps (an image and its label map, say) would no longer line "
+                    "up; store smaller samples instead",
+                    other.layer.location,
+                )
+        return None
+
+    def effects(self, size: int) -> Iterator[Effect]:
+        lead = _resizable(self.graphs[0])[0]
+        if lead.crops:
+            yield effect("changed", "crop_cuts", size=size)
+        else:
+            yield effect("changed", "resized", old=self.size, new=size)
+        tests = (graph.data_rules[0] for graph in self.graphs[1:] if _size_of(graph))
+        for rule in (each for each in tests if each.reads_images):
+            if lead.crops != rule.crops and rule.size_slots()[0].written:
+                yield effect("changed", "scales_differ", layer=rule.layer)
+        kept = _outputs_of_input_size(self._outcome(size)[1])
+        for name in _outputs_of_input_size(self.graphs[0]):
+            if name not in kept:
+                yield effect("changed", "output_size", blob=name, size=size)
+        if not all(graph.complete for graph in self.graphs):
+            yield effect("changed", "crop_unchecked")
+        for graph in self._deploys:
+            if graph not in self._following:
+                yield effect("changed", "deploy_kept", file=graph.net.definition.node.source.name)
+        yield from filter(None, [self.weights_effect(size)])
+
+    def _last_kept(self, step: int) -> int:
+        """The farthest size in one direction at which the weights still load."""
+        kept = self.size or 0
+        for size in count(kept + step, step):
+            if not 0 < size <= self.largest or abs(size - kept) > LONGEST_GAP:
+                break
+            if self.accepts(size):
+                if self.lost_weights(size):
+                    break
+                kept = size
+        return kept
+
+    @cached_property
+    def _deploys(self) -> list[Graph]:
+        return [build_deploy(self.model, net) for net in _deploy_nets(self.model)]
+
+    @cached_property
+    def _following(self) -> list[Graph]:
+        sizes = {_size_of(graph) for graph in self.graphs}
+        return [graph for graph in self._deploys if _size_of(graph) in sizes or pins_size(graph)]
+
+    def _outcome(self, size: int) -> tuple[list[Edit], Graph]:
+        if size not in self._outcomes:
+            try:
+                self._outcomes[size] = self._resize(size)
+            except NetError as error:
+                self._outcomes[size] = error
+        outcome = self._outcomes[size]
+        if isinstance(outcome, NetError):
+            raise outcome
+        return outcome
+
+    def _resize(self, size: int) -> tuple[list[Edit], Graph]:
+        edits = [
+            edit
+            for graph in (*self.graphs, *self._following)
+            for edit in self._input_edits(graph, size)
+        ]
+        # The deploy nets go first, because the other nets may take their samples' shape from them.
+        resized = self.model.previewed(distinct(edits))
+        for old, net in zip(self._deploys, _deploy_nets(resized)):
+            build_deploy(resized, net, _follower(old, edits))
+        resized = self.model.previewed(distinct(edits))
+        first, *tests = build_nets(
+            resized, adapts=[_follower(graph, edits) for graph in self.graphs]
+        )
+        for test in tests:
+            share_weights(test, first)
+        return distinct(edits), first
+
+    def _input_edits(self, graph: Graph, size: int) -> Iterator[Edit]:
+        """Every net keeps the difference between its own size and the first net's."""
+        own = _size_of(graph)
+        if own is None:
+            return
+        rules = _resizable(graph)
+        sees_whole_images = not rules[0].size_slots()[0].written and own not in (0, self.size)
+        if sees_whole_images and _resizable(self.graphs[0])[0].size_slots()[0].written:
+            return
+        new = size + own - self.size if own and self.size else size
+        rules[0].require(new > 0, f"would be left with a size of {new}")
+        for slot in (slot for rule in rules for slot in rule.size_slots()):
+            yield from slot.write(round(Fraction(slot.value * new, own)) if own else new)
+
+
+def _deploy_nets(model: Model) -> tuple[Net, ...]:
+    return model.deploys + model.staged_deploys
+
+
+def _shorter_side(slots: list[Slot]) -> int | None:
+    return min((slot.value for slot in slots), default=None)
+
+
+def _size_of(graph: Graph) -> int | None:
+    return _shorter_side(graph.data_rules[0].size_slots()) if graph.data_rules else None
+
+
+def _resizable(graph: Graph) -> list[Rule]:
+    """The first data layer, and the others that give maps of its size."""
+    lead, *others = graph.data_rules
+    size = _size_of(graph)
+    return [lead, *(rule for rule in others if size and _shorter_side(rule.size_slots()) == size)]
+
+
+def _follower(old: Graph, edits: list[Edit]) -> Adapt:
+    """Lets each layer adapt to its new bottoms just before it is set up, and adds to `edits`."""
+    sizes: dict[Shape, Shape] = {}
+
+    def adapt(index: int, layer: Layer, bottoms: list[Blob]) -> Layer:
+        rule = old.rules[index]
+        if not bottoms or rule not in old.ready or not all(blob.known for blob in bottoms):
+            return layer
+        sizes.update(
+            (was.shape[-2:], now.shape[-2:])
+            for was, now in zip(rule.bottom, bottoms)
+            if len(was.shape) > 3
+        )
+        own = rule.follow_size(bottoms[0].shape, sizes)
+        edits.extend(own)
+        return rule.layer.previewed(own) if own else layer
+
+    return adapt
+
+
+def _must_line_up(graph: Graph, one: Blob, other: Blob) -> bool:
+    """Whether two inputs meet while both are maps, or one is the target of a loss on the other."""
+    ones, others = _reached(graph, one), _reached(graph, other)
+    for rule in graph.steps:
+        left = [blob for blob in rule.bottom if blob in ones and blob not in others]
+        right = [blob for blob in rule.bottom if blob in others and blob not in ones]
+        if not (left and right and rule.top) or rule.stacks_samples():
+            continue
+        is_target = not all(ones[blob] for blob in left) or not all(others[blob] for blob in right)
+        if (rule.layer.is_loss and is_target) or all(map(_may_be_a_map, left + right)):
+            return True
+    return False
+
+
+def _outputs_of_input_size(graph: Graph) -> list[str]:
+    """The maps that no layer reads and that have the first input's height and width."""
+    size = graph.data_rules[0].top[0].shape[2:]
+    return [
+        name
+        for name, blob in graph.blobs.items()
+        if size and blob not in graph.read_blobs and blob.shape[2:] == size
+    ]
+
+
+def _reached(graph: Graph, start: Blob) -> dict[Blob, bool]:
+    """The blobs computed from this one, and whether weights lie on the way to each."""
+    learned = {start: False}
+    for rule in graph.steps:
+        ways = [learned[blob] for blob in rule.bottom if blob in learned]
+        if ways:
+            learned.update(dict.fromkeys(rule.top, any(ways) or bool(rule.weights)))
+    return learned
+
+
+def _may_be_a_map(blob: Blob) -> bool:
+    return not blob.known or prod(blob.shape[2:]) > 1

@@ -1,0 +1,103 @@
+"""What follows from a recipe's new settings, for training and for the user."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Iterator
+
+from protofit.edit.learning import Effect, effect
+from protofit.edit.recipe import Recipe, Settings
+from protofit.errors import EditError
+from protofit.machine import Caffe
+from protofit.memory import NetEstimate
+from protofit.model import Model
+
+
+def effects_of(
+    recipe: Recipe, settings: Settings, before: NetEstimate, after: NetEstimate, caffe: Caffe | None
+) -> list[Effect]:
+    """`before` and `after` are the first net at its old and new batch, both at the old crop."""
+    _require_same_weights(recipe, before, after)
+    return [
+        *recipe.sharing.effects(),
+        *_of_the_batches(recipe, settings, before, after),
+        *_of_the_crop(recipe, settings),
+        *_of_iter_size(recipe, settings, caffe),
+    ]
+
+
+def _require_same_weights(recipe: Recipe, before: NetEstimate, after: NetEstimate) -> None:
+    for layer, old, new in zip(recipe.model.nets[0].layers, before.layers, after.layers):
+        if old.parts.get("weights") != new.parts.get("weights"):
+            raise EditError(
+                f"{layer} has weights whose shape depends on the batch, so another batch would be "
+                "another model",
+                layer.location,
+            )
+
+
+def _of_the_batches(
+    recipe: Recipe, settings: Settings, before: NetEstimate, after: NetEstimate
+) -> Iterator[Effect]:
+    current = recipe.current
+    if recipe.trains:
+        more_passes = settings.iter_size != current.iter_size
+        yield from recipe.learning[0].effects(before, after, more_passes)
+    for net, (old, new) in enumerate(zip(current.batch_sizes, settings.batch_sizes)):
+        if old != new and not (recipe.trains and net == 0):
+            yield from recipe.learning[net].effects_on_results()
+    if recipe.trains and not recipe.solver:
+        test_iters = [count for count in settings.test_iters if count != 1]
+        if test_iters or settings.iter_size != 1:
+            yield effect(
+                "identical" if settings.iter_size == 1 else "unknown",
+                "solver_factors",
+                iter_size=settings.iter_size,
+                test_iters=test_iters,
+            )
+    if not recipe.trains and before.batch_size != after.batch_size and _reads_data(recipe):
+        factor = Fraction(before.batch_size or 1, after.batch_size or 1)
+        yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
+    if recipe.effective != recipe.current_effective:
+        param = recipe.solver.param if recipe.solver else None
+        yield effect(
+            "changed",
+            "effective_batch",
+            old=recipe.current_effective,
+            new=recipe.effective,
+            base_lr=param and param.base_lr,
+            max_iter=param and param.max_iter,
+        )
+
+
+def _of_the_crop(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
+    if settings.crop_size and settings.crop_size != recipe.current.crop_size:
+        yield from recipe.crop.effects(settings.crop_size)
+        if forgotten := _deploys_beside(recipe.model):
+            yield effect("changed", "deploy_not_given", files=forgotten)
+
+
+def _deploys_beside(model: Model) -> list[str]:
+    first = model.files[0]
+    if model.mode != "train" or model.deploys or first.original is None:
+        return []
+    own = {file.path.resolve() for file in model.files}
+    beside = sorted(first.path.parent.glob("*deploy*.p*t"))
+    return [str(path) for path in beside if path.resolve() not in own]
+
+
+def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> Iterator[Effect]:
+    if settings.iter_size == 1 or recipe.current.iter_size > 1:
+        return
+    dialect = recipe.model.nets[0].definition.dialect
+    without = (settings.batch_size or 1) * recipe.sharing.batches_after
+    if caffe and caffe.has_iter_size is False:
+        yield effect("identical", "no_iter_size", caffe=caffe.path, effective=without)
+    elif dialect != "current":
+        yield effect("identical", "old_dialect", dialect=dialect, effective=without)
+    if not _reads_data(recipe):
+        yield effect("identical", "fed_by_script", passes=settings.iter_size)
+
+
+def _reads_data(recipe: Recipe) -> bool:
+    return not all(rule.fed_by_script for rule in recipe.graphs[0].data_rules)

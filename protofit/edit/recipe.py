@@ -1,0 +1,235 @@
+"""A model seen as settings: which are allowed, and the linked edits that each of them takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from math import ceil, isqrt
+from pathlib import Path
+from typing import Iterator, Mapping, NamedTuple, Sequence
+
+from protofit.edit.batches import find_batches, linked_groups
+from protofit.edit.crop import Cropping
+from protofit.edit.learning import Learning, scaled
+from protofit.edit.sharing import Sharing
+from protofit.errors import EditError, NetError, OptionError
+from protofit.layers import INT_MAX, Slot
+from protofit.memory import build_nets
+from protofit.model import Model, Solver
+from protofit.text import Edit, distinct
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A batch or crop is None where the files do not hold it. There is one entry for each test net.
+
+    Without a solver, `iter_size` and `test_iters` are the factors to multiply its values by.
+    `prefetch` caps the batches that a data layer keeps. `plain_layers` names the layers that get
+    `engine: CAFFE`, and `plain_convolutions` counts the convolutions among them.
+    """
+
+    batch_size: int | None
+    iter_size: int
+    test_batch_sizes: tuple[int | None, ...]
+    test_iters: tuple[int, ...]
+    crop_size: int | None
+    prefetch: int | None = None
+    plain_convolutions: int = 0
+    plain_layers: tuple[str, ...] = ()
+
+    @property
+    def batch_sizes(self) -> tuple[int | None, ...]:
+        """One for each net, the training net first."""
+        return (self.batch_size, *self.test_batch_sizes)
+
+
+class CudnnUser(NamedTuple):
+    """The layers of one name, in all the nets, that `edits` take off cuDNN.
+
+    `rank` is their place in the order in which that is done.
+    """
+
+    rank: int
+    handles: int
+    edits: tuple[Edit, ...]
+
+
+class Recipe:
+    """Nets are known by their index in `model.nets`.
+
+    Nets that share a layer holding the batch form a group, which goes by its first net's index and
+    batch. Group 0 is the training net's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        gpu: Sequence[int] = (),
+        trained_on: int | None = None,
+        effective_batch: int | None = None,
+        weights: Path | None = None,
+    ) -> None:
+        self.model = model
+        self.trains = model.mode == "train"
+        self.solver = model.solver if self.trains else None
+        self.sharing = Sharing.of(model, gpu, trained_on)
+        self.graphs = build_nets(model)
+        self.batches = find_batches(model, self.graphs)
+        self.groups = {group[0]: group for group in linked_groups(self.batches)}
+        self.learning = [
+            Learning(batch, self.trains and index == 0) for index, batch in enumerate(self.batches)
+        ]
+        self.crop = Cropping(model, self.graphs, weights)
+        self.current = Settings(
+            batch_size=self.batches[0].size,
+            iter_size=self.solver.iter_size if self.solver else 1,
+            test_batch_sizes=tuple(batch.size for batch in self.batches[1:]),
+            test_iters=tuple(
+                self.solver.count(net.test_iter) if self.solver else 1 for net in model.nets[1:]
+            ),
+            crop_size=self.crop.size or None,
+        )
+        self.current_effective = (
+            (self.current.batch_size or 1) * self.current.iter_size * self.sharing.batches_before
+        )
+        self.effective = effective_batch or self.current_effective
+        if effective_batch and not self.trains:
+            raise OptionError("--effective-batch is about training, but the mode is inference")
+        if effective_batch and self.current.batch_size is None:
+            raise self.no_batch(0)
+        if self.effective % self.sharing.batches_after:
+            raise EditError(
+                f"an effective batch of {self.effective} cannot be shared equally by "
+                f"{self.sharing.after} cards; choose another with --effective-batch"
+            )
+
+    @cached_property
+    def prefetch_slots(self) -> list[Slot]:
+        rules = {rule.layer: rule for graph in self.graphs for rule in graph.data_rules}
+        return list(filter(None, (rule.prefetch_slot() for rule in rules.values())))
+
+    @cached_property
+    def cudnn_users(self) -> dict[str, CudnnUser]:
+        users: dict[str, CudnnUser] = {}
+        for rule in (rule for graph in build_nets(self.model, cudnn=True) for rule in graph.rules):
+            if slot := rule.engine_slot():
+                rank, handles, edits = users.get(rule.layer.name, (0, 0, ()))
+                users[rule.layer.name] = CudnnUser(
+                    max(rank, slot.rank), handles + rule.handles, (*edits, *slot.write())
+                )
+        return users
+
+    def with_plain(self, settings: Settings, names: Sequence[str]) -> Settings:
+        """These settings, with `engine: CAFFE` in just these layers."""
+        convolutions = sum(self.cudnn_users[name].rank > 0 for name in names)
+        return replace(settings, plain_convolutions=convolutions, plain_layers=tuple(names))
+
+    def no_batch(self, net: int) -> EditError:
+        graph = self.graphs[net]
+        why = [
+            notice.message
+            for rule in graph.data_rules
+            for notice in rule.warnings
+            if notice.code == "batch_elsewhere"
+        ]
+        place = graph.data_rules[0].layer if graph.data_rules else graph.net.definition
+        return EditError(
+            why[0] if why else "this net has no batch that could be changed", place.location
+        )
+
+    def samples(self, net: int) -> int:
+        """What the net's batch must divide: one card's part of an update, or the samples scored."""
+        if net == 0:
+            return self.effective // self.sharing.batches_after
+        cards = Fraction(self.sharing.before, self.sharing.after) if self.sharing.listed else 1
+        return (self.batches[net].size or 1) * ceil(self.current.test_iters[net - 1] * cards)
+
+    def allowed_batches(self, group: int) -> Sequence[int]:
+        """The batches, rising, that keep the group's effective batch and samples scored."""
+        current = self.batches[group].size
+        if current is None:
+            return []
+        if not self.trains:
+            return range(1, current + 1)
+        step = self.sharing.after if self.sharing.divides and group == 0 else 1
+        return [
+            size
+            for size in _divisors(self.samples(group))
+            if (size % step == 0 or size == current)
+            and all(
+                self.samples(net) % self._in_proportion(net, group, size) == 0
+                for net in self.groups[group]
+            )
+        ]
+
+    def settings(self, batches: Mapping[int, int]) -> Settings:
+        """The current settings with these groups' batches, and the counts that go with them."""
+        sizes = list(self.current.batch_sizes)
+        for group, size in batches.items():
+            for net in self.groups[group]:
+                sizes[net] = int(self._in_proportion(net, group, size))
+        counts = [
+            -(-self.samples(net) // (size or 1)) if self.trains else 1
+            for net, size in enumerate(sizes)
+        ]
+        return replace(
+            self.current,
+            batch_size=sizes[0],
+            iter_size=counts[0],
+            test_batch_sizes=tuple(sizes[1:]),
+            test_iters=tuple(counts[1:]),
+        )
+
+    def per_card(self, settings: Settings) -> Settings:
+        """The batches that one card runs."""
+        if not self.sharing.divides:
+            return settings
+        first, *tests = (size and -(-size // self.sharing.after) for size in settings.batch_sizes)
+        return replace(settings, batch_size=first, test_batch_sizes=tuple(tests))
+
+    def on_one_card(self, settings: Settings) -> Model:
+        """A preview of what one card runs. It, or building it, raises NetError if a net breaks."""
+        return self.model.previewed(distinct(self._net_edits(self.per_card(settings))))
+
+    def edits(self, settings: Settings) -> list[Edit]:
+        edits = list(self._net_edits(settings))
+        if self.trains and settings.batch_size:
+            edits += self.learning[0].loss_edits(settings.batch_size)
+        if self.solver:
+            edits += self._solver_edits(self.solver, settings)
+        return distinct(edits)
+
+    def _in_proportion(self, net: int, group: int, size: int) -> Fraction:
+        return Fraction(size * (self.batches[net].size or 1), self.batches[group].size or 1)
+
+    def _net_edits(self, settings: Settings) -> Iterator[Edit]:
+        for batch, size in zip(self.batches, settings.batch_sizes):
+            yield from batch.edits(size)
+        if settings.crop_size and settings.crop_size != self.current.crop_size:
+            yield from self.crop.edits(settings.crop_size)
+        for slot in self.prefetch_slots:
+            if settings.prefetch and slot.value > settings.prefetch:
+                yield from slot.write(settings.prefetch)
+        for name in settings.plain_layers:
+            yield from self.cudnn_users[name].edits
+
+    def _solver_edits(self, solver: Solver, settings: Settings) -> Iterator[Edit]:
+        if max((settings.iter_size, *settings.test_iters)) > INT_MAX:
+            raise NetError(f"iter_size and test_iter cannot pass {INT_MAX:,}", solver.location)
+        passes = Fraction(settings.iter_size, self.current.iter_size)
+        if passes != 1:
+            yield from solver.assign("iter_size", settings.iter_size, after="max_iter")
+            clip = solver.find("clip_gradients")
+            # Caffe clips the passes' sum, before it divides by their number.
+            if clip and (clip in solver.placeholders or solver.param.clip_gradients >= 0):
+                yield from scaled(solver, clip, passes)
+        for net, count in zip(self.model.nets[1:], settings.test_iters):
+            yield from solver.replace(net.test_iter, count) if net.test_iter else ()
+        yield from self.sharing.edits(solver)
+
+
+def _divisors(number: int) -> list[int]:
+    """In rising order. Those above 2³¹ are of no use as a batch, and may be missing."""
+    small = [each for each in range(1, min(isqrt(number), 1 << 20) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

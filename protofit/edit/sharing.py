@@ -1,0 +1,62 @@
+"""How many cards a recipe was written for, and how many will run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator, Sequence
+
+from protofit.edit.learning import Effect, effect
+from protofit.errors import OptionError
+from protofit.model import Model, Solver
+from protofit.model.flavour import is_nvcaffe
+from protofit.text import Add, Edit, Remove, encode
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """BVLC Caffe gives each card a whole batch. NVCaffe `divides` the batch among them.
+
+    TSN's fork has them `listed` in the solver's `device_id`, and runs the tests on each.
+    """
+
+    before: int
+    ids: tuple[int, ...]
+    divides: bool
+    listed: bool
+
+    @classmethod
+    def of(cls, model: Model, gpu: Sequence[int], trained_on: int | None) -> Sharing:
+        if trained_on is not None and model.mode != "train":
+            raise OptionError("--trained-on is about training, but the mode is inference")
+        written = model.solver.device_ids if model.solver else [0]
+        ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
+        listed = len(written) > 1 and model.mode == "train"
+        before = trained_on or (len(written) if listed else len(ids))
+        return cls(before, ids, is_nvcaffe(model), listed)
+
+    @property
+    def after(self) -> int:
+        return len(self.ids)
+
+    @property
+    def batches_before(self) -> int:
+        """The batches that one pass takes, over all the cards."""
+        return 1 if self.divides else self.before
+
+    @property
+    def batches_after(self) -> int:
+        return 1 if self.divides else self.after
+
+    def edits(self, solver: Solver) -> Iterator[Edit]:
+        nodes = solver.find_all("device_id") if self.listed else []
+        for node, number in zip(nodes, self.ids):
+            yield from solver.replace(node, number)
+        yield from map(Remove, nodes[self.after :])
+        for number in self.ids[len(nodes) :] if nodes else ():
+            yield Add(solver.node, "device_id", encode(number), nodes[-1])
+
+    def effects(self) -> Iterator[Effect]:
+        if (self.listed and self.before == self.after) or (self.divides and self.after > 1):
+            yield effect("identical", "several_cards", cards=self.after, divided=self.divides)
+        if self.divides and self.before != self.after:
+            yield effect("unknown", "several_cards", cards=None, divided=True)

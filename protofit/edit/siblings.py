@@ -1,0 +1,78 @@
+"""Other solvers that train a net which is about to be overwritten."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Iterator
+
+from protofit.edit.recipe import Recipe
+from protofit.errors import Notice, ProtofitError
+from protofit.model import Model, load
+from protofit.model.locating import short
+
+_LARGEST_SOLVER = 1 << 16
+_SUFFIXES = (".prototxt", ".pt", ".txt", ".pbtxt", ".solver")
+
+
+class Siblings:
+    """Made before the files are overwritten, and asked afterwards."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        nets = model.files[1:] if model.solver else model.files
+        self._changed = {file.path.resolve() for file in nets if file.data != file.original}
+        self._before = {path: self._recipe(path) for path in self._candidates()}
+
+    def warnings(self) -> Iterator[Notice]:
+        for path, before in self._before.items():
+            after = self._recipe(path) if before else None
+            needs = list(_needs(before, after)) if before and after else []
+            if needs:
+                yield Notice(
+                    "sibling_solver",
+                    f"{short(path)} names a net that was changed, and now needs {', '.join(needs)}",
+                )
+
+    def _candidates(self) -> list[Path]:
+        own = {file.path.resolve() for file in self._model.files}
+        folders = {path.parent for path in own} if self._changed else set()
+        beside = (path for folder in folders for path in folder.glob("*"))
+        return sorted(
+            path for path in beside if path.resolve() not in own and self._mentions_a_net(path)
+        )
+
+    def _mentions_a_net(self, path: Path) -> bool:
+        with suppress(OSError):
+            if (
+                path.suffix in _SUFFIXES
+                and path.is_file()
+                and path.stat().st_size < _LARGEST_SOLVER
+            ):
+                text = path.read_bytes()
+                return any(os.fsencode(net.name) in text for net in self._changed)
+        return False
+
+    def _recipe(self, path: Path) -> Recipe | None:
+        for root in (self._model.root, None):
+            with suppress(ProtofitError):
+                model = load(path, root=root, define=self._model.defines)
+                paths = {file.path.resolve() for file in model.files}
+                if model.solver and paths & self._changed:
+                    return Recipe(model)
+        return None
+
+
+def _needs(before: Recipe, after: Recipe) -> Iterator[str]:
+    old, new = before.current, after.current
+    fields = [("iter_size", old.iter_size), *(("test_iter", count) for count in old.test_iters)]
+    for (name, count), was, now in zip(fields, old.batch_sizes, new.batch_sizes):
+        if was and now and was != now:
+            needed = Fraction(count * was, now)
+            about = "" if needed.denominator == 1 else "about "
+            yield f"{name}: {about}{round(needed)}"
+            clip = before.solver.param.clip_gradients if before.solver else -1
+            if name == "iter_size" and clip >= 0:
+                yield f"clip_gradients: {clip * was / now:g}"

@@ -1,0 +1,18 @@
+"""What a model is to run on: the cards, the Caffe, their profile and the budget."""
+
+from protofit.machine.cards import gpus
+from protofit.machine.installation import Caffe, find_caffe
+from protofit.machine.nvml import Gpu, GpuProcess
+from protofit.machine.target import Cards, PathLike, Target, find_target
+
+__all__ = [
+    "Caffe",
+    "Cards",
+    "Gpu",
+    "GpuProcess",
+    "PathLike",
+    "Target",
+    "find_caffe",
+    "find_target",
+    "gpus",
+]

@@ -1,0 +1,156 @@
+"""What a Caffe was built with: read from its library, or failing that, asked of it."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator, NamedTuple
+
+from protofit.errors import OptionError
+from protofit.memory import Engine, Workspace
+
+# Text that only such a build holds: the messages of its checks, and the names in its code.
+_ANY_CAFFE = b"Solver scaffolding done"
+_CPU_ONLY = b"Cannot use GPU in CPU-only Caffe"
+_CUDA = b"error == cudaSuccess"
+_CUDNN = b"status == CUDNN_STATUS_SUCCESS"
+_ITER_SIZE = b"iter_size"
+_WORKSPACES: dict[bytes, Workspace] = {
+    b"FindExWorkspace": "shared",
+    b"AdjustWorkSpaces": "pooled",
+    b"cuDNN did not return a suitable algorithm": "uncapped",
+}
+
+_LINKED_CAFFE = rb"libcaffe[\w-]*(?:\.so[.\d]*|[.\d]*\.dylib)"
+_LINKED_PYTHON = rb"(?<=libpython)\d\.\d+"
+_LINKED_CUDA = rb"cudart(?:\.so\.|\.|64_)(1\d|[5-9])\.?(\d?)"  # Windows writes 10.2 as 102.
+_LINKED_CUDNN = rb"cudnn(?:\.so\.|\.|64_)(\d\d?)"
+_LINKS_END = 1 << 20  # The names of linked libraries stand near the start of a program.
+_NEAR_PROGRAM = ("../lib", "../lib64", "../../build/lib", "../../..", "../../../*-linux-gnu")
+_ON_SYSTEM = ("usr/local/lib", "usr/lib", "usr/lib64", "usr/lib/*-linux-gnu")
+
+_PATIENCE = 30
+_ANSWER = re.compile(r"protofit: pycaffe$|[IF]\d{4,8} .* \w+\.[ch]pp:\d+\] ")
+# A mere folder called caffe imports too, so it must do something.
+_ASK_PYCAFFE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import caffe; caffe.set_mode_cpu(); "
+    "sys.stderr.write('protofit: pycaffe\\n'); sys.stderr.flush(); caffe.set_device(0)"
+)
+
+
+class Build(NamedTuple):
+    """What its `library` does not tell is None."""
+
+    is_python: bool
+    cpu_only: bool
+    library: Path | None = None
+    engine: Engine | None = None
+    has_iter_size: bool | None = None
+    cuda: tuple[int, int] | None = None
+    cudnn: int | None = None
+    workspace: Workspace | None = None
+
+
+def read_build(program: Path, is_python: bool) -> Build | None:
+    """The build behind a `caffe` binary or pycaffe's `_caffe` module, if its library is found."""
+    with suppress(OSError, ValueError):
+        name = _linked(program, _LINKED_CAFFE)
+        library = next(_libraries(name, program.resolve().parent), None) if name else program
+        if library:
+            with library.open("rb") as stream, mmap.mmap(
+                stream.fileno(), 0, access=mmap.ACCESS_READ
+            ) as data:
+                return _build_in(data, library.resolve(), is_python)
+    return None
+
+
+def ask_build(program: Path, python_first: bool) -> Build:
+    """A wrapper script may stand for either kind of Caffe, so both are tried."""
+    complaints = []
+    for is_python in (python_first, not python_first):
+        query = ["-c", _ASK_PYCAFFE] if is_python else ["device_query", "-gpu", "0"]
+        said = _output_of([str(program), *query])
+        if any(map(_ANSWER.match, said)):
+            return Build(is_python, cpu_only=any("CPU-only" in line for line in said))
+        complaints.append(f" ({said[-1].strip()[:200]})" if said else "")
+    problem = "cannot import caffe" if python_first else "does not answer as Caffe does"
+    raise OptionError(
+        f"{program} {problem}{complaints[0]}; give --caffe a Python that has pycaffe, or a caffe "
+        "binary"
+    )
+
+
+def linked_python(module: Path) -> str | None:
+    """The version of Python, such as `2.7`, that a compiled module names."""
+    with suppress(OSError):
+        return _linked(module, _LINKED_PYTHON)
+    return None
+
+
+def forbid_core_dumps() -> None:
+    """For a child that is about to become Caffe, whose every failed check would leave one."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
+    def holds(text: bytes) -> bool:
+        return data.find(text, 0) >= 0
+
+    if not holds(_ANY_CAFFE):
+        return None
+    if holds(_CPU_ONLY):
+        return Build(is_python, True, library, has_iter_size=holds(_ITER_SIZE))
+    engine: Engine | None = "cudnn" if holds(_CUDNN) else "caffe" if holds(_CUDA) else None
+    cuda, cudnn = (re.search(pattern, data) for pattern in (_LINKED_CUDA, _LINKED_CUDNN))
+    return Build(
+        is_python=is_python,
+        cpu_only=False,
+        library=library,
+        engine=engine,
+        has_iter_size=holds(_ITER_SIZE),
+        cuda=(int(cuda[1]), int(cuda[2] or 0)) if cuda else None,
+        cudnn=int(cudnn[1]) if cudnn else None,
+        workspace=next((kind for mark, kind in _WORKSPACES.items() if holds(mark)), "capped"),
+    )
+
+
+def _linked(program: Path, pattern: bytes) -> str | None:
+    with program.open("rb") as stream:
+        match = re.search(pattern, stream.read(_LINKS_END))
+    return match[0].decode() if match else None
+
+
+def _libraries(name: str, folder: Path) -> Iterator[Path]:
+    for near in _NEAR_PROGRAM:
+        yield from folder.glob(f"{near}/{name}")
+    for listed in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
+        yield from Path(listed).glob(name)
+    for system in _ON_SYSTEM:
+        yield from Path("/").glob(f"{system}/{name}")
+
+
+def _output_of(command: list[str]) -> list[str]:
+    # With the cards hidden, a GPU build takes nothing, and fails otherwise than a CPU-only one.
+    quiet = {"CUDA_VISIBLE_DEVICES": "", "GLOG_logtostderr": "1", "GLOG_minloglevel": "0"}
+    try:
+        said = subprocess.run(
+            command,
+            env={**os.environ, **quiet, "PYTHONDONTWRITEBYTECODE": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_PATIENCE,
+            preexec_fn=None if sys.platform == "win32" else forbid_core_dumps,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        raise OptionError(f"{command[0]} gave no answer in {_PATIENCE} s; is it Caffe?") from None
+    except OSError as error:
+        raise OptionError(f"cannot start {command[0]}: {error.strerror}") from None
+    return [line for line in said.decode(errors="replace").splitlines() if line.strip()]

@@ -1,0 +1,128 @@
+"""What NVIDIA's driver says of its cards. Any one question may go unanswered."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Iterator
+
+from protofit.errors import GpuError
+
+# A driver has only the versions of a call that existed in its day.
+_PROCESS_CALL_VERSIONS = ("", "_v2")
+
+
+@dataclass(frozen=True)
+class GpuProcess:
+    """`used_bytes` is None where the driver does not count by process, as on Windows."""
+
+    pid: int
+    name: str | None
+    used_bytes: int | None
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid})" if self.name else f"pid {self.pid}"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card. `number` is Caffe's, or None if CUDA_VISIBLE_DEVICES hides it; `index` is NVML's.
+
+    `capability` is its compute capability, such as (6, 1). What the driver does not report is None.
+    """
+
+    number: int | None
+    index: int
+    name: str
+    uuid: str | None = None
+    bus_id: str | None = None
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    processes: tuple[GpuProcess, ...] = ()
+    capability: tuple[int, int] | None = None
+    driver: str | None = None
+
+    def __str__(self) -> str:
+        return f"GPU {self.number} ({self.name})"
+
+
+class Driver:
+    def __init__(self, nvml: Any) -> None:
+        self._nvml = nvml
+        mismatch = getattr(nvml, "NVMLLibraryMismatchError", nvml.NVMLError)
+        self._refusals = (nvml.NVMLError, mismatch, AttributeError, UnicodeError)
+
+    def cards(self) -> list[Gpu]:
+        """The count includes cards that this user may not open, which CUDA leaves out too."""
+        return list(filter(None, map(self.card, range(self._ask("nvmlDeviceGetCount") or 0))))
+
+    def card(self, index: int) -> Gpu | None:
+        handle = self._ask("nvmlDeviceGetHandleByIndex", index)
+        if handle is None:
+            return None
+        memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        pci = self._ask("nvmlDeviceGetPciInfo", handle)
+        return Gpu(
+            number=None,
+            index=index,
+            name=_text(self._ask("nvmlDeviceGetName", handle)) or "unknown card",
+            uuid=_text(self._ask("nvmlDeviceGetUUID", handle)),
+            bus_id=pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}",
+            total_bytes=memory and memory.total,
+            used_bytes=memory and memory.used,
+            free_bytes=memory and memory.free,
+            processes=self._processes(handle),
+            capability=self._ask("nvmlDeviceGetCudaComputeCapability", handle),
+            driver=_text(self._ask("nvmlSystemGetDriverVersion")),
+        )
+
+    def _processes(self, handle: Any) -> tuple[GpuProcess, ...]:
+        """Largest first. One that computes and draws is in both lists, with all that it has."""
+        used: dict[int, int | None] = {}
+        for kind in ("Compute", "Graphics"):
+            answers = (
+                self._ask(f"nvmlDeviceGet{kind}RunningProcesses{version}", handle)
+                for version in _PROCESS_CALL_VERSIONS
+            )
+            for process in next((answer for answer in answers if answer is not None), ()):
+                used[process.pid] = used.get(process.pid) or process.usedGpuMemory
+        processes = (GpuProcess(pid, self._name_of(pid), amount) for pid, amount in used.items())
+        return tuple(sorted(processes, key=lambda process: -(process.used_bytes or 0)))
+
+    def _name_of(self, pid: int) -> str | None:
+        import psutil
+
+        command = _text(self._ask("nvmlSystemGetProcessName", pid))
+        if command:
+            return re.split(r"[/\\]", command.split(" -")[0])[-1]
+        with suppress(psutil.Error):
+            return psutil.Process(pid).name()
+        return None
+
+    def _ask(self, call: str, *arguments: object) -> Any:
+        with suppress(*self._refusals):
+            return getattr(self._nvml, call)(*arguments)
+        return None
+
+
+@contextmanager
+def open_driver() -> Iterator[Driver]:
+    nvml = importlib.import_module("pynvml")
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError as error:
+        raise GpuError(f"no working NVIDIA driver was found ({error})") from None
+    try:
+        yield Driver(nvml)
+    finally:
+        with suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()
+
+
+def _text(value: str | bytes | None) -> str | None:
+    """Before version 11.515, pynvml returns bytes."""
+    return os.fsdecode(value) if value else None

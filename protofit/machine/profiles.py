@@ -1,0 +1,166 @@
+"""Which profile holds for a card and a Caffe, and the files that keep a measured one."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any, Iterable, NamedTuple, get_args
+
+from protofit.arguments import as_path
+from protofit.errors import FileError, Location, Notice, OptionError
+from protofit.machine.build import Build
+from protofit.machine.installation import Caffe
+from protofit.machine.nvml import Gpu
+from protofit.memory import PROFILES, Algorithm, Basis, Profile, Workspace
+from protofit.model.files import exists
+from protofit.sizes import TIB
+
+FORMAT = 1
+
+# Each built-in profile, oldest first, with the card, the CUDA and the cuDNN that it starts at.
+_GENERATIONS = {
+    "pascal": ((0, 0), (0, 0), 0),
+    "volta": ((7, 0), (9, 0), 7),
+    "ampere": ((8, 0), (10, 2), 8),
+    "hopper": ((9, 0), (12, 0), 9),
+}
+_WORDS = {"basis": Basis, "workspace": Workspace, "algorithm": Algorithm}
+_LARGEST_FILE = 1 << 16
+
+
+class FoundProfile(NamedTuple):
+    """`profile` is None when nothing is known of the machine."""
+
+    profile: Profile | None
+    warnings: tuple[Notice, ...] = ()
+
+
+def named_profile(given: object) -> Profile:
+    """What `--profile` names: a built-in profile, or a file, which may be from elsewhere."""
+    if isinstance(given, Profile):
+        return given
+    name = as_path("--profile", given)
+    if isinstance(given, str) and name in PROFILES:
+        return PROFILES[name]
+    if not name or not exists(name):
+        raise OptionError(
+            f"--profile is one of {', '.join(PROFILES)}, or a file from `protofit calibrate`; "
+            f"{name!r} is neither"
+        )
+    profile, _ = _read(Path(name), "give --profile another file")
+    return replace(profile, basis="measured") if profile.basis == "calibrated" else profile
+
+
+def find_profile(card: Gpu | None, caffe: Caffe | None) -> FoundProfile:
+    """The calibration kept for this card and Caffe, or else the built-in profile that matches."""
+    built_in = matching_profile(card, caffe.build if caffe else None)
+    path = kept_path(card, caffe) if card and caffe else None
+    if not (card and caffe and path and exists(path)):
+        return FoundProfile(built_in)
+    profile, then = _read(path, "delete it, or run `protofit calibrate` again")
+    now = _circumstances(card, caffe)
+    changed = [what for what in ("driver", "library") if then.get(what) != now[what]]
+    if not changed:
+        return FoundProfile(profile)
+    what = " and ".join(
+        {"driver": "the NVIDIA driver", "library": "Caffe's library"}[each] for each in changed
+    )
+    message = (
+        f"{what} changed after `protofit calibrate`, so its result is no longer used; run it again"
+    )
+    return FoundProfile(built_in, (Notice("calibration_dropped", message),))
+
+
+def matching_profile(card: Gpu | None, build: Build | None) -> Profile | None:
+    """The newest generation that the card or a library belongs to."""
+    capability = card.capability if card else None
+    cuda, cudnn = (build.cuda, build.cudnn) if build else (None, None)
+    workspace = (build.workspace if build else None) or "capped"
+    if not (capability or cuda or cudnn) and workspace == "capped":
+        return None
+    if workspace == "uncapped":  # That port is for cuDNN 8 and newer.
+        cudnn = max(cudnn or 0, 8)
+    name = [
+        name
+        for name, (first_card, first_cuda, first_cudnn) in _GENERATIONS.items()
+        if (capability or (0, 0)) >= first_card
+        or (cuda or (0, 0)) >= first_cuda
+        or (cudnn or 0) >= first_cudnn
+    ][-1]
+    if name == "volta" and capability and capability < _GENERATIONS[name][0]:
+        name = "pascal"  # These two differ by the card, and the newer ones by the libraries.
+    if workspace == "uncapped":
+        return PROFILES[f"{name}-uncapped"]
+    return replace(PROFILES[name], workspace=workspace)
+
+
+def kept_path(card: Gpu, caffe: Caffe) -> Path:
+    """Cards of one kind share a file, and so do a binary and a pycaffe of one library."""
+    from hashlib import sha256
+
+    from platformdirs import user_config_dir
+
+    key = sha256(os.fsencode(f"{card.name}\0{_library(caffe)}")).hexdigest()[:16]
+    return Path(user_config_dir("protofit", appauthor=False), f"profile-{key}.json")
+
+
+def profile_text(profile: Profile, card: Gpu, caffe: Caffe) -> bytes:
+    content = {"format": FORMAT, **asdict(profile), "measured_with": _circumstances(card, caffe)}
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def _library(caffe: Caffe) -> Path:
+    return (caffe.build.library if caffe.build else None) or caffe.path
+
+
+def _circumstances(card: Gpu, caffe: Caffe) -> dict[str, object]:
+    library, stamp = _library(caffe), {}
+    with suppress(OSError):
+        stamp = {"bytes": library.stat().st_size, "modified_ns": library.stat().st_mtime_ns}
+    return {"card": card.name, "driver": card.driver, "library": {"path": str(library), **stamp}}
+
+
+def _read(path: Path, cure: str) -> tuple[Profile, dict[str, Any]]:
+    def damaged(why: str, location: Location | None = None) -> FileError:
+        return FileError(f"the profile {path} is damaged: {why}; {cure}", location)
+
+    try:
+        with path.open("rb") as stream:
+            content = json.loads(stream.read(_LARGEST_FILE))
+    except OSError as error:
+        raise FileError(f"cannot read the profile {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1]
+        raise damaged(
+            "it is not valid JSON", Location(str(path), error.lineno, error.colno, line)
+        ) from None
+    except (ValueError, RecursionError):
+        raise damaged("it is not valid JSON") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if type(version) is not int or version < 1:
+        raise damaged("it has no `format` number")
+    if version > FORMAT:
+        raise FileError(
+            f"the profile {path} has format {version}, and this protofit reads up to {FORMAT}; "
+            f"upgrade protofit, or {cure}"
+        )
+    values = {field.name: content.get(field.name) for field in fields(Profile)}
+    for name in _invalid(values):
+        raise damaged(f"`{name}` is missing, or has a value that cannot be meant")
+    circumstances = content.get("measured_with")
+    return Profile(**values), circumstances if isinstance(circumstances, dict) else {}
+
+
+def _invalid(values: dict[str, Any]) -> Iterable[str]:
+    for name, value in values.items():
+        if name in _WORDS:
+            valid = value in get_args(_WORDS[name])
+        elif name == "name":
+            valid = isinstance(value, str)
+        else:
+            valid = type(value) is int and 0 <= value < TIB
+        if not valid:
+            yield name

@@ -1,0 +1,240 @@
+"""What a recipe needs on a target under other settings, corrected by the test-runs so far."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Callable, Sequence, Tuple, TypeVar
+
+from protofit.edit import Recipe, Settings
+from protofit.errors import NetError
+from protofit.machine import Target
+from protofit.memory import Engine, Estimate, build_nets, larger_of, tally
+from protofit.plan.corrections import Correction, Run, corrections
+from protofit.run import Trial
+
+Point = Tuple[int, int]
+"""A size, and the memory that it needs."""
+
+_T = TypeVar("_T")
+_MOST_POINTS = 7  # If a line has not found it by then, halving will.
+_LOOK_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Its copies for other runs, budgets and builds share the estimates, so each is made once."""
+
+    recipe: Recipe
+    target: Target
+    runs: tuple[Run, ...] = ()
+    _made: dict[tuple[Settings, Engine], Estimate | NetError] = field(default_factory=dict)
+
+    @cached_property
+    def before(self) -> Estimate:
+        return self.estimate(self.recipe.current)
+
+    def after(self, settings: Settings, trial: Trial) -> Predictor:
+        return replace(self, runs=(*self.runs, Run(settings, trial, self._load(settings))))
+
+    def estimate(self, settings: Settings) -> Estimate:
+        """Without corrections. Raises NetError for settings that a net does not accept."""
+        return larger_of(*(self.under(engine, settings) for engine in self.target.engines))
+
+    def under(self, engine: Engine, settings: Settings) -> Estimate:
+        # The counts in the solver take no memory, and only cuDNN can be turned off.
+        plain = settings.plain_layers if engine == "cudnn" else ()
+        key = replace(
+            settings, iter_size=1, test_iters=(), plain_convolutions=0, plain_layers=plain
+        )
+        if (key, engine) not in self._made:
+            try:
+                self._made[key, engine] = self._tally(engine, key)
+            except NetError as error:
+                self._made[key, engine] = error
+        result = self._made[key, engine]
+        if isinstance(result, NetError):
+            raise result
+        return result
+
+    def accepts(self, settings: Settings) -> bool:
+        try:
+            self.under(self._engines[0], settings)
+        except NetError:
+            return False
+        return True
+
+    def need(self, settings: Settings) -> int:
+        return max(self._need(engine, settings) for engine in self._engines)
+
+    def fits(self, settings: Settings) -> bool:
+        return all(self._fits(engine, settings) for engine in self._engines)
+
+    def may_fit_without_cudnn(self, settings: Settings) -> bool:
+        """A quick bound: whether it would fit if all that cuDNN holds were gone."""
+        if self.runs or not self.accepts(settings):
+            return True
+        room = self.target.budget_bytes - self.target.profile.context
+        return all(self.under(each, settings).buffer_bytes <= room for each in self._engines)
+
+    def engine_savings(self, settings: Settings) -> dict[str, int]:
+        """What `engine: CAFFE` saves in each layer where it saves anything, in the order of use."""
+        users, settings = self.recipe.cudnn_users, self.recipe.with_plain(settings, ())
+        saved = _cost_by_layer(self.under("cudnn", settings))
+        saved.subtract(_cost_by_layer(self.under("caffe", settings)))
+        dearer = max(0, *(round(each.per_handle) for each in self._corrections))
+        savings = {name: saved[name] + dearer * user.handles for name, user in users.items()}
+        order = sorted(users, key=lambda name: (users[name].rank, -savings[name]))
+        return {name: savings[name] for name in order if savings[name] > 0}
+
+    def largest(
+        self,
+        sizes: Sequence[int],
+        settings_for: Callable[[int], Settings | None],
+        known: Sequence[Point] = (),
+    ) -> int | None:
+        """The last of the rising `sizes` whose settings fit. A size may have no settings.
+
+        `known` points need not be exact: they only say where to look first.
+        """
+        engine, *others = self._engines
+        while True:
+            size = self._largest(engine, sizes, settings_for, list(known))
+            settings = None if size is None else settings_for(size)
+            refusing = [each for each in others if settings and not self._fits(each, settings)]
+            if size is None or not refusing:
+                return size
+            engine, others = refusing[0], [engine]
+            sizes, known = sizes[: bisect_left(sizes, size)], ()
+
+    @cached_property
+    def _corrections(self) -> list[Correction]:
+        return corrections(self.runs, self.target, self.under)
+
+    @cached_property
+    def _engines(self) -> list[Engine]:
+        """The builds that it may be. The one that needs more goes first, and so does most work."""
+        engines = {correction.engine for correction in self._corrections}
+        return sorted(engines, key=lambda engine: engine != self.before.engine)
+
+    def _tally(self, engine: Engine, settings: Settings) -> Estimate:
+        model, target = self.recipe.on_one_card(settings), self.target
+        unchanged = replace(self.recipe.current, iter_size=1, test_iters=())
+        already_built = model is self.recipe.model and (engine, settings) == ("caffe", unchanged)
+        graphs = self.recipe.graphs if already_built else build_nets(model, engine == "cudnn")
+        return tally(model, graphs, target.device, target.overhead, target.profile)
+
+    def _largest(
+        self,
+        engine: Engine,
+        sizes: Sequence[int],
+        settings_for: Callable[[int], Settings | None],
+        points: list[Point],
+    ) -> int | None:
+        budget = self.target.budget_bytes
+
+        def fits(size: int) -> bool | None:
+            settings = settings_for(size)
+            if settings is None or not self.accepts(settings):
+                return None
+            points.append((size, self._need(engine, settings)))
+            return self._fits(engine, settings)
+
+        def guess() -> int | None:
+            """Memory is close to a straight line, so the last two points show where to look."""
+            if not 2 <= len(points) <= _MOST_POINTS or points[-1][1] == points[-2][1]:
+                return None
+            (far, far_need), (near, near_need) = points[-2:]
+            size = near + (budget - near_need) * (far - near) // (far_need - near_need)
+            return bisect_right(sizes, size) - 1
+
+        best = last_that(fits, sizes, guess)
+        for size in sizes[0 if best is None else bisect_right(sizes, best) :][:_LOOK_AHEAD]:
+            if not self._may_shed_workspace(engine, settings_for, size):
+                break
+            best = size if fits(size) else best
+        return best
+
+    def _may_shed_workspace(
+        self, engine: Engine, settings_for: Callable[[int], Settings | None], size: int
+    ) -> bool:
+        """A workspace that outgrows the cap is not taken, so a larger size can need less."""
+        profile = self.target.profile
+        if (engine, profile.workspace, profile.algorithm) != ("cudnn", "capped", "copies"):
+            return False
+        settings = settings_for(size)
+        if settings is None or settings.plain_layers or not self.accepts(settings):
+            return False
+        workspace = self.under(engine, settings).overhead_parts.get("workspace", 0)
+        return self._need(engine, settings) - workspace <= self.target.budget_bytes
+
+    def _fits(self, engine: Engine, settings: Settings) -> bool:
+        failed = (run.settings for run in self.runs if run.trial.outcome != "fits")
+        if any(_no_smaller(settings, other) for other in failed):
+            return False
+        too_large = self.under(engine, settings).blob_too_large
+        return not too_large and self._need(engine, settings) <= self.target.budget_bytes
+
+    def _need(self, engine: Engine, settings: Settings) -> int:
+        for run in self.runs:
+            if run.peak and run.settings == settings:
+                return run.peak
+        estimate, load = self.under(engine, settings), self._load(settings)
+        return max(each.need(estimate, load) for each in self._corrections if each.engine == engine)
+
+    def _load(self, settings: Settings) -> int:
+        nets = zip(settings.batch_sizes, self.recipe.graphs)
+        samples = sum(
+            size or 1 for size, graph in nets if self.before.complete or not graph.complete
+        )
+        return samples * (settings.crop_size or 1) ** 2
+
+
+def last_that(
+    holds: Callable[[_T], bool | None],
+    rising: Sequence[_T],
+    guess: Callable[[], int | None] = lambda: None,
+) -> _T | None:
+    """The last value for which `holds`, which is true up to some point and false from there on.
+
+    `holds` may give None for a value that is out of the question, which says nothing of the others.
+    `guess` may name an index that is better to try next than the middle one.
+    """
+    best = None
+    low, high = 0, len(rising) - 1
+    blind_guess = high  # Most often, nothing needs to change.
+    while low <= high:
+        guessed = guess()
+        tried = start = blind_guess if guessed is None else min(max(guessed, low), high)
+        verdict = holds(rising[tried])
+        while verdict is None and tried > low:
+            tried -= 1
+            verdict = holds(rising[tried])
+        if verdict:
+            best = rising[tried]
+        if verdict is False:
+            high = tried - 1
+        else:
+            low = start + 1
+        blind_guess = (low + high) // 2
+    return best
+
+
+def _cost_by_layer(estimate: Estimate) -> Counter[str]:
+    costs: Counter[str] = Counter()
+    for layer in (layer for net in estimate.nets for layer in net.layers):
+        costs[layer.name] += layer.buffer_bytes + layer.overhead_bytes
+    return costs
+
+
+def _no_smaller(one: Settings, other: Settings) -> bool:
+    def amounts(settings: Settings) -> list[float]:
+        sizes = (size or 0 for size in (*settings.batch_sizes, settings.crop_size))
+        return [*sizes, settings.prefetch or float("inf")]
+
+    keeps_the_handles = set(one.plain_layers) <= set(other.plain_layers)
+    return keeps_the_handles and all(
+        mine >= theirs for mine, theirs in zip(amounts(one), amounts(other))
+    )

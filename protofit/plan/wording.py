@@ -1,0 +1,314 @@
+"""Every sentence about an estimate or a plan. The rest of `plan` and `edit` gives only facts."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from fractions import Fraction
+from pathlib import Path
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
+
+from protofit.edit import Effect, Settings
+from protofit.edit.learning import STEADY_STATISTICS
+from protofit.errors import Notice
+from protofit.memory import Estimate, Profile
+from protofit.memory.caveats import listed
+from protofit.model import Change, Layer
+from protofit.sizes import MIB, format_size
+
+BUILDS = {"caffe": "without cuDNN", "cudnn": "with cuDNN"}
+
+_OTHER_BUILDS = {"cudnn": "a cuDNN build of Caffe", "caffe": "a Caffe built without cuDNN"}
+_BASES = {
+    "calibrated": "measured on this machine",
+    "measured": "measured on another machine",
+    "fitted": "fitted to figures that were measured on other machines",
+    "reported": "only reported by users, and not measured",
+}
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Advice(NamedTuple):
+    kind: str
+    facts: Mapping[str, object]
+
+
+def tip(kind: str, **facts: object) -> Advice:
+    return Advice(kind, facts)
+
+
+def notice(effect: Effect) -> Notice:
+    """A code without a sentence here is a layer's own, and comes with its reason."""
+    return Notice(effect.code, _WARNINGS.get(effect.code, _layers_reason)(**effect.facts))
+
+
+def advice(tip: Advice) -> str:
+    return _ADVICE[tip.kind](**tip.facts)
+
+
+def printable(text: str) -> str:
+    """`text` with terminal codes spelled out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def setting(estimate: Estimate) -> str:
+    """What the figures hold for."""
+    if estimate.profile is None:
+        return "on the CPU"
+    return f"{BUILDS[estimate.engine]}, profile {estimate.profile.name}"
+
+
+def batches(estimate: Estimate) -> str:
+    first, *tests = (str(net.batch_size or "?") for net in estimate.nets)
+    return f"batch {first}" + (f", test {', '.join(tests)}" if tests else "")
+
+
+def batch_sizes(settings: Settings) -> str:
+    return " / ".join(str(size or "?") for size in settings.batch_sizes)
+
+
+def changes(made: Iterable[Change]) -> str:
+    """In one line, however many layers get the same."""
+    counts = Counter(
+        f"{each.field} {each.new}" if each.old is None else f"{each.field} {each.old} to {each.new}"
+        for each in made
+    )
+    return ", ".join(text + f" ({count} times)" * (count > 1) for text, count in counts.items())
+
+
+def profile(used: Profile) -> str:
+    return f"{used.name}, {_BASES[used.basis]}"
+
+
+def nearest(wanted: int, allowed: Iterable[int]) -> str:
+    """The allowed values on either side of `wanted`."""
+    values = list(allowed)
+    below = max((value for value in values if value < wanted), default=None)
+    above = min((value for value in values if value > wanted), default=None)
+    return " and ".join(str(value) for value in (below, above) if value is not None) or "none"
+
+
+def _named(layers: Sequence[Layer]) -> str:
+    if len(layers) == 1:
+        return str(layers[0])
+    names = listed(f"'{layer.name}'" for layer in layers)
+    return f"each of the {listed(layer.type for layer in layers)} layers {names}"
+
+
+def _at(settings: Settings) -> str:
+    batch = f"a batch of {settings.batch_size}" if settings.batch_size else "the batch that it has"
+    return batch + " with engine: CAFFE" * bool(settings.plain_layers)
+
+
+def _layers_reason(layers: Sequence[Layer], reason: str) -> str:
+    return f"{_named(layers)} {reason}"
+
+
+def _several_cards(cards: int | None, divided: bool) -> str:
+    if cards is None:
+        return "under NVCaffe each card now runs another share of the batch"
+    if divided:
+        return f"NVCaffe divides each batch among the {cards} cards, and the figures are for one"
+    return (
+        f"the solver lists {cards} cards, and the figures are for each of them; --gpu 0 moves the "
+        "recipe to one"
+    )
+
+
+def _solver_factors(iter_size: int | None, test_iters: Sequence[Fraction]) -> str:
+    if iter_size is None:
+        return f"to score as many samples, multiply test_iter (or -iterations) by {test_iters[0]}"
+    factors = [f"iter_size (and clip_gradients, if it is set) by {iter_size}"] * (iter_size != 1)
+    factors += (f"test_iter by {count}" for count in test_iters)
+    return f"no solver was given: in yours, multiply {' and '.join(factors)}"
+
+
+def _effective_batch(old: int, new: int, base_lr: float | None, max_iter: int | None) -> str:
+    ratio = new / old
+    rate = f" to {base_lr * ratio:.3g}" if base_lr else ""
+    steps = f" (max_iter to {round(max_iter / ratio)})" if max_iter else ""
+    return (
+        f"the effective batch goes from {old} to {new}, which changes training. A common start is "
+        f"to multiply base_lr by {ratio:.3g}{rate}, and to divide max_iter and the steps of the "
+        f"schedule by the same{steps}, so that as many samples are seen. They are left as they are"
+    )
+
+
+def _weights_reshaped(
+    size: int, names: Sequence[str], file: Path | None, kept: tuple[int, int]
+) -> str:
+    quoted = listed(f"'{name}'" for name in names)
+    renamed = listed(f"'{name}' to '{name}_{size}'" for name in names)
+    return (
+        f"at a crop of {size}, the weights of {quoted} have another shape, so Caffe will not load "
+        f"{file or 'a .caffemodel trained at the old size'}. Crops from {kept[0]} to {kept[1]} "
+        f"keep them. To load the other layers and train these from the start, rename {renamed}"
+    )
+
+
+def _host_memory(estimate: Estimate, ram: int) -> str:
+    text = (
+        f"Caffe will hold {format_size(estimate.host_bytes)} in RAM, and this machine has "
+        f"{format_size(ram)}"
+    )
+    file, size = estimate.largest_hdf5 or ("", 0)
+    if size * 4 > estimate.host_bytes:
+        text += (
+            f". It loads {file} whole, as {format_size(size)} of floats, whatever the batch; "
+            "`protofit split-hdf5` cuts it into parts"
+        )
+    return text
+
+
+def _squeezed_engine(settings: Settings, saved: int) -> str:
+    count = len(settings.plain_layers)
+    return (
+        f"engine: CAFFE in {count} layer{'s' * (count != 1)} saves {format_size(saved)}. Results "
+        "change only by rounding, and the speed may go up or down. --no-squeeze forbids this"
+    )
+
+
+def _fixed_costs(least: Estimate) -> str:
+    fixed = {
+        "weights": least.parts["weights"],
+        "their gradients": least.parts["gradients"],
+        "solver history": least.parts["history"],
+        "overhead": least.overhead_bytes,
+    }
+    sizes = ", ".join(f"{name} {format_size(size)}" for name, size in fixed.items() if size)
+    return f"What does not shrink with the batch: {sizes or 'nothing'}."
+
+
+def _card(gib: int | None, largest: int, exact: bool) -> str:
+    if gib is None:
+        return f"Unchanged, it would not run on any common card, up to {largest} GiB."
+    verb = "run on a card of" if exact else "need a card of at least"
+    return f"Unchanged, it would {verb} {gib} GiB."
+
+
+_WITHOUT_ITER_SIZE = "--effective-batch {} does without it, but changes training"
+
+_WARNINGS: Mapping[str, Callable[..., str]] = {
+    "assumed_profile": lambda used, other, need: (
+        f"the card is not known, so an old one ({used.name}) is assumed. With CUDA 12 or newer "
+        f"(--profile {other.name}) this needs {format_size(need)}"
+    ),
+    "host_memory": _host_memory,
+    "several_cards": _several_cards,
+    # The batch.
+    "small_batch_norm": lambda batch: (
+        f"live batch statistics are noisy under {STEADY_STATISTICS} samples, and the batch is now "
+        f"{batch}. When fine-tuning, consider freezing them"
+    ),
+    "loss_weight": lambda layers: (
+        f"{_named(layers)} gives a loss that is a sum over the batch, so its loss_weight is scaled"
+    ),
+    "results_depend_on_batch": lambda layers: (
+        f"{_named(layers)} works across the samples of a batch outside training too, so scores "
+        "and outputs change with this net's batch"
+    ),
+    "solver_factors": _solver_factors,
+    "effective_batch": _effective_batch,
+    "no_iter_size": lambda caffe, effective: (
+        f"{caffe} has no iter_size and will refuse this solver; "
+        + _WITHOUT_ITER_SIZE.format(effective)
+    ),
+    "old_dialect": lambda dialect, effective: (
+        f"this is a {dialect} net, so its Caffe may be too old for iter_size; "
+        + _WITHOUT_ITER_SIZE.format(effective)
+    ),
+    "fed_by_script": lambda passes: (
+        f"a script fills this net's input, and must now fill it again for each of the {passes} "
+        "passes of a step"
+    ),
+    # The crop.
+    "crop_cuts": lambda size: (
+        f"a crop cuts a window and does not resize: the net now sees {size}×{size} of each image, "
+        "at the same scale"
+    ),
+    "resized": lambda old, new: f"the input's size goes from {old} to {new}",
+    "scales_differ": lambda layer: (
+        f"one net cuts its images and another resizes them ({layer}), so training and testing now "
+        "see things at different scales"
+    ),
+    "output_size": lambda blob, size: (
+        f"'{blob}' had the input's height and width, and at {size} it no longer has"
+    ),
+    "crop_unchecked": lambda: (
+        "some shapes are unknown, so the new size could not be followed and checked through every "
+        "layer"
+    ),
+    "deploy_kept": lambda file: (
+        f"{file} keeps its size, which is not the crop and is not fixed by its weights"
+    ),
+    "deploy_not_given": lambda files: (
+        f"{listed(files)} keeps the old size; name it with --deploy to change it too"
+    ),
+    "weights_reshaped": _weights_reshaped,
+    "crop_impossible": lambda obstacle: (
+        f"--min-crop is of no use: {obstacle.message}"
+        if obstacle
+        else "--min-crop needs the images' size: give --data-shape"
+    ),
+    # The savings, and the test-runs.
+    "squeezed_prefetch": lambda prefetch, saved: (
+        f"prefetch: {prefetch} saves {format_size(saved)}. It needs a Caffe from 2017 or later"
+        + ", and loading no longer overlaps with computing" * (prefetch == 1)
+    ),
+    "squeezed_engine": _squeezed_engine,
+    "try_squeeze": lambda batch: (
+        f"--squeeze would keep a batch of {batch} without changing the mathematics"
+    ),
+    "trial_failed": lambda settings, trial: (
+        f"a test-run with a batch of {batch_sizes(settings)} did not fit: {trial.message}"
+    ),
+}
+
+_ADVICE: Mapping[str, Callable[..., str]] = {
+    # When nothing fits.
+    "fixed_costs": _fixed_costs,
+    "blob_too_large": lambda: (
+        "One blob passes INT_MAX even at the smallest batch, so the input must be smaller."
+    ),
+    "died_at_smallest": lambda settings: f"A test-run ran out of memory even at {_at(settings)}.",
+    "least": lambda settings, need, exact, memory: (
+        f"The least that would do is {'' if exact else 'at least '}{format_size(need)}, at "
+        f"{_at(settings)}: with the headroom, --memory {memory // MIB}MiB."
+    ),
+    "fixed_batch": lambda layer, reason: f"The batch is left alone, because {layer} {reason}.",
+    "long_shot": lambda: "Only the overhead stands in the way, so a test-run may still pass.",
+    "other_build": lambda engine, settings: (
+        f"It would fit with {_OTHER_BUILDS[engine]} (--engine {engine}), at {_at(settings)}."
+    ),
+    "other_build_least": lambda engine, least, memory: (
+        f"With {_OTHER_BUILDS[engine]} (--engine {engine}) the least is "
+        f"{format_size(least.total_bytes)}, of which {format_size(least.overhead_bytes)} is "
+        f"overhead: --memory {memory // MIB}MiB."
+    ),
+    "squeeze": lambda settings: f"It would fit with --squeeze, at {_at(settings)}.",
+    "min_batch": lambda batch: f"It would fit with --min-batch {batch}.",
+    "without_iter_size": lambda effective: (
+        f"It would fit with --effective-batch {effective}, which changes training: this Caffe has "
+        "no iter_size."
+    ),
+    "min_crop": lambda crop: (
+        f"It would fit with --min-crop {crop}, which changes what the model learns."
+    ),
+    "no_headroom": lambda settings: (
+        f"It would fit with --headroom 0, at {_at(settings)}, if nothing else uses the memory."
+    ),
+    # When it fits.
+    "card": _card,
+    "room_for_batch": lambda batch, effective: (
+        f"There is room for a batch of {batch}: protofit set --batch-size {batch}"
+        + (f" --effective-batch {effective}, which changes training." if effective else ".")
+    ),
+    "room_for_crop": lambda crop, trains: (
+        f"There is room for a crop of {crop} at this batch: protofit set --crop-size {crop}"
+        f"{', which changes training' * trains}."
+    ),
+    "light_run": lambda settings, overhead, on_card: (
+        f"The test-run took less than was predicted, so {_at(settings)} may fit too: try "
+        + ("`protofit calibrate`." if on_card else f"--overhead {-(-overhead // MIB)}MiB.")
+    ),
+}

@@ -1,0 +1,253 @@
+"""Ten steps of real Caffe before and after a split, compared by how far the weights moved."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import protofit
+from tests import nets
+from tests.nets import (
+    changed,
+    codes,
+    conv,
+    dense,
+    hdf5,
+    inputs,
+    layer,
+    message,
+    shape,
+    softmax_loss,
+)
+from tests.support import pycaffe, write
+
+DATA = hdf5(None, 16)
+TRUNK = conv("conv", "data") + layer("TanH", "hidden", "conv")
+SCORE = dense("score", "hidden")
+PLAIN = DATA + TRUNK + SCORE + softmax_loss()
+FROZEN_NORM = layer(
+    "BatchNorm", "norm", "hidden", "batch_norm_param { use_global_stats: true eps: 1 }"
+)
+SCALED = (
+    DATA + TRUNK + layer("Scale", "scaled", "hidden") + dense("score", "scaled") + softmax_loss()
+)
+
+
+def with_loss(loss, data=DATA):
+    return data + TRUNK + SCORE + loss
+
+
+def reduction(operation, axis=0, weight=0.01):
+    settings = f"loss_weight: {weight} reduction_param {{ operation: {operation} axis: {axis} }}"
+    return layer("Reduction", "penalty", "score", settings)
+
+
+def through(middle):
+    return DATA + TRUNK + middle + dense("score", middle.split('"')[1]) + softmax_loss()
+
+
+TARGETS = hdf5(None, 16, "data target")
+ZEROS = layer("DummyData", "zeros", settings=f"dummy_data_param {{ {shape(16, 3)} }}")
+IDENTICAL = {
+    "SGD": (PLAIN, "momentum: 0.9 weight_decay: 0.01"),
+    **{name: (PLAIN, f'type: "{name}" momentum: 0.9') for name in ("Nesterov", "AdaDelta", "Adam")},
+    **{name: (PLAIN, f'type: "{name}"') for name in ("AdaGrad", "RMSProp")},
+    "an iter_size already": (PLAIN, "iter_size: 2"),
+    "frozen BatchNorm": (through(FROZEN_NORM), ""),
+    "learnable Scale": (SCALED, ""),
+    "normalize false": (
+        with_loss(softmax_loss(settings="loss_param { normalize: false ignore_label: 0 }")),
+        "",
+    ),
+    "other mean losses": (
+        with_loss(
+            layer("EuclideanLoss", "a", "score target")
+            + layer("SigmoidCrossEntropyLoss", "b", "score target"),
+            TARGETS,
+        ),
+        "",
+    ),
+    "HingeLoss": (with_loss(layer("HingeLoss", "loss", "score label")), ""),
+    "MEAN Reduction": (with_loss(softmax_loss() + reduction("MEAN", weight=1)), ""),
+    "two data layers": (
+        with_loss(softmax_loss(), hdf5(None, 16, "data") + hdf5(None, 16, "label")),
+        "",
+    ),
+    "batch in Reshape": (
+        through(layer("Reshape", "flat", "hidden", f"reshape_param {{ {shape(16, 64)} }}")),
+        "",
+    ),
+    "batch in DummyData": (with_loss(ZEROS + layer("EuclideanLoss", "loss", "score zeros")), ""),
+    "batch in Input": (
+        with_loss(inputs("zeros", 16, 3) + layer("EuclideanLoss", "loss", "score zeros")),
+        "",
+    ),
+}
+COMPENSATED = {
+    "clip_gradients": (PLAIN, "clip_gradients: 0.1"),
+    "normalization NONE": (
+        with_loss(softmax_loss(settings="loss_param { normalization: NONE }")),
+        "",
+    ),
+    "SUMSQ Reduction": (with_loss(softmax_loss() + reduction("SUMSQ")), ""),
+    "MEAN of each sample": (with_loss(softmax_loss() + reduction("MEAN", axis=1)), ""),
+    "weight on a hidden layer": (
+        PLAIN.replace('top: "hidden"', 'top: "hidden" loss_weight: 0.01'),
+        "",
+    ),
+    "clipped sum": (
+        with_loss(softmax_loss(settings="loss_param { normalization: NONE }")),
+        "clip_gradients: 1",
+    ),
+}
+HALVES = layer("Slice", "halves", "score", "slice_param { axis: 0 slice_point: 8 }", "first second")
+OFFSET = layer("Parameter", "offset", settings=f"parameter_param {{ {shape(3)} }}")
+APPROXIMATE = {
+    "batch_norm": (through(layer("BatchNorm", "norm", "hidden")), 4, "'norm'"),
+    "scale_batch_1": (SCALED, 1, "'scaled'"),
+    "ignore_label": (
+        with_loss(softmax_loss(settings="loss_param { ignore_label: 0 }")),
+        4,
+        "'loss'",
+    ),
+    "parameter_layer": (
+        with_loss(OFFSET + layer("Bias", "shifted", "score offset") + softmax_loss("shifted")),
+        4,
+        "'offset'",
+    ),
+    "mixes_samples": (
+        with_loss(HALVES + layer("EuclideanLoss", "loss", "first second")),
+        4,
+        "'halves'",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _data():
+    chance = np.random.RandomState(0)
+    nets.write_hdf5(
+        data=chance.randn(96, 2, 6, 6), label=chance.randint(0, 3, 96), target=chance.rand(96, 3)
+    )
+
+
+def differences(caffe_python, *solvers):
+    """Of each later solver's movement from the first's, relative to the first's."""
+    script = """
+        def movement(path):
+            solver = caffe.get_solver(path)
+            layers = [each for each in solver.net.layers if each.type != "BatchNorm"]
+            weights = lambda: np.concatenate([b.data.ravel() for l in layers for b in l.blobs])
+            start = weights()
+            solver.step(10)
+            return weights() - start
+        first, *others = map(movement, sys.argv[1:])
+        norm = np.linalg.norm
+        print(json.dumps([float(norm(each - first) / norm(first)) for each in others]))
+    """
+    return pycaffe(caffe_python, script, *solvers)
+
+
+def split(net, settings, batch=4):
+    plan = protofit.set(protofit.load(nets.solver(net, settings)), batch_size=batch)
+    return plan, plan.write("split").paths[0]
+
+
+def by_hand(solver, net):
+    return write(
+        "naive/solver.prototxt",
+        solver.replace("net.prototxt", write("naive/net.prototxt", net).as_posix()),
+    )
+
+
+@pytest.mark.parametrize("case", IDENTICAL)
+def test_iter_size_alone_keeps_the_weights(case, caffe_python):
+    plan, fitted = split(*IDENTICAL[case])
+    assert plan.training == "identical"
+    assert "loss_weight" not in [change.field for change in plan.changes]
+    forgetful = by_hand(Path("solver.prototxt").read_text(), Path("split/net.prototxt").read_text())
+    ours, without = differences(caffe_python, "solver.prototxt", fitted, forgetful)
+    assert ours < 1e-4 < 0.01 < without
+
+
+@pytest.mark.parametrize("case", COMPENSATED)
+def test_a_compensation_keeps_the_weights_where_iter_size_alone_does_not(case, caffe_python):
+    net, settings = COMPENSATED[case]
+    plan, fitted = split(net, settings)
+    assert plan.training == "identical"
+    naive = by_hand(
+        Path("solver.prototxt").read_text() + "iter_size: 4", net.replace("size: 16", "size: 4")
+    )
+    ours, without = differences(caffe_python, "solver.prototxt", fitted, naive)
+    assert ours < 1e-4 < 0.01 < without
+
+
+@pytest.mark.parametrize("code", APPROXIMATE)
+def test_what_cannot_be_kept_is_said_and_really_differs(code, caffe_python):
+    net, batch, name = APPROXIMATE[code]
+    plan, fitted = split(net, "", batch)
+    assert plan.training == "approximate"
+    assert name in message(plan, code)
+    assert differences(caffe_python, "solver.prototxt", fitted)[0] > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("middle", "training"),
+    [
+        (layer("Mystery", "odd", "hidden"), "unknown"),
+        (layer("Python", "odd", "hidden", 'python_param { module: "m" layer: "L" }'), "unknown"),
+        (layer("Softmax", "odd", "hidden", "softmax_param { axis: 0 }"), "approximate"),
+        (layer("Softmax", "odd", "hidden", "softmax_param { axis: -4 }"), "approximate"),
+    ],
+)
+def test_a_layer_on_the_way_to_the_loss_decides(middle, training):
+    plan, _ = split(through(middle), "")
+    assert plan.training == training
+    assert any(
+        "'odd'" in notice.message for notice in plan.warnings if notice.code != "unknown_layer"
+    )
+
+
+def test_a_layer_off_the_way_to_the_loss_does_not():
+    aside = layer("BatchNorm", "norm", "hidden") + layer(
+        "Python", "shown", "norm", 'python_param { layer: "L" }'
+    )
+    assert split(PLAIN + aside, "")[0].training == "identical"
+
+
+def test_a_forks_loss_is_unknown_whatever_it_is_called():
+    plan, _ = split(with_loss(layer("Triplet", "pull", "score label")), "")
+    assert plan.training == "unknown"
+    assert changed(plan) == [("batch_size", 16, 4), ("iter_size", None, 4)]
+
+
+def test_a_figure_for_the_whole_batch_that_feeds_on():
+    root = layer("Power", "root", "penalty", "loss_weight: 1 power_param { power: 0.5 }")
+    assert split(with_loss(reduction("SUMSQ", weight=0) + root), "")[0].training == "approximate"
+
+
+def test_fit_stays_at_two_and_warns_under_sixteen():
+    for net in (APPROXIMATE["batch_norm"][0], SCALED):
+        model = protofit.load(nets.solver(net))
+        need = protofit.set(model, batch_size=2, overhead=0).after.total_bytes
+        options = {"headroom": 0, "overhead": 0, "verify": False}
+        assert protofit.fit(model, memory=need - 1, **options).fits is False
+        plan = protofit.fit(model, memory=need, **options)
+        assert plan.settings.batch_size == 2
+        assert ("small_batch_norm" in codes(plan)) == (net is not SCALED)
+
+
+def test_fit_leaves_a_recurrent_nets_batch_alone():
+    steps = layer("Reshape", "steps", "score", f"reshape_param {{ {shape(-1, 1, 3)} }}")
+    marks = layer("Reshape", "marks", "label", f"reshape_param {{ {shape(-1, 1)} }}")
+    lstm = layer("LSTM", "lstm", "steps marks", "recurrent_param { num_output: 3 }")
+    model = protofit.load(
+        nets.solver(with_loss(steps + marks + lstm + layer("EuclideanLoss", "loss", "lstm steps")))
+    )
+    memory = protofit.estimate(model).total_bytes - 1
+    plan = protofit.fit(model, memory=memory, headroom=0, squeeze=False, verify=False)
+    assert plan.fits is False
+    assert any("'lstm'" in line for line in plan.advice)
+    obeyed = protofit.set(model, batch_size=4)
+    assert obeyed.training == "changed"
+    assert "'lstm'" in message(obeyed, "recurrent")
