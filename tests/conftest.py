@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from protofit.machine import find_target
+from tests.pretend_fixture import pretend_card  # noqa: F401
 from tests.run.machine import Machine
 from tests.support import PUBLIC
 
