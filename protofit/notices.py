@@ -115,6 +115,7 @@ GRAVITIES: Mapping[str, Gravity] = {
     "later_run": "action",
     "went_on": "action",
     "survived": "note",
+    "profile_from_log": "note",
     # Splitting HDF5 data
     "shuffle": "action",
 }

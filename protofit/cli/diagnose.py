@@ -12,6 +12,8 @@ import click
 from protofit.cli import options, output
 from protofit.diagnose import Diagnosis, diagnose
 from protofit.errors import FileError
+from protofit.memory import Profile
+from protofit.plan import wording
 from protofit.sizes import format_size
 
 _CAUSES = {
@@ -33,9 +35,10 @@ _PHASES = {"setup": "set-up", "train": "training", "test": "test or validation"}
 @options.headroom
 @options.overhead
 @options.engine
+@options.profile
 @options.gpu
 @options.as_json
-def command(log: str, as_json: bool, **target: Any) -> None:
+def command(log: str, as_json: bool, **given: Any) -> None:
     """Say why a run died and what to do, from a log of Caffe, PyTorch, NNabla or Chainer.
 
     LOG may be - for standard input. With --memory or a GPU, a Caffe log is enough to give the
@@ -48,7 +51,7 @@ def command(log: str, as_json: bool, **target: Any) -> None:
     """
     if log == "-" and sys.stdin is None:
         raise FileError("standard input is closed")
-    diagnosis = diagnose(click.open_file("-", "rb") if log == "-" else Path(log), **target)
+    diagnosis = diagnose(click.open_file("-", "rb") if log == "-" else Path(log), **given)
     if as_json:
         output.print_json(_as_json(diagnosis))
     else:
@@ -56,13 +59,14 @@ def command(log: str, as_json: bool, **target: Any) -> None:
 
 
 def _show(diagnosis: Diagnosis) -> None:
-    requested = diagnosis.requested_bytes
+    requested, profile = diagnosis.requested_bytes, _profile(diagnosis)
     facts = {
         "cause": _CAUSES[diagnosis.cause],
         "framework": _FRAMEWORKS.get(diagnosis.framework or ""),
         "phase": _PHASES.get(diagnosis.phase or ""),
         "asked for": requested and format_size(requested),
         "line": diagnosis.line,
+        "profile": profile and wording.profile(profile),
     }
     for label, fact in facts.items():
         if fact:
@@ -82,8 +86,15 @@ def _show(diagnosis: Diagnosis) -> None:
     output.warnings(diagnosis.warnings)
 
 
+def _profile(diagnosis: Diagnosis) -> Profile | None:
+    """The one that the figures rest on."""
+    estimate = diagnosis.estimate
+    return estimate.profile if estimate and "given" not in estimate.overhead_parts else None
+
+
 def _as_json(diagnosis: Diagnosis) -> dict[str, object]:
     plan, estimate = diagnosis.plan, diagnosis.estimate
+    profile = _profile(diagnosis)
     settings = plan and plan.fits and plan.settings
     return {
         "cause": diagnosis.cause,
@@ -94,6 +105,7 @@ def _as_json(diagnosis: Diagnosis) -> dict[str, object]:
         "summary": diagnosis.summary,
         "advice": list(diagnosis.advice),
         "estimated_bytes": estimate.total_bytes if estimate and estimate.complete else None,
+        "profile": profile and profile.name,
         "fits": plan.fits if plan else None,
         "settings": asdict(settings) if settings else None,
         "warnings": output.notices_json(diagnosis.warnings),

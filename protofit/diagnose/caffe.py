@@ -6,10 +6,11 @@ import re
 import shlex
 from dataclasses import replace
 
-from protofit.diagnose.phases import Phase
+from protofit.diagnose.advising import Given, Remedies, settings_for
+from protofit.diagnose.origin import Origin
 from protofit.diagnose.reading import legible
 from protofit.diagnose.scanning import Scene
-from protofit.diagnose.settings import Remedies, Target, engine_of, settings_for
+from protofit.run.log import RunPhase
 
 _HDF5_LIST = re.compile(r"Loading list of HDF5 filenames from: *(\S+)")
 _LOADING_HDF5 = re.compile(
@@ -32,15 +33,15 @@ _PREFETCH = (
 )
 
 
-def remedies(scene: Scene, phase: Phase | None, target: Target) -> Remedies:
+def remedies(scene: Scene, phase: RunPhase | None, given: Given, origin: Origin) -> Remedies:
     cause = scene.failure.cause
     if cause in ("host_memory", "blob_too_large") and _was_loading_hdf5(scene):
         return Remedies((_split_hdf5(scene, "It failed while loading an HDF5 file."),))
     if cause == "host_memory":
-        return _on_host(scene, target)
-    if cause == "ambiguous" and not scene.run.printout:
+        return _on_host(scene, given)
+    if cause == "ambiguous" and not scene.startup.printout:
         return Remedies(())
-    found = settings_for(scene, replace(target, engine=target.engine or engine_of(scene)))
+    found = settings_for(scene.startup.printout, given, origin)
     if cause == "blob_too_large":
         return replace(found, advice=(_BLOB, *found.advice))
     if phase == "test" and not found.plan and "Testing net" in scene.before:
@@ -54,7 +55,7 @@ def _was_loading_hdf5(scene: Scene) -> bool:
 
 
 def _split_hdf5(scene: Scene, lead: str) -> str:
-    lists = _HDF5_LIST.findall(scene.run.printout or scene.before)
+    lists = _HDF5_LIST.findall(scene.startup.printout or scene.before)
     name = shlex.quote(legible(lists[-1])) if lists else "LIST"
     return (
         f"{lead} Caffe reads each listed file whole into host RAM, so no batch size cures that. "
@@ -62,10 +63,11 @@ def _split_hdf5(scene: Scene, lead: str) -> str:
     )
 
 
-def _on_host(scene: Scene, target: Target) -> Remedies:
-    seen = scene.run.printout + scene.before
+def _on_host(scene: Scene, given: Given) -> Remedies:
+    seen = scene.startup.printout + scene.before
     hdf5 = [_split_hdf5(scene, "The net reads HDF5 files.")] if _HDF5_LIST.search(seen) else []
     if not _ON_CPU.search(seen):
         return Remedies((*hdf5, _RAM, _PREFETCH))
-    found = settings_for(scene, replace(target, device="cpu", engine=None, gpu=None))
+    sizes = {name: given[name] for name in ("memory", "headroom", "overhead") if name in given}
+    found = settings_for(scene.startup.printout, {**sizes, "device": "cpu"}, Origin(None, None, ()))
     return replace(found, advice=(*hdf5, *found.advice, _RAM))

@@ -6,8 +6,8 @@ import re
 from typing import Iterator
 
 from protofit.diagnose.clues import SIZE, as_bytes, message, requested_bytes
-from protofit.diagnose.phases import Phase
 from protofit.diagnose.scanning import Scene
+from protofit.run.log import RunPhase
 from protofit.sizes import GIB, MIB, format_size
 
 _POOL = re.compile(rf"\((total|allocatedsofar:){SIZE}")
@@ -19,7 +19,7 @@ _BY_BATCH = (
 )
 
 
-def gpu_remedies(scene: Scene, phase: Phase | None) -> Iterator[str]:
+def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     requested = requested_bytes(scene)
     if requested and requested >= min(_VERY_LARGE, max(_LARGE, _held(scene, requested))):
         yield (

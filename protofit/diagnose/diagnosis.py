@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Iterator, Sequence, get_args
+from dataclasses import dataclass, field, replace
+from typing import Iterator, get_args
 
+from protofit.arguments import as_card_numbers, as_choice, as_path
 from protofit.diagnose import caffe, chainer, nnabla, pytorch
+from protofit.diagnose.advising import Given, Remedies, settings_for
 from protofit.diagnose.clues import framework_of, requested_bytes
-from protofit.diagnose.phases import Phase, phase_of
+from protofit.diagnose.handles import handles_that_filled
+from protofit.diagnose.origin import origin_of
+from protofit.diagnose.phases import phase_of
 from protofit.diagnose.reading import Log, blocks, legible
 from protofit.diagnose.scanning import Scan, Scene
-from protofit.diagnose.settings import Remedies, Target
-from protofit.errors import Notice, OptionError
-from protofit.memory import Engine, Estimate
+from protofit.errors import Notice
+from protofit.machine import Cards, PathLike
+from protofit.machine.profiles import named_profile
+from protofit.memory import Engine, Estimate, Profile
 from protofit.plan import Plan
+from protofit.run.log import RunPhase
 from protofit.run.signatures import Cause, Framework
 from protofit.sizes import Size, parse_memory, parse_share, parse_size
 
+_HEADROOM = "10%"
 _GPU_REMEDIES = {
     "pytorch": pytorch.gpu_remedies,
     "nnabla": nnabla.gpu_remedies,
@@ -34,7 +41,7 @@ class Diagnosis:
     cause: Cause
     summary: str
     framework: Framework | None = None
-    phase: Phase | None = None
+    phase: RunPhase | None = None
     requested_bytes: int | None = None
     line: str | None = None
     advice: tuple[str, ...] = ()
@@ -47,27 +54,41 @@ def diagnose(
     log: Log,
     *,
     memory: Size | None = None,
-    headroom: Size = "10%",
+    headroom: Size | None = _HEADROOM,
     overhead: Size | None = None,
     engine: Engine | None = None,
-    gpu: Sequence[int] | None = None,
+    gpu: Cards | None = None,
+    profile: Profile | PathLike | None = None,
 ) -> Diagnosis:
     """Say why the last run in a log died, and what to do. The log is read once, as a stream.
 
     `log` is a path, an open file, bytes, or a string with a line break in it. The other arguments
     are those of `fit`, for the settings that a Caffe log gets.
     """
-    if engine not in (None, *get_args(Engine)):
-        raise OptionError(f"the engine is caffe or cudnn, not {engine!r}")
-    # A bad option is refused whatever the log turns out to hold, and before it is read.
-    for size, parse in ((memory, parse_memory), (overhead, parse_size)):
-        if size is not None:
-            parse(size)
-    parse_share(headroom, 0)
+    # A bad option is refused whatever the log turns out to hold, and before it is read. The target
+    # is found later, since the log tells of the machine too.
+    if memory is not None:
+        parse_memory(memory, "--memory")
+    if headroom is not None:
+        parse_share(headroom, 0, "--headroom")
+    if overhead is not None:
+        parse_size(overhead, "--overhead")
+    if profile is not None and not isinstance(profile, Profile):
+        named_profile(profile)
+        profile = profile if isinstance(profile, str) else as_path("--profile", profile)
+    options = {
+        "memory": memory,
+        "headroom": None if str(headroom) == _HEADROOM else headroom,
+        "overhead": overhead,
+        "engine": as_choice("--engine", engine, get_args(Engine)),
+        "profile": profile,
+        "gpu": as_card_numbers(gpu) or None,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
     scan = Scan(blocks(log))
     scene = scan.scene
     if scene and not scene.survived:
-        return _explain(scene, scan.head, Target(memory, headroom, overhead, engine, gpu))
+        return _explain(scene, scan.head, given)
     warnings = []
     if scene:
         warnings.append(
@@ -82,16 +103,20 @@ def diagnose(
     )
 
 
-def _explain(scene: Scene, head: str, target: Target) -> Diagnosis:
+def _explain(scene: Scene, head: str, given: Given) -> Diagnosis:
     signature = scene.failure.signature
     framework = signature.framework or framework_of(
         scene.before[-4000:] + scene.after[:4000], scene.around, head
     )
     phase = phase_of(scene, framework)
-    if signature.cause in ("setup", "model"):
+    handles = handles_that_filled(scene, phase, head)
+    if handles is not None:
+        signature = replace(signature, cause="gpu_memory", meaning=_filled(handles), advice=())
+        remedies = settings_for(scene.startup.printout, given, origin_of(scene, head), handles)
+    elif signature.cause in ("setup", "model"):
         remedies = Remedies(("This is not a lack of memory, and no batch size cures it.",))
     elif framework == "caffe":
-        remedies = caffe.remedies(scene, phase, target)
+        remedies = caffe.remedies(scene, phase, given, origin_of(scene, head))
     else:
         remedies = Remedies(tuple(_remedies(scene, framework, phase)))
     return Diagnosis(
@@ -108,7 +133,15 @@ def _explain(scene: Scene, head: str, target: Target) -> Diagnosis:
     )
 
 
-def _remedies(scene: Scene, framework: Framework | None, phase: Phase | None) -> Iterator[str]:
+def _filled(handles: int) -> str:
+    return (
+        "cuDNN's handles filled the card. Each layer on cuDNN makes its own, and there was no room "
+        f"for one more after {f'about {handles}' if handles else 'many'} were made. They take the "
+        "same memory at any batch size, so a smaller batch alone does not help."
+    )
+
+
+def _remedies(scene: Scene, framework: Framework | None, phase: RunPhase | None) -> Iterator[str]:
     cause = scene.failure.cause
     if cause == "gpu_memory" and framework in _GPU_REMEDIES:
         yield from _GPU_REMEDIES[framework](scene, phase)

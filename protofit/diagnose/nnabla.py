@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from protofit.diagnose.phases import Phase
 from protofit.diagnose.scanning import Scene
+from protofit.run.log import RunPhase
 
 # Neural Network Console's wording, and the library's.
 _IN_NETWORK = re.compile(r"executing\s+(forward|backward)\s+of\s+function\s+(\S+)\s*(\(nn\.\w+\))?")
@@ -14,7 +14,7 @@ _IN_GRAPH = re.compile(r"during\s+(forward|backward)\s+propagation")
 _MARKED = re.compile(r"\b(\w{1,80})\s*<--\s*ERROR")
 
 
-def gpu_remedies(scene: Scene, phase: Phase | None) -> Iterator[str]:
+def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     place = _place(scene.before[-2000:] + scene.after)
     smaller = (
         "Lower the batch size, which is 'Batch Size' in Neural Network Console's CONFIG tab."

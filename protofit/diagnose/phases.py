@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import re
-from typing import Literal, Mapping, NamedTuple
+from typing import Mapping, NamedTuple
 
 from protofit.diagnose.scanning import Scene
+from protofit.run.log import RunPhase
 from protofit.run.signatures import Framework
-
-Phase = Literal["setup", "train", "test"]
 
 _NEAR = 1500  # A traceback that ends this close to a failure is its own.
 
 # Test() runs inside Step(), and the test nets are made inside Init(), so the order matters.
-_CAFFE_STACK: Mapping[Phase, str] = {
+_CAFFE_STACK: Mapping[RunPhase, str] = {
     "setup": r"::(?:Init|InitT\w+|\w*SetUp|Net|PreSolve|CopyTrained\w+|Restore\w*)\(|[EF]4InitE",
     "test": r"::Test\w*\(|SolverI[fd]E\d+Test|\stest\(\)",
     "train": r"Backward|ApplyUpdate|ComputeUpdate|::Step\(|::Solve\(|SolverI[fd]E\d(?:Step|Solve)",
 }
-_CAFFE_STEPS: Mapping[Phase, str] = {
+_CAFFE_STEPS: Mapping[RunPhase, str] = {
     "setup": r"Initializing (?:solver|net)|Creating (?:[Ll]ayer|t\w+ net)|Setting up|Top shape"
     r"|backward computation|output data size|Finetuning from|Resuming from|HDF5 file",
     "test": r"Testing net|Running for \d+ iterations",
@@ -40,12 +39,12 @@ _TESTS = re.compile(
 _TRAINS = re.compile(r"train(?:ing)?|trainval|backward|fit|optimi[sz]er")
 _SETS_UP = re.compile(r"_apply|(?:_legacy)?_?load|load_state_dict|from_pretrained")
 _TEST_DATA = re.compile(r"\b(?:val|valid|validation)_(?:batch|data|im|in|loss|out|pred|x)")
-_SCRIPT_STEPS: Mapping[Phase, str] = {
+_SCRIPT_STEPS: Mapping[RunPhase, str] = {
     "test": r"(?im)^.{0,60}\b(?:validating|evaluating|testing|sanity check)"
     r"|^\W{0,9}(?:val|eval|test)\w*\b(?! (?:loss|acc|err|set))",
     "train": r"(?im)^.{0,60}\b(?:epoch|iter\w*|step)\W{0,3}\d",
 }
-_NNABLA_STEPS: Mapping[Phase, str] = {
+_NNABLA_STEPS: Mapping[RunPhase, str] = {
     "test": r"forward of function .{0,200}? in network \w*(?:Validation|Runtime)",
     "train": r"backward of function|during backward"
     r"|forward of function .{0,200}? in network (?!\w*(?:Validation|Runtime))",
@@ -57,7 +56,7 @@ class Frame(NamedTuple):
     code: str
 
 
-def phase_of(scene: Scene, framework: Framework | None) -> Phase | None:
+def phase_of(scene: Scene, framework: Framework | None) -> RunPhase | None:
     if framework == "caffe":
         return _caffe_phase(scene)
     named = _latest(_NNABLA_STEPS, scene.around) if framework == "nnabla" else None
@@ -78,7 +77,7 @@ def frames(scene: Scene) -> list[Frame]:
     ]
 
 
-def _frame_phase(frame: Frame) -> Phase | None:
+def _frame_phase(frame: Frame) -> RunPhase | None:
     function = frame.function.rpartition(".")[2]
     words = [word.lower() for word in _WORD.findall(function)]
     tests, trains = (any(map(kind.fullmatch, words)) for kind in (_TESTS, _TRAINS))
@@ -91,7 +90,7 @@ def _frame_phase(frame: Frame) -> Phase | None:
     return None if tests == trains else "test" if tests else "train"
 
 
-def _caffe_phase(scene: Scene) -> Phase | None:
+def _caffe_phase(scene: Scene) -> RunPhase | None:
     stack = "\n".join(re.findall(r"@ +0x\w+ .*", scene.after))
     for phase, mark in _CAFFE_STACK.items():
         if re.search(mark, stack):
@@ -104,7 +103,7 @@ def _caffe_phase(scene: Scene) -> Phase | None:
     return latest
 
 
-def _latest(marks: Mapping[Phase, str], text: str) -> Phase | None:
+def _latest(marks: Mapping[RunPhase, str], text: str) -> RunPhase | None:
     found = [
         (match.start(), key) for key, mark in marks.items() for match in re.finditer(mark, text)
     ]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from protofit.diagnose.clues import SIZE, as_bytes, message, requested_bytes
-from protofit.diagnose.phases import Phase
 from protofit.diagnose.scanning import Scene
+from protofit.run.log import RunPhase
 from protofit.sizes import MIB, format_size
 
 # What PyTorch's figures leave out, even on a card of its own: its context, and the desktop.
@@ -66,7 +66,7 @@ def read_usage(scene: Scene) -> Usage | None:
     return Usage(tried, total, free, allocated, reserved, own, allowed)
 
 
-def gpu_remedies(scene: Scene, phase: Phase | None) -> Iterator[str]:
+def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     usage = read_usage(scene)
     findings = list(_findings(usage)) if usage else []
     yield from findings
@@ -140,7 +140,7 @@ def _figures(usage: Usage) -> str:
     )
 
 
-def host_remedies(phase: Phase | None) -> Iterator[str]:
+def host_remedies(phase: RunPhase | None) -> Iterator[str]:
     yield (
         "This is host RAM, not the GPU. Keep the data set on disk, in HDF5 for example, and read "
         "it batch by batch in a Dataset, not into one tensor."

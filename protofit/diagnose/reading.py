@@ -65,6 +65,8 @@ def _chunks(log: Log) -> Iterator[bytes]:
     try:
         with _opened(log) as stream:
             while chunk := stream.read(BLOCK_BYTES):
+                if not isinstance(chunk, (bytes, str)):
+                    raise OptionError(f"the log is text or bytes, not {type(chunk).__name__}")
                 yield chunk if isinstance(chunk, bytes) else chunk.encode(errors="replace")
     except (OSError, ValueError) as error:
         name = log if isinstance(log, (str, os.PathLike)) else "the log"
@@ -79,8 +81,8 @@ def _opened(log: Log) -> ContextManager[IO[Any]]:
     if isinstance(log, str) and "\n" in log:
         return io.StringIO(log)
     if isinstance(log, (str, os.PathLike)):
-        return Path(log).open("rb")
-    if not hasattr(log, "read"):
+        return Path(os.fsdecode(log)).open("rb")
+    if isinstance(log, type) or not callable(getattr(log, "read", None)):
         raise OptionError(f"expected a path, a log's text or a file, not {type(log).__name__}")
     return nullcontext(log)
 

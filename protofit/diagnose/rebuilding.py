@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Iterable, Iterator
 
 from protofit.diagnose.guessing import completed, is_split
-from protofit.diagnose.printout import Entry, Printed, read_printout, values
+from protofit.diagnose.printout import Entry, Printed, Step, read_printout, values
 from protofit.errors import NetError, Notice
 from protofit.model import Mode, Model, Shape, load
 
@@ -15,19 +15,27 @@ from protofit.model import Mode, Model, Shape, load
 _NET_FIELDS = re.compile(r"(?:train_|test_)?net(?:_param)?\b|(?:train|test)_state\b|test_iter\b")
 # The paths in a log may be those of another machine, so nothing is read from them.
 _DATA_PATH = re.compile(rb'(?m)^((?:source|mean_?file): )".*"$')
+_OTHER_PHASE = {"phase: TRAIN": "phase: TEST", "phase: TEST": "phase: TRAIN"}
 
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """`warnings` say where the log fell short. `file` is the likeliest name of what was run."""
+    """`warnings` say where the log fell short. `file` is the likeliest name of what was run.
+
+    The batches of the first `known_tests` test nets are from the log, and any others are assumed.
+    """
 
     model: Model
     file: str
     warnings: tuple[Notice, ...]
+    known_tests: int
 
 
-def rebuild(printout: str) -> Rebuilt:
-    """Raises a ProtofitError that says what the log lacks."""
+def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
+    """Raises a ProtofitError that says what the log lacks.
+
+    With `assume_tests`, a test net that the log lacks is taken to have the training net's layers.
+    """
     solver, nets = read_printout(printout)
     if not solver:
         nets = _last_model(nets, printout)
@@ -36,7 +44,15 @@ def rebuild(printout: str) -> Rebuilt:
     if solver and not solver.whole:
         raise NetError("it does not have all of the solver")
     test_iters = solver.values("test_iter") if solver else []
-    nets = [net for net in nets[: 1 + len(test_iters) if solver else None] if _is_known(net)]
+    begun = nets[: 1 + len(test_iters) if solver else None]
+    nets = [net for net in begun if _is_known(net)]
+    missing = max(0, 1 + len(test_iters) - len(nets))
+    warnings, known_tests = tuple(_gaps(nets, missing, assume_tests)), len(nets) - 1
+    if missing and assume_tests:
+        inputs = {} if _is_known(begun[-1]) else _inputs(begun[-1])
+        inputs = inputs if inputs.keys() == _inputs(nets[0]).keys() else {}
+        known_tests += bool(inputs)
+        nets += [_as_test_net(nets[0], each) for each in (inputs, *[{}] * (missing - 1))]
     shapes: dict[str, Shape] = {}
     first, *tests = (_net_text(net, number, shapes) for number, net in enumerate(nets))
     if solver:
@@ -47,7 +63,47 @@ def rebuild(printout: str) -> Rebuilt:
         mode: Mode = "train" if _trains(nets[0]) else "inference"
         model = load(first, test_net=tests, data_shape=shapes, mode=mode)
     file = "deploy.prototxt" if model.mode == "inference" else "solver.prototxt"
-    return Rebuilt(model, file, tuple(_gaps(nets, len(test_iters))))
+    return Rebuilt(model, file, warnings, known_tests)
+
+
+def models_set_up(printout: str) -> Iterator[Model]:
+    """A model for each net, with only the layers that Caffe had finished setting up."""
+    for net in read_printout(printout)[1]:
+        steps = net.steps if net.built else net.steps[:-1]
+        names = {step.name for step in steps}
+        unmade = [each for each in _layers(net) if names.isdisjoint(values(each, "name")[:1])]
+        made = replace(
+            net,
+            entries=[each for each in net.entries if each not in unmade],
+            steps=steps,
+            built=True,
+        )
+        if _layers(made):
+            shapes: dict[str, Shape] = {}
+            text = _net_text(made, 0, shapes)
+            yield load(text, data_shape=shapes, mode="train" if _trains(net) else "inference")
+
+
+def _inputs(net: Printed) -> dict[tuple[str, ...], tuple[Entry, Step]]:
+    """The data layers that were both printed and set up, by their tops."""
+    steps = {tuple(step.tops): step for step in net.steps if step.shapes and not step.bottoms}
+    layers = {
+        tuple(values(each, "top")): each for each in _layers(net) if not values(each, "bottom")
+    }
+    return {tops: (layers[tops], step) for tops, step in steps.items() if tops in layers}
+
+
+def _as_test_net(training: Printed, inputs: dict[tuple[str, ...], tuple[Entry, Step]]) -> Printed:
+    """The training net in the test phase, with these data layers in place of its own."""
+    entries = [[_OTHER_PHASE.get(line, line) for line in entry] for entry in training.entries]
+    steps = list(training.steps)
+    for tops, (layer, step) in inputs.items():
+        old_layer, old = _inputs(training)[tops]
+        entries[training.entries.index(old_layer)] = layer
+        # Layers are guessed by comparing shapes, so all of those keep the training batch.
+        shapes = [was[:1] + shape[1:] for was, shape in zip(old.shapes, step.shapes)]
+        steps[training.steps.index(old)] = replace(step, shapes=shapes)
+    return replace(training, entries=entries, steps=steps)
 
 
 def _last_model(nets: list[Printed], printout: str) -> list[Printed]:
@@ -109,8 +165,15 @@ def _text(entries: Iterable[Entry]) -> bytes:
     return "".join(f"{line}\n" for entry in entries for line in entry).encode(errors="replace")
 
 
-def _gaps(nets: list[Printed], test_nets: int) -> Iterator[Notice]:
-    if len(nets) <= test_nets:
+def _gaps(nets: list[Printed], missing: int, assumed: bool) -> Iterator[Notice]:
+    if missing and assumed:
+        yield Notice(
+            "test_net_missing",
+            "The log does not have all of the test net. It is counted with the training net's "
+            "layers, so with as many handles again, and with the training batch if the log does "
+            "not show its own. `protofit fit` reads the real one from the files.",
+        )
+    elif missing:
         yield Notice(
             "test_net_missing",
             "The log ends before the test net is printed, so its memory is not counted and its "

@@ -28,7 +28,7 @@ _FINISHED = re.compile(
 
 
 @dataclass
-class Run:
+class Startup:
     """What Caffe prints while it sets up: the solver, the nets and their shapes."""
 
     pieces: list[str] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Scene:
     """A failure in its place. `after` starts where it matched, and `steps` counts training's."""
 
     failure: Failure
-    run: Run
+    startup: Startup
     before: str
     after: str = ""
     steps: int = 0
@@ -93,27 +93,27 @@ class Scan:
     def __init__(self, blocks: Iterable[str]) -> None:
         self.scene: Scene | None = None
         self.head = self.tail = ""
-        self._run = Run()
+        self._startup = Startup()
         for block in blocks:
             position = 0
             for start, failure in failures_in(block):
                 self._read(block[position:start])
                 position = start
                 if self.scene is None or self.scene.yields_to(failure):
-                    self.scene = Scene(failure, self._run, self.tail)
+                    self.scene = Scene(failure, self._startup, self.tail)
             self._read(block[position:])
 
     def _read(self, text: str) -> None:
         first, *new_runs = _BEFORE_SOLVER.split(text) if SOLVER_STARTS in text else [text]
         self._follow(first)
         for part in new_runs:
-            self._run = Run()
+            self._startup = Startup()
             if self.scene:
                 self.scene.restarted = True
             self._follow(part)
 
     def _follow(self, text: str) -> None:
-        self._run.record(text)
+        self._startup.record(text)
         self.head += text[: _CONTEXT - len(self.head)]
         self.tail = (self.tail + text[-_CONTEXT:])[-_CONTEXT:]
         if self.scene:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
+from protofit.arguments import as_path
 from protofit.errors import FileError, Notice, OptionError
 from protofit.hdf5.listing import listable, read_list
 from protofit.hdf5.staging import PartFile, check_free, staged
@@ -61,9 +62,12 @@ def split_hdf5(
     No part is larger than `max_size`, on the disk or as the floats that Caffe loads. `root` is the
     folder that Caffe is started in. `progress` is told the bytes that are done, and their total.
     """
-    limit, folder = parse_size(max_size), Path(output)
-    sources, start = read_list(Path(list_file), None if root is None else Path(root))
-    new_list, listed_folder = folder / Path(list_file).name, listable(folder, start)
+    limit, folder = parse_size(max_size, "--max-size"), Path(as_path("--output", output))
+    old_list = Path(as_path("the list", list_file))
+    if progress is not None and not callable(progress):
+        raise OptionError(f"progress is a function of two arguments, not {progress!r}")
+    sources, start = read_list(old_list, None if root is None else Path(as_path("--root", root)))
+    new_list, listed_folder = folder / old_list.name, listable(folder, start)
     check_free(new_list)
     try:
         with staged(folder) as scratch:

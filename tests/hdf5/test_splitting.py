@@ -1,3 +1,6 @@
+import copy
+import dataclasses
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -278,3 +281,20 @@ def test_caffe_reads_the_same_batches_from_the_parts(caffe_python):
     )
     assert parts == whole
     assert parts[7]["label"] == [1049, *range(2000, 2006)]
+
+
+@pytest.mark.parametrize("name", ["list_file", "output", "max_size", "root", "progress"])
+@pytest.mark.parametrize("value", [object(), True, -1.5, ["x"], "a\0b"])
+def test_a_wrong_type_is_refused(name, value):
+    make()
+    arguments = {"list_file": "train.txt", "output": "parts", "max_size": LIMIT, name: value}
+    with pytest.raises(OptionError):
+        split_hdf5(**arguments)
+    assert not Path("parts").exists()
+
+
+def test_the_result_can_be_copied():
+    make()
+    result = split()
+    assert pickle.loads(pickle.dumps(result)) == copy.deepcopy(result) == result
+    assert dataclasses.asdict(result)["parts"][0]["rows"] == result.parts[0].rows

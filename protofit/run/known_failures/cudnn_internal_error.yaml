@@ -5,7 +5,7 @@ meaning: >-
   installation is at fault.
 patterns:
   - '_STATUS_(?:INTERNAL_ERROR|NOT_INITIALIZED|EXECUTION_FAILED|MAPPING_ERROR)'
-  - 'CUDNN_STATUS_SUCCESS \([148] vs'
+  - 'CUDNN_STATUS_SUCCESS \((?:[148]|4000) vs'
   - 'Unable to find a valid cuDNN algorithm'
   - 'was unable to find an engine to execute'
 advice:

@@ -1,0 +1,232 @@
+"""The settings that would fit, worked out on the model that a Caffe log describes."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Iterator, Mapping
+
+from protofit.diagnose.origin import Origin
+from protofit.diagnose.rebuilding import Rebuilt, rebuild
+from protofit.edit import Recipe
+from protofit.errors import GpuError, Notice, ProtofitError
+from protofit.machine import Target, find_target
+from protofit.memory import PROFILES, Estimate, Profile
+from protofit.model import Model
+from protofit.plan import Plan
+from protofit.plan.estimating import estimate_on
+from protofit.plan.fitting import fit_recipe
+from protofit.plan.search import Freedom
+from protofit.sizes import format_size
+
+Given = Mapping[str, Any]
+"""The options that were given, under the names of `find_target`'s arguments."""
+
+_SCALED_FIELDS = ("clip_gradients", "loss_weight")
+_BY_HAND = (
+    "By hand: divide the training batch_size by 2 or more and multiply the solver's iter_size by "
+    "the same; divide the test batch_size and multiply test_iter likewise. At batch 1, a cuDNN "
+    "build is the usual cure."
+)
+_ENGINE_BY_HAND = (
+    "Give layers `engine: CAFFE`, so that they make no handle. It goes in the layer's own "
+    "parameters, as in `relu_param { engine: CAFFE }`. Start with the layers that are not "
+    "convolutions, then the 1×1 convolutions. Results change only by rounding. A Caffe built "
+    "without cuDNN is the other cure."
+)
+
+
+@dataclass(frozen=True)
+class Remedies:
+    advice: tuple[str, ...]
+    warnings: tuple[Notice, ...] = ()
+    estimate: Estimate | None = None
+    plan: Plan | None = None
+
+
+def settings_for(
+    printout: str, given: Given, origin: Origin, handles: int | None = None
+) -> Remedies:
+    """`handles` is set when they filled the card, and is their number if that is known."""
+    options = {"engine": origin.engine, "profile": origin.profile, **given}
+    try:
+        rebuilt = rebuild(printout, assume_tests=options["engine"] == "cudnn")
+    except ProtofitError as error:
+        return _without_model(error, options, handles)
+    target = _target(rebuilt.model, options)
+    try:
+        needs = estimate_on(rebuilt.model, target)
+        plan = None
+        if needs.complete and _has_budget(target):
+            plan = fit_recipe(Recipe(rebuilt.model, target.gpu), target, Freedom(), verify=False)
+    except ProtofitError as error:
+        return _without_model(error, options, handles)
+
+    command = _command(rebuilt.file, options)
+    warnings = rebuilt.warnings
+    if origin.profile and "profile" not in given and target.uses_profile:
+        message = (
+            f"The log shows {' and '.join(origin.clues)}, so the profile is {origin.profile.name}. "
+            "--profile chooses another."
+        )
+        warnings += (Notice("profile_from_log", message),)
+    if plan and handles is not None and _would_die_again(plan, handles):
+        advice = (_ENGINE_BY_HAND, _disproved(plan, command))
+    elif plan and handles is not None and plan.fits and not plan.changes:
+        advice = (_ENGINE_BY_HAND, _enough_without_cudnn(plan))
+    elif plan:
+        planned = tuple(_planned(plan, rebuilt, command))
+        if handles is not None and not plan.settings.plain_layers:
+            planned = (_ENGINE_BY_HAND, *planned)
+        return Remedies(planned, (*warnings, *plan.warnings), needs, _as_known(plan, rebuilt))
+    elif handles is not None:
+        advice = (_ENGINE_BY_HAND, _unplanned(needs, command))
+    else:
+        advice = (_unplanned(needs, command), _BY_HAND)
+    return Remedies(advice, (*warnings, *needs.warnings), needs)
+
+
+def _target(model: Model, options: Given) -> Target:
+    try:
+        return find_target(model, "fit", **options)
+    except GpuError:
+        if options.get("gpu"):
+            raise
+        return find_target(model, "estimate", **options)
+
+
+def _has_budget(target: Target) -> bool:
+    # The RAM that is free here says nothing of the machine that wrote the log.
+    return target.memory_given or (target.device == "gpu" and target.memory_bytes > 0)
+
+
+def _command(file: str, options: Given) -> str:
+    words = ["protofit", "fit", file]
+    for name in ("memory", "headroom", "overhead", "engine", "profile", "gpu", "device"):
+        value = options.get(name)
+        if isinstance(value, Profile):
+            # Without --memory the command is for the card that is there, which has its own.
+            value = value.name if value in PROFILES.values() and "memory" in options else None
+        if value is not None:
+            words += [f"--{name}", ",".join(map(str, value)) if name == "gpu" else str(value)]
+    return f"`{shlex.join([*words, '-o', 'fitted'])}`"
+
+
+def _without_model(error: ProtofitError, options: Given, handles: int | None) -> Remedies:
+    reason = Notice("no_model", f"The log is not enough to work out settings: {error.message}.")
+    advice = f"Get the settings that fit from your files: {_command('solver.prototxt', options)}"
+    return Remedies((advice, _BY_HAND) if handles is None else (_ENGINE_BY_HAND, advice), (reason,))
+
+
+def _would_die_again(plan: Plan, handles: int) -> bool:
+    return bool(plan.after and plan.after.cudnn_handles > handles)
+
+
+def _disproved(plan: Plan, command: str) -> str:
+    return (
+        f"The prediction for a budget of {format_size(plan.budget_bytes or 0)} has room for more "
+        "handles than this run could make, so it gives no settings to trust. Either that budget is "
+        "too high, or a handle costs more than the profile says; `protofit calibrate` measures it. "
+        f"A test-run of your files on that machine settles it: {command}"
+    )
+
+
+def _enough_without_cudnn(plan: Plan) -> str:
+    return (
+        f"Without cuDNN's handles it is predicted to need {format_size(plan.before.total_bytes)} "
+        f"as it is, within a budget of {format_size(plan.budget_bytes or 0)}."
+    )
+
+
+def _as_known(plan: Plan, rebuilt: Rebuilt) -> Plan:
+    """Without settings for the test nets whose batch is only assumed."""
+    settings, known = plan.settings, rebuilt.known_tests
+    sizes, counts = settings.test_batch_sizes[:known], settings.test_iters[:known]
+    return replace(plan, settings=replace(settings, test_batch_sizes=sizes, test_iters=counts))
+
+
+def _unplanned(needs: Estimate, command: str) -> str:
+    if not needs.complete:
+        return (
+            f"The model in the log is predicted to need more than {format_size(needs.total_bytes)}"
+            f", but some layers cannot be counted. A test-run of your files settles it: {command}"
+        )
+    return (
+        f"The model in the log is predicted to need {format_size(needs.total_bytes)}. Give "
+        "--memory SIZE for the settings that fit, or run this on the "
+        f"machine that failed: {command}"
+    )
+
+
+def _planned(plan: Plan, rebuilt: Rebuilt, command: str) -> Iterator[str]:
+    before, budget = format_size(plan.before.total_bytes), format_size(plan.budget_bytes or 0)
+    if not (plan.fits and plan.after):
+        yield f"No batch size is predicted to fit a budget of {budget}; now it needs {before}."
+        yield from plan.advice
+        yield f"Try those options on your files with: {command}"
+    elif plan.changes:
+        yield (
+            f"{'. '.join(_edits(plan, rebuilt))}. That is predicted to take it from {before} to "
+            f"{format_size(plan.after.total_bytes)}, within a budget of {budget}."
+        )
+        yield f"Or have those edits made in your files, and test-run: {command}"
+    else:
+        yield (
+            f"What the log shows is predicted to need {before}, which is within a budget of "
+            f"{budget}. So less was free than that: see what else held the memory (`protofit gpus` "
+            "does that for a card)."
+        )
+        yield f"Fit your files to what is really free, with a test-run: {command}"
+
+
+def _edits(plan: Plan, rebuilt: Rebuilt) -> Iterator[str]:
+    batches = tuple(net.batch_size for net in plan.before.nets)
+    if plan.settings.plain_layers:
+        yield _engines(plan)
+    if not plan.settings.plain_layers or plan.settings.batch_sizes != batches:
+        yield _values(plan, rebuilt.known_tests)
+    elif assumed := plan.settings.test_batch_sizes[rebuilt.known_tests :]:
+        yield f"The training batch can stay; keep the test net's batch_size at {assumed[0]} or less"
+    else:
+        yield "No batch_size needs to change"
+
+
+def _engines(plan: Plan) -> str:
+    types = {layer.name: layer.type for net in plan.before.nets for layer in net.layers}
+    names = plan.settings.plain_layers
+    there = Counter(types.values())
+    kinds = ", ".join(
+        f"{count} {kind}" if count == there[kind] else f"{count} of the {there[kind]} {kind}"
+        for kind, count in Counter(types[name] for name in names).most_common()
+    )
+    give = "If your Caffe has cuDNN, give" if plan.before.other_engine else "Give"
+    return f"{give} {len(names)} layer{'s' * (len(names) != 1)} `engine: CAFFE` ({kinds})"
+
+
+def _values(plan: Plan, known_tests: int) -> str:
+    settings, has_solver = plan.settings, plan.model.solver is not None
+
+    def in_solver(name: str, value: int) -> str:
+        return f"{name}: {value} in the solver" if has_solver else f"its {name} × {value}"
+
+    if plan.model.mode == "inference":
+        return f"Set the input's batch_size to {settings.batch_size}"
+    parts = [
+        f"batch_size: {settings.batch_size} in the training net, with "
+        + in_solver("iter_size", settings.iter_size)
+    ]
+    for number, (size, count) in enumerate(zip(settings.test_batch_sizes, settings.test_iters)):
+        net = f"test net #{number}" if len(settings.test_iters) > 1 else "the test net"
+        parts.append(
+            f"batch_size: {size} in {net}, with {in_solver('test_iter', count)}"
+            if number < known_tests
+            else f"batch_size: {size} or less in {net}, with test_iter raised to match"
+        )
+    parts += (
+        f"{name}: {change.new}"
+        for change in plan.changes
+        for name in _SCALED_FIELDS
+        if change.field.endswith(name)
+    )
+    return f"Set {'; '.join(parts)}"

@@ -1,0 +1,232 @@
+"""Logs of a cuDNN build, written here in Caffe's format."""
+
+import copy
+import dataclasses
+import io
+import json
+import pickle
+import re
+
+import pytest
+
+from protofit.diagnose import diagnose
+from protofit.errors import OptionError
+from protofit.model import load
+from protofit.plan import estimate
+from tests.diagnose.support import PASTES, caffe_log
+from tests.support import cli, write
+
+PREFIX = "I0314 09:12:01.100000  4100 net.cpp:1] "
+SOLVER = 'test_iter: 4\ntest_interval: 10\nbase_lr: 0.1\nmax_iter: 20\nlr_policy: "fixed"\n'
+BLOCKS = 20  # Each is a convolution with three handles, and a ReLU with one.
+INTERNAL = "status == CUDNN_STATUS_SUCCESS ({} vs. 0)  CUDNN_STATUS_INTERNAL_ERROR"
+NEW, OLD = INTERNAL.format(4000), INTERNAL.format(4)
+
+
+def layers(batch):
+    yield "data", None, f'type: "Data"\ndata_param {{\nsource: "db"\nbatch_size: {batch}\n}}'
+    convolution = 'type: "Convolution"\nconvolution_param {\nnum_output: 4\nkernel_size: 1\n}'
+    for n in range(BLOCKS):
+        yield f"conv{n}", f"relu{n - 1}" if n else "data", convolution
+        yield f"relu{n}", f"conv{n}", 'type: "ReLU"'
+
+
+def net_text(phase, batch):
+    return f"state {{\nphase: {phase}\n}}\n" + "".join(
+        f'layer {{\nname: "{name}"\ntop: "{name}"\n'
+        + f'bottom: "{bottom}"\n' * bool(bottom)
+        + f"{rest}\n}}\n"
+        for name, bottom, rest in layers(batch)
+    )
+
+
+def set_up(phase, batch, dies_at=None, cut=False):
+    text = net_text(phase, batch)
+    yield "Initializing net from parameters: \n" + (text.partition("relu3")[0] if cut else text)
+    for name, bottom, _ in layers(batch):
+        yield f"Creating Layer {name}"
+        yield from [f"{name} <- {bottom}"] * bool(bottom)
+        yield f"{name} -> {name}"
+        if name == dies_at:
+            return
+        yield f"Setting up {name}"
+        yield f"Top shape: {batch} 4 8 8 ({batch * 256})"
+    yield "Network initialization done."
+
+
+def log(*nets, check=NEW, head=()):
+    lines = [*head, f"Initializing solver from parameters: \n{SOLVER}"]
+    lines += (line for net in nets for line in net)
+    death = f"F0314 09:12:03.100000  4100 cudnn_conv_layer.cpp:53] Check failed: {check}\n"
+    return "".join(f"{PREFIX}{line}\n" for line in lines) + death
+
+
+def in_training_net(layer="conv19", **more):
+    return log(set_up("TRAIN", 8, layer), **more)
+
+
+def in_test_net(cut=False):
+    return log(set_up("TRAIN", 8), set_up("TEST", 2, "conv10", cut))
+
+
+@pytest.mark.parametrize("memory", [None, "1GiB", "1200MiB", "64GiB", "100MiB"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        NEW,
+        OLD,
+        "status == CUDNN_STATUS_SUCCESS (4000 vs. 0)  Unknown cudnn status",
+        "status == CUDNN_STATUS_SUCCESS (2 vs. 0)  CUDNN_STATUS_ALLOC_FAILED",
+        "error == cudaSuccess (2 vs. 0)  out of memory",
+    ],
+)
+def test_no_room_after_many_handles_is_a_card_that_they_filled(check, memory):
+    diagnosis = diagnose(in_training_net(check=check), memory=memory)
+    advice = " ".join(diagnosis.advice)
+    assert (diagnosis.cause, diagnosis.phase) == ("gpu_memory", "setup")
+    assert "after about 76 were made" in diagnosis.summary
+    assert "`engine: CAFFE`" in diagnosis.advice[0]
+    assert not re.search("protofit gpus|what else|installation|By hand", advice)
+    assert not (diagnosis.plan and diagnosis.plan.after) or diagnosis.plan.after.cudnn_handles <= 76
+
+
+@pytest.mark.parametrize("paste", PASTES)
+def test_the_handles_and_the_card_are_read_however_the_log_was_pasted(paste):
+    text = in_training_net(check=OLD, head=["GPU 0: NVIDIA A10"])
+    diagnosis = diagnose(PASTES[paste](text))
+    assert "about 76" in diagnosis.summary
+    assert diagnosis.estimate.profile.name == "ampere"
+
+
+def test_the_same_error_at_the_first_handle_is_ambiguous():
+    assert diagnose(in_training_net("conv0")).cause == "ambiguous"
+
+
+def test_a_failure_to_choose_an_algorithm_is_not_blamed_on_handles():
+    frame = "    @     0x7fa7c7cd2236  caffe::CuDNNConvolutionLayer<>::Reshape()\n"
+    assert diagnose(in_training_net() + frame).cause == "ambiguous"
+
+
+def test_a_log_without_its_start_still_shows_many_layers():
+    text = in_training_net()
+    diagnosis = diagnose(text[text.index(f"{PREFIX}Creating Layer conv0") :])
+    assert "after many were made" in diagnosis.summary
+    assert "`engine: CAFFE`" in diagnosis.advice[0]
+
+
+def test_a_test_net_that_was_never_printed_makes_as_many_handles_again():
+    diagnosis = diagnose(in_training_net(), memory="1200MiB")
+    assert diagnosis.estimate.cudnn_handles == 2 * 4 * BLOCKS
+    assert diagnosis.plan.settings.test_batch_sizes == ()
+    assert "test net's batch_size at 8 or less" in diagnosis.advice[0]
+
+
+def test_a_test_net_that_was_cut_keeps_its_own_batch():
+    files = load(
+        SOLVER.encode(),
+        net=net_text("TRAIN", 8).encode(),
+        test_net=[net_text("TEST", 2).encode()],
+        data_shape={"data": (4, 8, 8)},
+    )
+    diagnosis = diagnose(in_test_net(cut=True))
+    expected = estimate(files, engine="cudnn", profile="hopper")
+    assert diagnosis.estimate.total_bytes == expected.total_bytes
+    assert [net.batch_size for net in diagnosis.estimate.nets] == [8, 2]
+
+
+def test_a_plan_of_engine_edits_alone_counts_them_by_kind():
+    diagnosis = diagnose(in_test_net(), memory="1200MiB")
+    convolutions = diagnosis.plan.settings.plain_convolutions
+    assert diagnosis.advice[0].startswith(
+        f"Give {BLOCKS + convolutions} layers `engine: CAFFE` (20 ReLU, {convolutions} of the 20 "
+        "Convolution). No batch_size needs to change. That is predicted"
+    )
+
+
+def test_a_build_without_cudnn_is_planned_for_when_asked():
+    diagnosis = diagnose(in_test_net(), memory="2GiB", engine="caffe")
+    assert diagnosis.advice[1].startswith("Without cuDNN")
+
+
+@pytest.mark.parametrize(
+    ("head", "check", "profile"),
+    [
+        ([], NEW, "hopper"),
+        (["GPU 0: GeForce GTX 1080 Ti"], NEW, "hopper"),
+        (["GPU 0: GeForce GTX 1080 Ti"], OLD, "pascal"),
+        (["GPU 1: Tesla V100-SXM2-16GB"], OLD, "volta"),
+        (["GPU 0: NVIDIA GeForce RTX 3060"], OLD, "ampere"),
+        (["GPU 0: NVIDIA H100 PCIe"], OLD, "hopper"),
+        (["CUDA version: 10020", "CUDA driver version: 12020"], OLD, "ampere"),
+        (["CuDNN version: 7605", "CUDA version: 10010"], OLD, "volta"),
+    ],
+)
+def test_the_log_chooses_the_profile(head, check, profile):
+    text = in_training_net(head=head, check=check)
+    diagnosis = diagnose(text)
+    codes = {warning.code for warning in diagnosis.warnings}
+    assert diagnosis.estimate.profile.name == profile
+    assert codes & {"profile_from_log", "assumed_profile"} == {"profile_from_log"}
+    assert diagnose(text, profile="ampere-uncapped").estimate.profile.name == "ampere-uncapped"
+
+
+def test_a_log_that_tells_nothing_of_its_machine_gets_the_usual_profile():
+    diagnosis = diagnose(in_training_net(head=["GPU 0: Novel", "CUDA Version: 12.2"], check=OLD))
+    assert "assumed_profile" in {warning.code for warning in diagnosis.warnings}
+
+
+def test_the_command_names_the_profile():
+    write("a.log", in_test_net())
+    assert "profile    hopper, measured" in cli("diagnose", "a.log").out
+    found = json.loads(cli("diagnose", "a.log", "--profile", "volta", "--json").out)
+    assert found["profile"] == "volta"
+
+
+@pytest.mark.parametrize(("gpu", "words"), [("0,1", "0,1"), (1, "1"), (0, "0"), ([1, 0], "1,0")])
+def test_cards_are_named_as_on_the_command_line(gpu, words):
+    assert f"--gpu {words} " in diagnose(caffe_log("test"), memory="2GiB", gpu=gpu).advice[-1]
+
+
+@pytest.mark.parametrize(
+    "name", ["log", "memory", "headroom", "overhead", "engine", "gpu", "profile"]
+)
+@pytest.mark.parametrize("value", [object(), True, -1.5, ["x"], {"a": 1}, io.BytesIO])
+def test_a_wrong_type_is_refused(name, value):
+    with pytest.raises(OptionError):
+        diagnose(**{"log": "all is well\n", name: value})
+
+
+def test_none_stands_for_an_option_that_was_not_given():
+    options = dict.fromkeys(["headroom", "overhead", "engine", "gpu", "profile"])
+    text = in_test_net()
+    assert diagnose(text, memory="1GiB", **options).advice == diagnose(text, memory="1GiB").advice
+
+
+def test_a_diagnosis_can_be_copied():
+    diagnosis = diagnose(in_test_net(), memory="1200MiB")
+    for twin in (pickle.loads(pickle.dumps(diagnosis)), copy.deepcopy(diagnosis)):
+        assert (twin.advice, twin.plan.diff()) == (diagnosis.advice, diagnosis.plan.diff())
+    assert dataclasses.asdict(diagnosis)["plan"]["settings"]["batch_size"] == 8
+
+
+@pytest.fixture
+def card_logs(public):
+    folder = public.parent / "card/logs"
+    if not folder.is_dir():
+        pytest.skip("needs the logs from a card")
+    return folder
+
+
+@pytest.mark.parametrize("memory", [None, "4GiB"])
+def test_a_real_card_that_handles_filled(card_logs, memory):
+    diagnosis = diagnose(card_logs / "cudnn9-handles-fill-the-card.log", memory=memory)
+    assert (diagnosis.cause, diagnosis.estimate.profile.name) == ("gpu_memory", "hopper")
+    assert "`engine: CAFFE`" in diagnosis.advice[0]
+    assert [net.batch_size for net in diagnosis.estimate.nets] == [16, 25]
+
+
+def test_a_real_card_that_a_test_pass_filled(card_logs):
+    diagnosis = diagnose(card_logs / "cudnn9-out-of-memory-in-test.log", memory="2GiB")
+    assert (diagnosis.cause, diagnosis.phase, diagnosis.plan.fits) == ("gpu_memory", "test", True)
+    assert diagnosis.estimate.profile.name == "hopper"
+    assert diagnosis.advice[0].startswith("If your Caffe has cuDNN, give")
