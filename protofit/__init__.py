@@ -29,11 +29,14 @@ if TYPE_CHECKING:
     from protofit.diagnose import diagnose as diagnose_log
     from protofit.hdf5 import Part, Split, split_hdf5
     from protofit.picture import plot
+    from protofit.run.calibration import Calibration, calibrate
     from protofit.train import Progress, TrainingRun
     from protofit.train import train as run_training
 else:
     # The jobs that fitting never needs are imported on first use.
     _LATER = {
+        "Calibration": ("run.calibration", "Calibration"),
+        "calibrate": ("run.calibration", "calibrate"),
         "Diagnosis": ("diagnose", "Diagnosis"),
         "diagnose_log": ("diagnose", "diagnose"),
         "plot": ("picture", "plot"),
@@ -56,6 +59,7 @@ set = set_values  # Not in __all__, where a star import would hide the built-in.
 
 __all__ = [
     "CaffeError",
+    "Calibration",
     "Change",
     "Diagnosis",
     "EditError",
@@ -87,6 +91,7 @@ __all__ = [
     "Trial",
     "Word",
     "Written",
+    "calibrate",
     "check",
     "check_command",
     "diagnose_log",

@@ -44,6 +44,8 @@ GRAVITIES: Mapping[str, Gravity] = {
     # Cards and their memory
     "assumed_profile": "action",
     "calibration_dropped": "action",
+    "not_calibrated": "note",
+    "library_not_read": "action",
     "less_free": "danger",
     "gpu_order": "action",
     "unknown_gpu": "action",

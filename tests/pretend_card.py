@@ -33,6 +33,7 @@ H200 = {
     "thread": 66,
     "handle": 9.33,
     "stream": 0,
+    "block": 0,  # If set, the driver shows what Caffe holds in steps of this size.
 }
 STACKS = {
     "h200-plain": {"cudnn": 0},
@@ -179,8 +180,8 @@ def die(where, text):
 class Memory:
     """What this process holds of the card."""
 
-    def __init__(self, card):
-        self.holders, self.held = card / "holders", 0
+    def __init__(self, card, block):
+        self.holders, self.held, self.block = card / "holders", 0, block * MIB or 1
         staying = (line.split() for line in self.holders.read_text().splitlines())
         others = sum({pid: int(size) for kind, pid, size in staying if kind != "L"}.values())
         self.free = int((card / "total").read_text()) - others
@@ -193,7 +194,9 @@ class Memory:
         full = self.held + size > self.free
         self.held = min(self.held + int(size), self.free)
         with self.holders.open("a") as holders:
-            holders.write(f"L {os.getpid()} {self.held}\n")
+            holders.write(
+                f"L {os.getpid()} {min(self.held + -self.held % self.block, self.free)}\n"
+            )
         if full:
             time.sleep(GLANCE)
             die(failure[0], f"Check failed: {failure[1]}")
@@ -273,7 +276,8 @@ def play_caffe(folder, words):
     solver_path = re.search(r"\0--?solver[=\0]([^\0]*)", "\0".join(words))[1]
     with (folder / "runs").open("a") as runs:
         print(solver_path, file=runs)
-    stack, memory = json.loads((folder / "stack.json").read_text()), Memory(folder / "0")
+    stack = json.loads((folder / "stack.json").read_text())
+    memory = Memory(folder / "0", stack["block"])
     solver = parse(Path(solver_path).read_text(errors="replace"))
     estimate = estimate_of(solver_path, stack)
     set_up(solver, estimate, stack, memory)

@@ -190,6 +190,8 @@ PROVOCATIONS = {
     "unknown_gpu": unknown_gpu,
     "assumed_profile": lambda no_driver: estimate(IMAGE),
     "calibration_dropped": "test_a_calibration_is_dropped_when_the_machine_changes",
+    "not_calibrated": "test_a_build_without_cudnn_takes_two_runs",
+    "library_not_read": "test_behind_a_wrapper_the_runs_tell_the_build",
     "several_cards": lambda: estimate(classifier(settings="device_id: [0, 1]")),
     "desktop_not_counted": lambda no_driver: fit(classifier()),
     "advice": lambda: cli("fit", classifier(), "--memory", "1MiB", "--no-verify", "--json"),

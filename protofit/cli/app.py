@@ -19,7 +19,17 @@ from protofit.cli import output
 from protofit.cli.output import Exit
 from protofit.errors import CaffeError, ProtofitError
 
-_COMMANDS = ("fit", "set", "estimate", "check", "train", "gpus", "diagnose", "split-hdf5")
+_COMMANDS = (
+    "fit",
+    "set",
+    "estimate",
+    "check",
+    "train",
+    "gpus",
+    "calibrate",
+    "diagnose",
+    "split-hdf5",
+)
 
 
 class _App(click.Group):

@@ -14,6 +14,7 @@ from protofit.layers import (  # noqa: F401
     routing,
     scaling,
     shaping,
+    small_nets,
 )
 from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context, Hint
@@ -54,6 +55,7 @@ __all__ = [
     "rules_of",
     "show",
     "silencer",
+    "small_nets",
     "solver_width",
     "source_fields",
     "stand_in_edits",

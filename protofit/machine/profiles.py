@@ -16,6 +16,7 @@ from protofit.machine.installation import Caffe
 from protofit.machine.nvml import Gpu
 from protofit.memory import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.model.files import exists
+from protofit.model.transaction import replace_files
 from protofit.sizes import TIB
 
 FORMAT = 1
@@ -105,6 +106,13 @@ def kept_path(card: Gpu, caffe: Caffe) -> Path:
 
     key = sha256(os.fsencode(f"{card.name}\0{_library(caffe)}")).hexdigest()[:16]
     return Path(user_config_dir("protofit", appauthor=False), f"profile-{key}.json")
+
+
+def keep_profile(profile: Profile, card: Gpu, caffe: Caffe, copy: Path | None) -> Path:
+    """Write the kept file and its `copy`, both or neither. Returns where it is kept."""
+    path, text = kept_path(card, caffe), profile_text(profile, card, caffe)
+    replace_files(dict.fromkeys(filter(None, (path, copy)), text))
+    return path
 
 
 def profile_text(profile: Profile, card: Gpu, caffe: Caffe) -> bytes:

@@ -1,0 +1,61 @@
+"""The nets that `calibrate` runs. Each is the bare net and one thing more.
+
+They are in the dialect that old and new Caffes both read.
+"""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from protofit.layers.convolution import STREAMS_PER_GROUP
+
+
+def bare() -> str:
+    """It makes no cuDNN handle and no thread."""
+    return _net((1, 1, 1))
+
+
+def reading(databases: Sequence[str]) -> str:
+    """A prefetching thread for each LMDB."""
+    return bare() + "".join(
+        f'layers {{ name: "{name}" type: DATA top: "{name}" '
+        f'data_param {{ source: "{name}" backend: LMDB batch_size: 1 }} }}\n'
+        for name in databases
+    )
+
+
+def with_handles(plain: int = 0, with_streams: int = 0) -> str:
+    """A convolution too small for a workspace, which loads cuDNN's code, and more handles."""
+    convolutions = [_convolution(1, 1)] * (1 + with_streams // STREAMS_PER_GROUP)
+    return _net((1, 1, 1), *convolutions, *["type: RELU"] * plain)
+
+
+def with_workspaces() -> str:
+    """Usual shapes, for which each kind of workspace has a size of its own.
+
+    The 3×3 convolutions are under stock Caffe's cap, and the 1×1 one is over it.
+    """
+    return _net((16, 192, 14), _convolution(192, 3), _convolution(192, 3), _convolution(576, 1))
+
+
+def _convolution(outputs: int, kernel: int) -> str:
+    settings = f"num_output: {outputs} kernel_size: {kernel} pad: {kernel // 2}"
+    return f"type: CONVOLUTION convolution_param {{ {settings} }}"
+
+
+def _net(shape: tuple[int, int, int], *middle: str) -> str:
+    """`shape` is the input's batch, channels and side."""
+    batch, channels, side = shape
+    chain = [*middle, "type: INNER_PRODUCT inner_product_param { num_output: 1 }"]
+    layers = [
+        _zeros("x0", batch, channels, side),
+        _zeros("label", batch, 1, 1),
+        *(f'name: "x{n + 1}" bottom: "x{n}" top: "x{n + 1}" {it}' for n, it in enumerate(chain)),
+        f'name: "loss" type: EUCLIDEAN_LOSS bottom: "x{len(chain)}" bottom: "label" top: "loss"',
+    ]
+    return "".join(f"layers {{ {layer} }}\n" for layer in layers)
+
+
+def _zeros(name: str, batch: int, channels: int, side: int) -> str:
+    shape = f"num: {batch} channels: {channels} height: {side} width: {side}"
+    return f'name: "{name}" type: DUMMY_DATA top: "{name}" dummy_data_param {{ {shape} }}'
