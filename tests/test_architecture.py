@@ -1,9 +1,11 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
+from protofit.layers.rule import BUILT_IN
 from tests.support import PROJECT
 
 PACKAGE = PROJECT / "protofit"
@@ -74,3 +76,23 @@ def test_importing_leaves_the_heavy_libraries_alone():
         "rich",
         "yaml",
     } & set(loaded)
+
+
+def trees(*packages):
+    paths = (path for package in packages for path in (PACKAGE / package).rglob("*.py"))
+    return {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
+
+
+def test_no_two_files_or_classes_share_a_name():
+    found = trees("machine", "run", "edit", "plan", "train", "diagnose", "memory")
+    names = Counter(path.name for path in found if path.name != "__init__.py")
+    classes = (node for tree in found.values() for node in tree.body)
+    names.update(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_layers_knows_layer_types():
+    for path, tree in trees("machine", "run", "edit", "plan", "train", "memory").items():
+        texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        assert not texts & BUILT_IN, path
+        assert not any(name.count(".") > 2 and ".layers." in name for name in imported(path)), path

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
 from protofit.edit import Settings
 from protofit.machine import Target
 from protofit.memory import Algorithm, Engine, Estimate, Profile, Workspace
-from protofit.run import Trial
 from protofit.sizes import MIB
 
-_NOISE = 0.02  # Of the room: figures this close are taken to agree.
-_NEAR_MISS = (
-    0.05  # Of the room: a run that was predicted to leave less may have died of very little.
-)
+if TYPE_CHECKING:
+    from protofit.run import Trial
+
+# Shares of the memory that Caffe had room for.
+_NOISE = 0.02  # Figures this close agree.
+_NEAR_MISS = 0.05  # A run that was predicted to leave less may have died of very little.
+_WORST_MISS = 0.08  # The most that a profile was too low on its own stack.
+
+_DEARER_HANDLES = 1.5  # Times their cost: what is kept free where engines are edited anyway.
 _SETUP_MARGIN = 4  # A death in set-up gives only the least that a handle can cost.
-_OTHER_WORKSPACES: tuple[tuple[Workspace, Algorithm], ...] = (
+_WORKSPACES: tuple[tuple[Workspace, Algorithm], ...] = (
     ("capped", "copies"),
     ("uncapped", "copies"),
     ("capped", "winograd"),
@@ -47,14 +51,28 @@ class Correction:
     per_load: float = 0
 
     def need(self, estimate: Estimate, load: int) -> int:
-        priced = (
-            estimate if estimate.profile in (None, self.profile) else estimate.under(self.profile)
-        )
+        as_priced = estimate.profile in (None, self.profile)
+        total = (estimate if as_priced else estimate.under(self.profile)).total_bytes
         more = self.fixed + self.per_handle * estimate.cudnn_handles + self.per_load * load
-        return priced.total_bytes + round(more)
+        return total + round(more)
 
 
-Estimates = Callable[[Engine, Settings], Estimate]
+def corrections(
+    runs: Sequence[Run], target: Target, estimates: Callable[[Engine, Settings], Estimate]
+) -> list[Correction]:
+    """The simplest explanations of the runs. Settings fit if they do under every one."""
+    found = [Correction(engine, target.profile) for engine in target.engines]
+    if not runs:
+        return found
+    evidence = _Evidence(runs, target, estimates)
+    found = evidence.fitted(found) if evidence.measured else list(map(evidence.wary, found))
+    return [*found, *evidence.untried_handles(found)]
+
+
+def is_near_miss(run: Run, predicted: Estimate, target: Target) -> bool:
+    spare = target.room_bytes - predicted.total_bytes
+    close = 0 <= spare < _NEAR_MISS * target.room_bytes
+    return close and predicted.complete and run.trial.phase != "setup"
 
 
 class _Point(NamedTuple):
@@ -63,116 +81,114 @@ class _Point(NamedTuple):
     excess: int
 
 
-def corrections(runs: Sequence[Run], target: Target, estimates: Estimates) -> list[Correction]:
-    """The simplest explanations of the runs. Settings fit if they do under every one."""
-    as_given = [Correction(engine, target.profile) for engine in target.engines]
-    deaths = [run for run in runs if not run.trial.survived]
-    measured = [run for run in runs if run.peak]
-    if not measured:
-        return [*as_given, *_untried_handles(as_given, deaths, measured, target, estimates)]
+@dataclass(frozen=True)
+class _Evidence:
+    runs: Sequence[Run]
+    target: Target
+    estimates: Callable[[Engine, Settings], Estimate]
 
-    def fitted(bases: Sequence[Correction], fit: _Fit) -> list[Correction]:
-        return [each for base in bases for each in fit(base, measured, target, estimates)]
+    @property
+    def measured(self) -> list[Run]:
+        return [run for run in self.runs if run.peak]
 
-    def explains_deaths(correction: Correction) -> bool:
-        return all(
-            correction.need(estimates(correction.engine, run.settings), run.load)
-            > target.room_bytes * (1 - _NOISE)
-            for run in deaths
-        )
+    @property
+    def deaths(self) -> list[Run]:
+        return [run for run in self.runs if not run.trial.survived]
 
-    found: list[Correction] = []
-    if target.uses_profile and estimates(target.engines[0], runs[0].settings).complete:
-        others = _with_other_workspaces(as_given)
-        read_from_library = bool(target.caffe and target.caffe.build)
-        for bases in [as_given] * read_from_library + [as_given + others]:
-            found = found or list(filter(explains_deaths, fitted(bases, _context_or_handles)))
-    found = found or fitted(as_given, _growing_with_load)
-    return [*found, *_untried_handles(found, deaths, measured, target, estimates)]
+    def fitted(self, as_given: list[Correction]) -> list[Correction]:
+        """The context and the handles come first, then the kind of workspace, then the batch."""
+        caffe, complete = self.target.caffe, self._estimate(as_given[0], self.runs[0]).complete
+        suspects = [as_given] if caffe and caffe.build else []  # Its library names the kind.
+        suspects.append([*as_given, *_with_other_workspaces(as_given)])
+        for bases in suspects if self.target.uses_profile and complete else ():
+            found = (each for base in bases for each in self._context_or_handles(base))
+            if explaining := list(filter(self._explains_the_deaths, found)):
+                return explaining
+        return list(map(self._growing_with_load, as_given))
 
+    def wary(self, base: Correction) -> Correction:
+        """With no figure to go by, room is kept after a near miss for the profile's worst."""
+        run = self.runs[-1]
+        if run.trial.survived or not is_near_miss(run, self._estimate(base, run), self.target):
+            return base
+        per_handle = _DEARER_HANDLES * base.profile.handle if run.settings.plain_layers else 0
+        return replace(base, fixed=_WORST_MISS * self.target.room_bytes, per_handle=per_handle)
 
-def is_near_miss(run: Run, predicted: int, target: Target) -> bool:
-    spare = target.room_bytes - predicted
-    return run.trial.phase != "setup" and spare < _NEAR_MISS * target.room_bytes
+    def untried_handles(self, found: Sequence[Correction]) -> Iterator[Correction]:
+        """Handles may have killed a run. Beyond those that were measured, they count at the worst.
 
+        That is when they alone fill the card, unless the run died in set-up.
+        """
+        for each in found if self.target.uses_profile else ():
+            tried = {self._estimate(each, run).cudnn_handles for run in self.measured}
+            most = max(tried, default=0)
+            worst = [
+                self.target.room_bytes / handles * (_SETUP_MARGIN if _in_setup(run) else 1)
+                for run in self.deaths
+                if (handles := self._estimate(each, run).cudnn_handles) > most
+            ]
+            if worst and (len(tried) == 1 or (not tried and all(map(_in_setup, self.deaths)))):
+                more = max(min(worst) - each.profile.handle - each.per_handle, 0)
+                fixed, per_handle = each.fixed - more * most, each.per_handle + more
+                yield replace(each, fixed=fixed, per_handle=per_handle)
 
-_Fit = Callable[[Correction, Sequence[Run], Target, Estimates], Iterator[Correction]]
+    def _context_or_handles(self, base: Correction) -> Iterator[Correction]:
+        """Runs with as many handles cannot tell the two apart: either may be at fault, or both."""
+        points, profile = self._points(base), base.profile
+        few, many = min(points), max(points)
+        slopes = [0.0]
+        if few.handles < many.handles:
+            slopes = [(many.excess - few.excess) / (many.handles - few.handles)]
+        elif many.handles:
+            in_proportion = profile.handle / (profile.context + profile.handle * many.handles or 1)
+            slopes += many.excess * in_proportion, many.excess / many.handles
+        for slope in slopes:
+            offsets = [point.excess - slope * point.handles for point in points]
+            agree = max(offsets) - min(offsets) <= max(_NOISE * self.target.room_bytes, 16 * MIB)
+            if agree and max(offsets) >= -profile.context and slope >= -profile.handle:
+                yield replace(base, fixed=max(offsets), per_handle=slope)
 
+    def _growing_with_load(self, base: Correction) -> Correction:
+        """Two runs give a line. With one, the excess is fixed, unless a layer has no rule."""
+        *earlier, last = self._points(base)
+        other = next((point for point in reversed(earlier) if point.load != last.load), None)
+        estimate = self._estimate(base, self.measured[-1])
+        slope = 0.0
+        if other:
+            slope = max((last.excess - other.excess) / (last.load - other.load), 0)
+        elif not estimate.complete:
+            slope = max((last.excess + estimate.overhead_parts.get("process", 0)) / last.load, 0)
+        return replace(base, fixed=last.excess - slope * last.load, per_load=slope)
 
-def _points(base: Correction, measured: Sequence[Run], estimates: Estimates) -> list[_Point]:
-    pairs = ((run, estimates(base.engine, run.settings)) for run in measured)
-    return [
-        _Point(estimate.cudnn_handles, run.load, (run.peak or 0) - base.need(estimate, run.load))
-        for run, estimate in pairs
-    ]
+    def _explains_the_deaths(self, correction: Correction) -> bool:
+        room = self.target.room_bytes * (1 - _NOISE)
+        return all(self._need(correction, run) > room for run in self.deaths)
+
+    def _points(self, base: Correction) -> list[_Point]:
+        return [
+            _Point(
+                self._estimate(base, run).cudnn_handles,
+                run.load,
+                (run.peak or 0) - self._need(base, run),
+            )
+            for run in self.measured
+        ]
+
+    def _need(self, correction: Correction, run: Run) -> int:
+        return correction.need(self._estimate(correction, run), run.load)
+
+    def _estimate(self, correction: Correction, run: Run) -> Estimate:
+        return self.estimates(correction.engine, run.settings)
 
 
 def _with_other_workspaces(bases: Sequence[Correction]) -> list[Correction]:
     return [
         replace(base, profile=replace(base.profile, workspace=kind, algorithm=law))
         for base in bases
-        for kind, law in _OTHER_WORKSPACES
+        for kind, law in _WORKSPACES
         if base.engine == "cudnn"
-        and (kind, law) != (base.profile.workspace, base.profile.algorithm)
     ]
 
 
-def _context_or_handles(
-    base: Correction, measured: Sequence[Run], target: Target, estimates: Estimates
-) -> Iterator[Correction]:
-    """Runs with as many handles cannot tell the two apart, so either may be at fault, or both."""
-    points, profile = _points(base, measured, estimates), base.profile
-    few, many = min(points), max(points)
-    if few.handles < many.handles:
-        slopes = [(many.excess - few.excess) / (many.handles - few.handles)]
-    elif many.handles:
-        in_proportion = profile.handle / (profile.context + profile.handle * many.handles or 1)
-        slopes = [0, many.excess * in_proportion, many.excess / many.handles]
-    else:
-        slopes = [0]
-    for slope in slopes:
-        offsets = [point.excess - slope * point.handles for point in points]
-        agrees = max(offsets) - min(offsets) <= max(_NOISE * target.room_bytes, 16 * MIB)
-        if agrees and max(offsets) >= -profile.context and slope >= -profile.handle:
-            yield replace(base, fixed=max(offsets), per_handle=slope)
-
-
-def _growing_with_load(
-    base: Correction, measured: Sequence[Run], target: Target, estimates: Estimates
-) -> Iterator[Correction]:
-    """Two runs give a line. With one, the excess is fixed, unless a layer has no rule."""
-    *earlier, last = _points(base, measured, estimates)
-    other = next((point for point in reversed(earlier) if point.load != last.load), None)
-    estimate = estimates(base.engine, measured[-1].settings)
-    if other:
-        slope = (last.excess - other.excess) / (last.load - other.load)
-    elif estimate.complete:
-        slope = 0
-    else:
-        slope = (last.excess + estimate.overhead_parts.get("process", 0)) / last.load
-    slope = max(slope, 0)
-    yield replace(base, fixed=last.excess - slope * last.load, per_load=slope)
-
-
-def _untried_handles(
-    found: Sequence[Correction],
-    deaths: Sequence[Run],
-    measured: Sequence[Run],
-    target: Target,
-    estimates: Estimates,
-) -> Iterator[Correction]:
-    """Handles may have killed a run. Beyond those that were measured, they count at the worst."""
-    if not target.uses_profile or "cudnn" not in target.engines:
-        return
-    tried = {estimates("cudnn", run.settings).cudnn_handles for run in measured}
-    for run in deaths:
-        handles, in_setup = (
-            estimates("cudnn", run.settings).cudnn_handles,
-            run.trial.phase == "setup",
-        )
-        if len(tried) < 2 and handles > max(tried, default=0) and (measured or in_setup):
-            worst = target.room_bytes / handles * (_SETUP_MARGIN if in_setup else 1)
-            for each in (each for each in found if each.engine == "cudnn"):
-                more = max(worst - each.profile.handle - each.per_handle, 0)
-                fixed = each.fixed - more * max(tried, default=0)
-                yield replace(each, fixed=fixed, per_handle=each.per_handle + more)
+def _in_setup(run: Run) -> bool:
+    return run.trial.phase == "setup"

@@ -1,0 +1,42 @@
+"""After a need that no test-run shows, `train` lowers the batch only where `fit` would."""
+
+from pathlib import Path
+
+import pytest
+
+import protofit
+from protofit.machine import find_target
+from protofit.run.log import RunLog
+from protofit.train.attempt import Attempt
+from protofit.train.refit import refit
+from protofit.train.terms import Terms
+from tests.nets import dense, layer, shape, softmax_loss, solver
+from tests.run.models import dummy_data
+
+SEQUENCES = (
+    layer("Reshape", "steps", "data", f"reshape_param {{ {shape(-1, 1, 4)} }}")
+    + layer("Reshape", "marks", "label", f"reshape_param {{ {shape(-1, 1)} }}")
+    + layer("LSTM", "x", "steps marks", "recurrent_param { num_output: 3 }")
+)
+FORKS_NORM = layer("BN", "x", "data", "bn_param { frozen: false slope_filler { value: 1 } }")
+
+
+def refitted(batch, middle):
+    data = dummy_data(batch, "TRAIN", "dim: 4 dim: 1 dim: 1")
+    model = protofit.load(solver(data + middle + dense("score", "x") + softmax_loss()))
+    target = find_target(model, device="cpu", memory="1GiB")
+    log = RunLog()
+    log.read("Iteration 500, loss = 1")
+    terms = Terms(target, None, Path("log"), print, print)
+    return refit(model, terms, Attempt(log, None, False, False, None))[0].solver.iter_size
+
+
+def test_the_batch_is_at_least_halved():
+    assert refitted(8, layer("ReLU", "x", "data")) == 2
+    assert refitted(9, FORKS_NORM) == 3
+
+
+@pytest.mark.parametrize(("batch", "middle"), [(8, SEQUENCES), (2, FORKS_NORM)], ids=["LSTM", "BN"])
+def test_what_fit_refuses_is_refused(batch, middle):
+    with pytest.raises(protofit.EditError, match="no smaller batch"):
+        refitted(batch, middle)
