@@ -9,16 +9,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import count
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
 PROJECT = Path(__file__).resolve().parent.parent
-RESNET_152 = (3, 8, 36, 3)
+RESNET_50, RESNET_152 = (3, 4, 6, 3), (3, 8, 36, 3)
 REPEATS = 7
 CAFFE = os.environ.pop("PROTOFIT_CAFFE", "")
 
@@ -59,9 +61,9 @@ def resnet(blocks: tuple[int, ...], filler: tuple[str, ...]) -> Iterator[str]:
         "Pooling", "pool", "stem", "pool", block("pooling_param", "kernel_size: 3", "stride: 2")
     )
     last = "pool"
-    for stage, count in enumerate(blocks):
+    for stage, units in enumerate(blocks):
         width = 64 << stage
-        for index in range(count):
+        for index in range(units):
             name, skip, stride = f"res{stage}_{index}", last, 2 if stage and not index else 1
             if index == 0:
                 skip = f"{name}_skip"
@@ -89,13 +91,13 @@ def write_deploy(name: str, batch: int, blocks: tuple[int, ...] = RESNET_152) ->
     return name
 
 
-def write_solver() -> str:
+def write_solver(blocks: tuple[int, ...] = RESNET_152) -> str:
     def data(phase: str, batch: int) -> str:
         shapes = (f"shape {{ dim: [{batch}, 3, 224, 224] }}", f"shape {{ dim: {batch} }}")
         settings = (f"include {{ phase: {phase} }}", block("dummy_data_param", *shapes))
         return layer("DummyData", "data", "", "data label", *settings)
 
-    body = "".join(resnet(RESNET_152, ('weight_filler { type: "msra" }',)))
+    body = "".join(resnet(blocks, ('weight_filler { type: "msra" }',)))
     loss = layer("SoftmaxWithLoss", "loss", "score label", "loss")
     Path("net.prototxt").write_text(data("TRAIN", 32) + data("TEST", 25) + body + loss)
     Path("solver.prototxt").write_text('net: "net.prototxt" test_iter: 2000 test_interval: 1000')
@@ -144,7 +146,7 @@ def beside_pycaffe() -> None:
 def as_nets_grow() -> None:
     print("\n| layers | `fit --no-verify` | time | memory |\n|---|---|---|---|")
     files = [
-        write_deploy(f"x{scale}", 64, tuple(scale * count for count in RESNET_152))
+        write_deploy(f"x{scale}", 64, tuple(scale * units for units in RESNET_152))
         for scale in (1, 10)
     ]
     costs = medians(fit(files[0], "11GiB"), fit(files[1], "110GiB"))
@@ -157,29 +159,84 @@ def as_nets_grow() -> None:
         )
 
 
-def beside_halving() -> None:
-    def protofit(*arguments: object) -> dict:
-        command = [sys.executable, "-m", "protofit", *map(str, arguments), "--json"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+def protofit(*arguments: object) -> dict:
+    command = [sys.executable, "-m", "protofit", *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
 
-    solver = PROJECT / "sample_models/caffenet/solver.prototxt"
-    capped = ("--device", "cpu", "--memory", "1500MiB", "--caffe", CAFFE)
-    print("\n| CaffeNet into 1500 MiB | runs of Caffe | seconds | batches |\n|---|---|---|---|")
-    start = time.perf_counter()
-    plan = protofit("fit", solver, *capped)
-    batches = " / ".join(str(net["batch_size"]) for net in plan["after"]["nets"])
-    print(
-        f"| `fit` | {plan['trials']} | {time.perf_counter() - start:.1f} | {batches} |", flush=True
+
+def halving(solver: Path, *options: object) -> tuple[int, str]:
+    """The runs that it takes, and the batches that it ends at, to halve both until a run passes."""
+    settings = protofit("set", solver, "--gpu", 0)["settings"]
+    batch, (test,), (test_iter,) = map(
+        settings.get, ("batch_size", "test_batch_sizes", "test_iters")
     )
-    seconds = 0.0
-    for runs, (batch, test) in enumerate(zip((256, 128, 64, 32, 16, 8), (50, 25, 10, 5, 2, 1)), 1):
+    scored = test * test_iter
+    for runs in count(1):
         protofit("set", solver, "--batch-size", batch, "--test-batch-size", test, "-o", "halved")
-        start = time.perf_counter()
-        outcome = protofit("check", "halved/solver.prototxt", *capped)["outcome"]
-        seconds += time.perf_counter() - start
-        if outcome == "fits":
-            print(f"| halving | {runs} | {seconds:.1f} | {batch} / {test} |")
+        if (
+            protofit("check", "halved/solver.prototxt", "--root", ".", *options)["outcome"]
+            == "fits"
+        ):
+            return runs, f"{batch} / {test}"
+        if batch == 1:
             break
+        batch = batch // 2
+        test = next(size for size in range(max(test // 2, 1), 0, -1) if scored % size == 0)
+    return runs, "none"
+
+
+def fitting(solver: Path, *options: object) -> tuple[int, str]:
+    plan = protofit("fit", solver, *options)
+    if not plan["fits"]:
+        return plan["trials"], "none"
+    edited = len(plan["settings"]["plain_layers"])
+    batches = " / ".join(str(net["batch_size"]) for net in plan["after"]["nets"])
+    return plan["trials"], batches + f", {edited} engines" * bool(edited)
+
+
+def beside_halving() -> None:
+    solver = copy_of(PROJECT / "sample_models/caffenet/solver.prototxt")
+    print("\n| CaffeNet into 1500 MiB | runs of Caffe | seconds | batches |\n|---|---|---|---|")
+    for label, way in (("`fit`", fitting), ("halving", halving)):
+        start = time.perf_counter()
+        runs, batches = way(solver, "--device", "cpu", "--memory", "1500MiB", "--caffe", CAFFE)
+        print(f"| {label} | {runs} | {time.perf_counter() - start:.1f} | {batches} |", flush=True)
+
+
+def on_a_pretend_card() -> None:
+    sys.path.insert(0, str(PROJECT))
+    from tests.pretend_card import lay_out
+
+    caffenet = copy_of(PROJECT / "sample_models/caffenet/solver.prototxt")
+    resnet = copy_of(Path(write_solver(RESNET_50)))
+    unknown = {"context": 1100, "thread": 120, "handle": 16}
+    print("\n| net | pretend card | `fit`: runs | batches | halving: runs | batches |")
+    print("|---|---|---|---|---|---|")
+    for number, (name, solver, label, stack, gib) in enumerate(
+        (name, solver, *build, gib)
+        for name, solver, gib in (("CaffeNet", caffenet, 3), ("ResNet-50", resnet, 8))
+        for build in (
+            ("no cuDNN", "h200-plain"),
+            ("cuDNN 9", "h200-cudnn9"),
+            ("cuDNN 9, uncapped", "h200-cudnn9-uncapped"),
+            ("a stack that no profile knows", unknown),
+        )
+    ):
+        card = lay_out(f"card{number}", stack, gib * 1024)
+        os.environ.update(card.environment)
+        figures = (
+            each for way in (fitting, halving) for each in way(solver, "--caffe", card.caffe)
+        )
+        print(f"| {name} | {gib} GiB, {label} | {' | '.join(map(str, figures))} |", flush=True)
+
+
+def copy_of(solver: Path) -> Path:
+    """In a folder of its own, with this folder as its root."""
+    folder = Path(tempfile.mkdtemp(dir="."))
+    for file in solver.parent.glob("*.prototxt"):
+        text = re.sub(r'net: "(?:[^"]*/)?', f'net: "{folder.name}/', file.read_text(), count=1)
+        (folder / file.name).write_text(text)
+    return folder / solver.name
 
 
 def main() -> None:
@@ -188,10 +245,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         # Installed packages have their bytecode; a checkout may not have been allowed to write it.
-        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder)
+        os.environ.update(
+            PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder, XDG_CONFIG_HOME=folder
+        )
         beside_pycaffe()
         as_nets_grow()
         beside_halving()
+        on_a_pretend_card()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ _NOISE = 0.02  # Figures this close agree.
 _NEAR_MISS = 0.05  # A run that was predicted to leave less may have died of very little.
 _WORST_MISS = 0.08  # The most that a profile was too low on its own stack.
 
-_DEARER_HANDLES = 1.5  # Times their cost: what is kept free where engines are edited anyway.
+_DEARER_HANDLES = 1.5  # Times their cost: what is kept free for handles that were not measured.
 _SETUP_MARGIN = 4  # A death in set-up gives only the least that a handle can cost.
 _WORKSPACES: tuple[tuple[Workspace, Algorithm], ...] = (
     ("capped", "copies"),
@@ -115,22 +115,27 @@ class _Evidence:
         return replace(base, fixed=_WORST_MISS * self.target.room_bytes, per_handle=per_handle)
 
     def untried_handles(self, found: Sequence[Correction]) -> Iterator[Correction]:
-        """Handles may have killed a run. Beyond those that were measured, they count at the worst.
-
-        That is when they alone fill the card, unless the run died in set-up.
-        """
+        """Until two runs have measured their cost, more handles than were tried are a risk."""
         for each in found if self.target.uses_profile else ():
             tried = {self._estimate(each, run).cudnn_handles for run in self.measured}
-            most = max(tried, default=0)
-            worst = [
-                self.target.room_bytes / handles * (_SETUP_MARGIN if _in_setup(run) else 1)
-                for run in self.deaths
-                if (handles := self._estimate(each, run).cudnn_handles) > most
-            ]
-            if worst and (len(tried) == 1 or (not tried and all(map(_in_setup, self.deaths)))):
-                more = max(min(worst) - each.profile.handle - each.per_handle, 0)
+            if len(tried) == 1 or (not tried and all(map(_in_setup, self.deaths))):
+                most = max(tried, default=0)
+                more = max(
+                    self._worst_handle(each, most) - each.profile.handle - each.per_handle, 0
+                )
                 fixed, per_handle = each.fixed - more * most, each.per_handle + more
                 yield replace(each, fixed=fixed, per_handle=per_handle)
+
+    def _worst_handle(self, correction: Correction, tried: int) -> float:
+        """Those of a run that died may have filled the card, or in set-up, more than that."""
+        bounds = [
+            self.target.room_bytes / handles * (_SETUP_MARGIN if _in_setup(run) else 1)
+            for run in self.deaths
+            if (handles := self._estimate(correction, run).cudnn_handles) > tried
+        ]
+        dearer = correction.profile.handle * (1 + _DEARER_HANDLES)
+        profile_is_off = correction.fixed > _NOISE * self.target.room_bytes
+        return min(bounds, default=dearer * profile_is_off)
 
     def _context_or_handles(self, base: Correction) -> Iterator[Correction]:
         """Runs with as many handles cannot tell the two apart: either may be at fault, or both."""
