@@ -12,12 +12,14 @@ from protofit.plan.corrections import is_near_miss
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.run import Trial, run_trial
+from protofit.sizes import MIB
 
 MOST_TRIALS = 4
 
 _ENOUGH_TRIALS = 3  # If a choice has passed by then.
 _MUCH_LIGHTER = 0.85  # Of the prediction: a run that passes with less has room to spare.
 _WORTH_A_RUN = 1.25  # Times the batch.
+_CONTEXT_AT_WORST, _HANDLE_AT_WORST = 1024 * MIB, 16 * MIB  # Beyond the profile.
 
 
 def confirm(
@@ -89,11 +91,12 @@ def _probe(search: Search) -> Settings | None:
         return search.smallest() if probe in (None, dead.settings) else probe
     if is_near_miss(dead, predictor.estimate(dead.settings), predictor.target):
         return None
-    # With its handles, it measures them too. That needs room for them to cost twice as much.
-    whole = search.smallest(lean=False)
+    # With its handles, it measures them too. That needs room for the costliest of stacks.
+    whole, room = search.smallest(lean=False), predictor.target.room_bytes
     if whole and whole != dead.settings and not dead.settings.plain_layers:
         least = predictor.estimate(whole)
-        if least.total_bytes + least.overhead_bytes <= predictor.target.room_bytes:
+        worse = _CONTEXT_AT_WORST + _HANDLE_AT_WORST * least.cudnn_handles
+        if least.total_bytes + least.overhead_parts.get("workspace", 0) + worse <= room:
             return whole
     return search.smallest()
 

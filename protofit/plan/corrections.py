@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
 from protofit.edit import Settings
@@ -70,7 +71,8 @@ def corrections(
 
 
 def is_near_miss(run: Run, predicted: Estimate, target: Target) -> bool:
-    spare = target.room_bytes - predicted.total_bytes
+    still_to_come = predicted.parts["test_nets"] if run.trial.phase == "train" else 0
+    spare = target.room_bytes - predicted.total_bytes + still_to_come
     close = 0 <= spare < _NEAR_MISS * target.room_bytes
     return close and predicted.complete and run.trial.phase != "setup"
 
@@ -101,9 +103,11 @@ class _Evidence:
         suspects = [as_given] if caffe and caffe.build else []  # Its library names the kind.
         suspects.append([*as_given, *_with_other_workspaces(as_given)])
         for bases in suspects if self.target.uses_profile and complete else ():
-            found = (each for base in bases for each in self._context_or_handles(base))
-            if explaining := list(filter(self._explains_the_deaths, found)):
-                return explaining
+            # The truth may lie between two explanations, so one that falls short stays in.
+            ranges = (list(self._context_or_handles(base)) for base in bases)
+            kept = [each for each in ranges if any(map(self._explains_the_deaths, each))]
+            if kept:
+                return list(chain.from_iterable(kept))
         return list(map(self._growing_with_load, as_given))
 
     def wary(self, base: Correction) -> Correction:
