@@ -40,7 +40,8 @@ def confirm(
                 break
         if was_for_more or count >= (_ENOUGH_TRIALS if chosen else MOST_TRIALS):
             break
-        settings = _better_than(search, best, chosen) if best else _after_failure(search)
+        much = chosen or count >= _ENOUGH_TRIALS
+        settings = _better_than(search, best, much) if best else _after_failure(search)
     return search, best
 
 
@@ -101,7 +102,8 @@ def _probe(search: Search) -> Settings | None:
     return search.smallest()
 
 
-def _better_than(search: Search, best: Settings, chosen: bool) -> Settings | None:
+def _better_than(search: Search, best: Settings, much: bool) -> Settings | None:
+    """Settings that are worth another run. With `much`, only a much larger batch or crop is."""
     predictor = search.predictor
     measured = [run for run in predictor.runs if run.peak]
     failed = [run for run in predictor.runs if run.trial.outcome != "fits"]
@@ -110,7 +112,7 @@ def _better_than(search: Search, best: Settings, chosen: bool) -> Settings | Non
         # One measurement cannot tell a fixed cost from one that grows, so a second is worth a try.
         candidates.append(search.shrunk(failed[-1].settings, 2))
     bar = _rank(best)
-    if chosen:
+    if much:
         bar = (bar[0], bar[1] * _WORTH_A_RUN, float("inf"))
     return next((each for each in candidates if each and _rank(each) > bar), None)
 
