@@ -21,7 +21,6 @@ from protofit.machine import Gpu, GpuProcess, gpus
 from protofit.memory import Estimate, LayerEstimate, NetEstimate, Profile
 from protofit.model import Change, File, Layer, Model, Written, load
 from protofit.plan import Plan, estimate, fit, set_values
-from protofit.run import Trial, check, check_command
 from protofit.text import Word
 
 if TYPE_CHECKING:
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from protofit.diagnose import diagnose as diagnose_log
     from protofit.hdf5 import Part, Split, split_hdf5
     from protofit.picture import plot
+    from protofit.run import Trial, check, check_command
     from protofit.run.calibration import Calibration, calibrate
     from protofit.train import Progress, TrainingRun
     from protofit.train import train as run_training
@@ -43,6 +43,9 @@ else:
         "Part": ("hdf5", "Part"),
         "Split": ("hdf5", "Split"),
         "split_hdf5": ("hdf5", "split_hdf5"),
+        "Trial": ("run", "Trial"),
+        "check": ("run", "check"),
+        "check_command": ("run", "check_command"),
         "Progress": ("train", "Progress"),
         "TrainingRun": ("train", "TrainingRun"),
         "run_training": ("train", "train"),

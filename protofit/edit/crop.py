@@ -174,7 +174,7 @@ class Cropping:
             resized, adapts=[_follower(graph, edits) for graph in self.graphs]
         )
         for test in tests:
-            share_weights(test, first)
+            share_weights(test, first.weight_shapes())
         return distinct(edits), first
 
     def _input_edits(self, graph: Graph, size: int) -> Iterator[Edit]:

@@ -16,7 +16,7 @@ from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import INT_MAX, Slot
 from protofit.memory import build_nets
-from protofit.model import Model, Solver
+from protofit.model import Layer, Model, Solver
 from protofit.text import Edit, distinct
 
 
@@ -81,6 +81,7 @@ class Recipe:
             Learning(batch, self.trains and index == 0) for index, batch in enumerate(self.batches)
         ]
         self.crop = Cropping(model, self.graphs, weights)
+        self._engine_previews: dict[frozenset[str], Model] = {}
         self.current = Settings(
             batch_size=self.batches[0].size,
             iter_size=self.solver.iter_size if self.solver else 1,
@@ -188,22 +189,50 @@ class Recipe:
         first, *tests = (size and -(-size // self.sharing.after) for size in settings.batch_sizes)
         return replace(settings, batch_size=first, test_batch_sizes=tuple(tests))
 
+    def seen_by(self, net: int, settings: Settings) -> Settings:
+        """Without the batches that change none of this net's layers."""
+        sizes, seen = settings.batch_sizes, self._batches_seen[net]
+        first, *tests = (size if index in seen else None for index, size in enumerate(sizes))
+        return replace(settings, batch_size=first, test_batch_sizes=tuple(tests))
+
     def on_one_card(self, settings: Settings) -> Model:
         """A preview of what one card runs. It, or building it, raises NetError if a net breaks."""
-        return self.model.previewed(distinct(self._net_edits(self.per_card(settings))))
+        edits = distinct(self._size_edits(self.per_card(settings)))
+        return self._with_engines(settings).previewed(edits)
 
     def edits(self, settings: Settings) -> list[Edit]:
-        edits = list(self._net_edits(settings))
+        edits = [*self._size_edits(settings), *self._engine_edits(settings)]
         if self.trains and settings.batch_size:
             edits += self.learning[0].loss_edits(settings.batch_size)
         if self.solver:
             edits += self._solver_edits(self.solver, settings)
         return distinct(edits)
 
+    @cached_property
+    def _batches_seen(self) -> list[set[int]]:
+        """For each net, itself and the nets whose batch is written in one of its layers."""
+        owners: dict[Layer, list[int]] = {}
+        for index, batch in enumerate(self.batches):
+            for layer in batch.slots:
+                owners.setdefault(layer, []).append(index)
+        return [
+            {index, *(owner for layer in net.layers for owner in owners.get(layer, ()))}
+            for index, net in enumerate(self.model.nets)
+        ]
+
+    def _with_engines(self, settings: Settings) -> Model:
+        """Engine edits are many, and the same at many batches, so their layers are read once."""
+        names = frozenset(settings.plain_layers)
+        if names not in self._engine_previews:
+            preview = self.model.previewed(distinct(self._engine_edits(settings)))
+            _ = preview.nets  # A model hands on only the layers that it has read.
+            self._engine_previews[names] = preview
+        return self._engine_previews[names]
+
     def _in_proportion(self, net: int, group: int, size: int) -> Fraction:
         return Fraction(size * (self.batches[net].size or 1), self.batches[group].size or 1)
 
-    def _net_edits(self, settings: Settings) -> Iterator[Edit]:
+    def _size_edits(self, settings: Settings) -> Iterator[Edit]:
         for batch, size in zip(self.batches, settings.batch_sizes):
             yield from batch.edits(size)
         if settings.crop_size and settings.crop_size != self.current.crop_size:
@@ -211,6 +240,8 @@ class Recipe:
         for slot in self.prefetch_slots:
             if settings.prefetch and slot.value > settings.prefetch:
                 yield from slot.write(settings.prefetch)
+
+    def _engine_edits(self, settings: Settings) -> Iterator[Edit]:
         for name in settings.plain_layers:
             yield from self.cudnn_users[name].edits
 

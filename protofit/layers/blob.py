@@ -39,9 +39,10 @@ class Blob:
 
     def reshape(self, shape: Shape, data_bytes: int = FLOAT, diff_bytes: int = FLOAT) -> None:
         """As in Caffe, the buffers only ever grow."""
-        self.known, self.shape, self.count = True, shape, prod(shape)
-        if self.count * data_bytes > self.data.size:
-            self.data.size, self.diff.size = self.count * data_bytes, self.count * diff_bytes
+        self.known, self.shape = True, shape
+        self.count = count = prod(shape)
+        if count * data_bytes > self.data.size:
+            self.data.size, self.diff.size = count * data_bytes, count * diff_bytes
 
 
 def touch(*buffers: Buffer) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from math import prod
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from protofit.layers.blob import show, touch
 from protofit.layers.rule import MANY, Convolved, EngineSlot, Rule, rule
-from protofit.model import Shape
+from protofit.model import Layer, Shape
 
 STREAMS_PER_GROUP = 3
 
@@ -34,6 +35,16 @@ class Window(NamedTuple):
         return self.stride * (size - 1) + self.extent - 2 * self.pad
 
 
+class Geometry(NamedTuple):
+    windows: list[Window]
+    kernel: Shape
+    output_map: Shape
+
+
+# A search sets a layer up at many batches, and its geometry is the same at all of them.
+_GEOMETRIES: WeakKeyDictionary[Layer, dict[tuple[type, Shape], Geometry]] = WeakKeyDictionary()
+
+
 class Windowed(Rule):
     """A layer that slides the kernel of `convolution_param` over every axis after the channels."""
 
@@ -43,16 +54,21 @@ class Windowed(Rule):
         self.channel_axis = self.axis(self.param.convolution_param.axis)
         self.channels = self.shape[self.channel_axis]
         self.map = self.shape[self.channel_axis + 1 :]
-        self.windows = self.read_windows()
-        self.kernel = tuple(window.kernel for window in self.windows)
+        known, key = _GEOMETRIES.setdefault(self.layer, {}), (type(self), self.map)
+        if key not in known:
+            known[key] = self.read_geometry()
+        self.windows, self.kernel, self.output_map = known[key]
+
+    def read_geometry(self) -> Geometry:
+        windows = self.read_windows()
+        kernel = tuple(window.kernel for window in windows)
         self.require(
-            all(w.kernel and w.stride for w in self.windows),
-            "needs a kernel and a stride above zero",
+            all(w.kernel and w.stride for w in windows), "needs a kernel and a stride above zero"
         )
-        self.output_map = self.slide()
-        if min(self.output_map, default=1) < 1:
-            output, kernel = show(self.output_map), show(self.kernel)
-            self.reject(f"would have an output of {output} from its {kernel} kernel")
+        output = self.slide(windows)
+        if min(output, default=1) < 1:
+            self.reject(f"would have an output of {show(output)} from its {show(kernel)} kernel")
+        return Geometry(windows, kernel, output)
 
     def read_windows(self) -> list[Window]:
         settings = self.param.convolution_param
@@ -77,8 +93,8 @@ class Windowed(Rule):
         self.require(len(values) == axes, f"has {len(values)} values of {name} for {axes} axes")
         return list(values)
 
-    def slide(self) -> Shape:
-        return tuple(window.output(size) for window, size in zip(self.windows, self.map))
+    def slide(self, windows: list[Window]) -> Shape:
+        return tuple(window.output(size) for window, size in zip(windows, self.map))
 
     @property
     def unrolls_any_rank(self) -> bool:
@@ -128,11 +144,11 @@ class Convolution(Windowed):
         self.set_up_windows()
         outputs, self.group = settings.num_output, settings.group
         self.require(outputs > 0, "needs a num_output")
-        self.require(
-            self.group > 0 and self.channels % self.group == 0 and outputs % self.group == 0,
-            f"has a group of {self.group}, which must divide its {self.channels} inputs and "
-            f"{outputs} outputs",
-        )
+        if self.group <= 0 or self.channels % self.group or outputs % self.group:
+            self.reject(
+                f"has a group of {self.group}, which must divide its {self.channels} inputs and "
+                f"{outputs} outputs"
+            )
         filters, depth, positions = self.filter_layout(outputs)
         self.add_weights(
             (filters, depth // self.group, *self.kernel), *[(outputs,)] * settings.bias_term
@@ -185,8 +201,8 @@ class Convolution(Windowed):
 class Deconvolution(Convolution):
     usual_filler = "bilinear"
 
-    def slide(self) -> Shape:
-        return tuple(window.reverse_output(size) for window, size in zip(self.windows, self.map))
+    def slide(self, windows: list[Window]) -> Shape:
+        return tuple(window.reverse_output(size) for window, size in zip(windows, self.map))
 
     def filter_layout(self, outputs: int) -> tuple[int, int, int]:
         return self.channels, outputs, prod(self.map)

@@ -278,7 +278,8 @@ class Rule:
         return blob
 
     def reshape(self, blob: Blob, shape: Shape) -> Blob:
-        blob.reshape(shape, *self.widths)
+        data_bytes, diff_bytes = self.widths
+        blob.reshape(shape, data_bytes, diff_bytes)
         if blob.count > self.largest_count:
             self.largest_count = blob.count
         return blob
@@ -294,7 +295,8 @@ class Rule:
     def scratch(self, *counts: int) -> None:
         """Buffers of the layer's own that it touches now."""
         width = self.widths[0]
-        self.buffers += [Buffer("scratch", count * width, touched=True) for count in counts]
+        for count in counts:
+            self.buffers.append(Buffer("scratch", count * width, True))
 
     def slot(self, node: Node) -> Slot:
         return Slot(self.layer.read_integer(node), partial(self.layer.replace, node))

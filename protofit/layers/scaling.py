@@ -21,10 +21,8 @@ class Broadcast(Rule):
         else:
             first = self.axis(settings.axis)
             last = len(self.shape) if settings.num_axes == -1 else first + settings.num_axes
-            self.require(
-                first <= last <= len(self.shape),
-                f"cannot span {settings.num_axes} axes from axis {first}",
-            )
+            if not first <= last <= len(self.shape):
+                self.reject(f"cannot span {settings.num_axes} axes from axis {first}")
             operand = self.shape[first:last]
             self.add_weights(operand)
         first = self.axis(settings.axis) if operand else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import sys
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Iterator
@@ -111,16 +112,33 @@ class Driver:
 
 @contextmanager
 def open_driver() -> Iterator[Driver]:
+    if "pynvml" not in sys.modules and _library_is_missing():  # Importing it takes a while.
+        raise _no_driver("NVML Shared Library Not Found")
     nvml = importlib.import_module("pynvml")
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
-        raise GpuError(f"no working NVIDIA driver was found ({error})") from None
+        raise _no_driver(error) from None
     try:
         yield Driver(nvml)
     finally:
         with suppress(nvml.NVMLError):
             nvml.nvmlShutdown()
+
+
+def _library_is_missing() -> bool:
+    """On other systems than Linux, only pynvml knows where to look."""
+    import ctypes
+
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return sys.platform == "linux"
+    return False
+
+
+def _no_driver(reason: object) -> GpuError:
+    return GpuError(f"no working NVIDIA driver was found ({reason})")
 
 
 def _text(value: str | bytes | None) -> str | None:

@@ -4,16 +4,16 @@ from protofit.memory.estimate import (
     Device,
     Engine,
     Estimate,
-    LayerEstimate,
-    NetEstimate,
+    add_up,
     estimate,
+    is_priced,
     larger_of,
-    tally,
 )
 from protofit.memory.graph import Graph
 from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.memory.read_only import ReadOnlyDict
-from protofit.memory.samples import build_deploy, build_nets
+from protofit.memory.samples import build_deploy, build_net, build_nets
+from protofit.memory.tally import LayerEstimate, NetEstimate, NetTally, Trained, tally
 
 __all__ = [
     "PROFILES",
@@ -25,12 +25,17 @@ __all__ = [
     "Graph",
     "LayerEstimate",
     "NetEstimate",
+    "NetTally",
     "Profile",
     "ReadOnlyDict",
+    "Trained",
     "Workspace",
+    "add_up",
     "build_deploy",
+    "build_net",
     "build_nets",
     "estimate",
+    "is_priced",
     "larger_of",
     "tally",
 ]

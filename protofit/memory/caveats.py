@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.errors import Notice
 from protofit.layers import INT_MAX, Rule
 from protofit.memory import forks
-from protofit.memory.graph import Graph
 from protofit.model import Model
 from protofit.sizes import format_size
 
@@ -15,19 +15,41 @@ _MANY_HANDLES = 200
 _NAMES_SHOWN = 6
 
 
-def caveats(model: Model, graphs: Sequence[Graph]) -> Iterator[Notice]:
-    rules = [rule for graph in graphs for rule in graph.rules]
-    yield from (notice for rule in rules for notice in rule.warnings)
-    largest = max(rules, key=lambda rule: rule.largest_count)
+class Doubts(NamedTuple):
+    """What one net adds to the caveats. `derived` has a source and a layer's type."""
+
+    warnings: Sequence[Notice]
+    largest_count: int
+    largest_layer: str
+    derived: Sequence[tuple[str, str]]
+    foreign_fields: Sequence[str]
+
+    @classmethod
+    def of(cls, rules: Sequence[Rule]) -> Doubts:
+        largest = max(rules, key=attrgetter("largest_count"), default=None)
+        return cls(
+            warnings=[notice for rule in rules for notice in rule.warnings],
+            largest_count=largest.largest_count if largest else 0,
+            largest_layer=str(largest.layer) if largest else "",
+            derived=[
+                (source, rule.layer.type) for rule in rules if (source := rule.derived_from())
+            ],
+            foreign_fields=[node.name for rule in rules for node in rule.unknown_fields()],
+        )
+
+
+def caveats(model: Model, nets: Sequence[Doubts], fork: str | None) -> Iterator[Notice]:
+    yield from (notice for net in nets for notice in net.warnings)
+    largest = max(nets, key=attrgetter("largest_count"))
     if largest.largest_count > INT_MAX:
         yield Notice(
             "blob_too_large",
-            f"{largest.layer} needs a blob of {largest.largest_count:,} values. Caffe stops at "
-            f"{INT_MAX:,} (`blob size exceeds INT_MAX`), however large the card",
+            f"{largest.largest_layer} needs a blob of {largest.largest_count:,} values. Caffe "
+            f"stops at {INT_MAX:,} (`blob size exceeds INT_MAX`), however large the card",
         )
-    yield from _derived(rules)
-    yield from forks.notices(graphs[0])
-    foreign = [node.name for rule in rules for node in rule.unknown_fields()]
+    yield from _derived(each for net in nets for each in net.derived)
+    yield from forks.notices(fork)
+    foreign = [name for net in nets for name in net.foreign_fields]
     if foreign:
         yield Notice(
             "foreign_fields",
@@ -57,12 +79,10 @@ def many_handles(handles: int, size: int) -> Iterator[Notice]:
         )
 
 
-def _derived(rules: list[Rule]) -> Iterator[Notice]:
+def _derived(layers: Iterable[tuple[str, str]]) -> Iterator[Notice]:
     by_source: dict[str, list[str]] = {}
-    for rule in rules:
-        source = rule.derived_from()
-        if source:
-            by_source.setdefault(source, []).append(rule.layer.type)
+    for source, layer_type in layers:
+        by_source.setdefault(source, []).append(layer_type)
     if by_source:
         types = "; ".join(f"{listed(types)} ({source})" for source, types in by_source.items())
         yield Notice(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from protofit.layers import Convolved, Rule
 from protofit.memory.profile import Profile, Workspace
@@ -20,6 +20,24 @@ _WINOGRAD_BYTES = 64  # For each pair of channels: a 3×3 filter becomes 4×4 fl
 _SMALL, _GRAIN, _BLOCK = 1 * MIB, 512, 2 * MIB
 
 
+class NetDemand(NamedTuple):
+    """One net's share. `sizes` are those of its buffers, in order."""
+
+    threads: int
+    handles: int
+    convolutions: Sequence[Convolved]
+    sizes: Sequence[int]
+
+    @classmethod
+    def of(cls, rules: Sequence[Rule]) -> NetDemand:
+        return cls(
+            threads=sum(rule.prefetches for rule in rules),
+            handles=sum(rule.handles for rule in rules),
+            convolutions=[rule.convolved for rule in rules if rule.convolved],
+            sizes=[buffer.size for rule in rules for buffer in rule.buffers if buffer.touched],
+        )
+
+
 @dataclass(frozen=True)
 class Demand:
     """The same under every profile. `fork_workspace` is set if the model is written for a fork."""
@@ -32,15 +50,13 @@ class Demand:
     pool_limit: int
 
     @classmethod
-    def of(cls, model: Model, rules: Sequence[Rule], fork: str | None) -> Demand:
+    def of(cls, model: Model, nets: Sequence[NetDemand], fork: str | None) -> Demand:
         richness = model.solver.integer("richness") if model.solver and fork == TSN else 0
         return cls(
-            threads=sum(rule.prefetches for rule in rules),
-            handles=sum(rule.handles for rule in rules),
-            convolutions=tuple(rule.convolved for rule in rules if rule.convolved),
-            rounding=rounding(
-                [buffer.size for rule in rules for buffer in rule.buffers if buffer.touched]
-            ),
+            threads=sum(net.threads for net in nets),
+            handles=sum(net.handles for net in nets),
+            convolutions=tuple(each for net in nets for each in net.convolutions),
+            rounding=rounding([size for net in nets for size in net.sizes]),
             fork_workspace=_FORK_WORKSPACES.get(fork),
             pool_limit=(richness if richness > 0 else _DEFAULT_RICHNESS) * MIB,
         )
@@ -60,16 +76,6 @@ class Demand:
             "rounding": self.rounding + sum(-size % _BLOCK for size in workspaces if size > _SMALL),
         }
 
-    def own_cost(self, rule: Rule, profile: Profile) -> int:
-        """What goes if this one layer does. What it shares with the others stays."""
-        kind, cost = self._kind(profile), profile.thread * rule.prefetches
-        if kind == "shared":
-            return cost
-        if rule.convolved:
-            cost += profile.stream * rule.convolved.streams
-            cost += 0 if kind == "pooled" else _own_workspace(rule.convolved, profile)
-        return cost + profile.handle * rule.handles
-
     def _kind(self, profile: Profile) -> Workspace:
         return self.fork_workspace or profile.workspace
 
@@ -82,11 +88,23 @@ class Demand:
         return [largest] if kind == "shared" else [min(largest, self.pool_limit)] * _POOLED_BUFFERS
 
 
+def own_cost(rule: Rule, profile: Profile) -> int:
+    """What goes if this one layer does. What it shares with the others stays."""
+    kind = _FORK_WORKSPACES.get(rule.context.fork, profile.workspace)
+    cost = profile.thread * rule.prefetches
+    if kind == "shared":
+        return cost
+    if rule.convolved:
+        cost += profile.stream * rule.convolved.streams
+        cost += 0 if kind == "pooled" else _own_workspace(rule.convolved, profile)
+    return cost + profile.handle * rule.handles
+
+
 def rounding(sizes: Sequence[int]) -> int:
     """What CUDA holds beyond these buffers. It hands out blocks, and packs small buffers."""
     held = 0
     gaps: list[int] = []
-    for size in (size + -size % _GRAIN for size in sizes if size):
+    for size in [size + -size % _GRAIN for size in sizes if size]:
         tightest = bisect_left(gaps, size) if size <= _SMALL else len(gaps)
         if tightest < len(gaps):
             room = gaps.pop(tightest)

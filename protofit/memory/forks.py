@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Iterator, Sequence
+from typing import Iterator
 
 from protofit.errors import Notice
 from protofit.layers import Buffer
@@ -22,18 +22,16 @@ _NOTICES = {
 }
 
 
-def adjust(graphs: Sequence[Graph], trains: bool) -> None:
-    first = graphs[0]
-    if first.context.fork == NVCAFFE:
-        for graph in graphs:
-            _convert_types(graph)
-    elif first.context.fork == TSN and trains and first.net.definition.flag(_REUSE, True):
-        _reuse_gradients(first)
+def adjust(graph: Graph, trains: bool) -> None:
+    if graph.context.fork == NVCAFFE:
+        _convert_types(graph)
+    elif graph.context.fork == TSN and trains and graph.net.definition.flag(_REUSE, True):
+        _reuse_gradients(graph)
 
 
-def notices(graph: Graph) -> Iterator[Notice]:
-    if graph.context.fork:
-        yield Notice("fork", _NOTICES[graph.context.fork])
+def notices(fork: str | None) -> Iterator[Notice]:
+    if fork:
+        yield Notice("fork", _NOTICES[fork])
 
 
 def _convert_types(graph: Graph) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cached_property
 from math import prod
+from operator import attrgetter
 from typing import Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
@@ -16,6 +17,8 @@ Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
 
 MAX_AXES = 32
 MAX_COUNT = 2**56
+
+_is_known = attrgetter("known")
 
 
 class Graph:
@@ -73,12 +76,15 @@ class Graph:
         rule = rule_for(layer, self.context, bottoms)
         rule.top = list(self._tops(rule))
         rule.loss_weights = _loss_weights(rule)
-        _check_count(rule, "bottom", len(bottoms), *rule.bottom_range)
-        _check_count(rule, "top", len(rule.top), *rule.top_range)
-        rule.require(rule.in_place_allowed or not rule.in_place, "cannot work in place")
+        _check_count(rule, "bottom", len(bottoms), rule.bottom_range)
+        _check_count(rule, "top", len(rule.top), rule.top_range)
+        if not rule.in_place_allowed and rule.in_place:
+            rule.reject("cannot work in place")
         self.rules.append(rule)
         self._set_up(rule)
-        if rule in self.ready and rule.complete and not (layer.foreign or self.context.fork):
+        has_lists = layer.specs or layer.loss_weights
+        is_stock = not (layer.foreign or self.context.fork)
+        if has_lists and is_stock and rule in self.ready and rule.complete:
             _check_lists(rule)
         if rule.weights:
             self._share_weights(rule)
@@ -101,7 +107,7 @@ class Graph:
         self.steps.append(rule)
         try:
             rule.layer.require_numbers()
-            shapes = rule.set_up() if all(blob.known for blob in rule.bottom) else None
+            shapes = rule.set_up() if all(map(_is_known, rule.bottom)) else None
         except PlaceholderError as error:
             rule.give_up("placeholder", f"cannot be counted: {error.message}")
             return
@@ -163,7 +169,8 @@ def _loss_weights(rule: Rule) -> list[float]:
     return (weights + [0.0] * len(rule.top))[: len(rule.top)]
 
 
-def _check_count(rule: Rule, what: str, count: int, least: int, most: int) -> None:
+def _check_count(rule: Rule, what: str, count: int, allowed: tuple[int, int]) -> None:
+    least, most = allowed
     if count < least:
         rule.reject(f"takes at least {least} {what}(s), not {count}")
     if count > most:

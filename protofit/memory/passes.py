@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from protofit.layers import Blob, Buffer, Rule, show, solver_width, touch
 from protofit.memory.graph import Graph
-from protofit.model import Solver
+from protofit.model import Shape, Solver
 
 _TWO_HISTORIES = ("Adam", "AdaDelta")
 
 
-def train(graphs: Sequence[Graph], solver: Solver | None) -> None:
-    """One step of the first net, then a pass of each test net. Without a solver, plain SGD."""
-    net, *tests = graphs
-    forward(net)
-    for rule in reversed(plan_backward(net)):
-        if rule in net.ready:
+def train(graph: Graph, solver: Solver | None) -> None:
+    """One step. Without a solver, plain SGD."""
+    forward(graph)
+    for rule in reversed(plan_backward(graph)):
+        if rule in graph.ready:
             rule.backward()
-    _update(net, solver)
-    for test in tests:
-        share_weights(test, net)
-        forward(test)
+    _update(graph, solver)
 
 
 def forward(graph: Graph) -> None:
@@ -60,21 +56,21 @@ def plan_backward(graph: Graph) -> list[Rule]:
     return [rule for rule in needed if rule in running]
 
 
-def share_weights(test: Graph, trained: Graph) -> None:
+def share_weights(test: Graph, trained: Mapping[str, Sequence[Shape]]) -> None:
     """A test net reads the training net's weights, layer by layer of the same name."""
-    sources = {rule.layer.name: rule for rule in trained.rules if rule.weights}
+    sources = dict(trained)
     for rule in test.rules:
-        source = sources.pop(rule.layer.name, None) if rule.weights else None
-        if source is None:
+        theirs = sources.pop(rule.layer.name, None) if rule.weights else None
+        if theirs is None:
             continue
-        own, theirs = ([blob.shape for blob in each.weights] for each in (rule, source))
-        if own != theirs:
+        own = [blob.shape for blob in rule.weights]
+        if own != list(theirs):
             rule.reject(
                 f"has weights of {', '.join(map(show, own))} in a test net, but of "
                 f"{', '.join(map(show, theirs))} in training"
             )
-        for blob, trained_blob in zip(rule.weights, source.weights):
-            blob.data = trained_blob.data
+        for blob in rule.weights:  # The training net counts this buffer.
+            blob.data = Buffer("weights", blob.data.size, touched=True)
 
 
 def _leading_to_loss(graph: Graph, needed: set[Rule]) -> set[Rule]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Iterator, Sequence
+from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import NetError, OptionError
 from protofit.layers import Context, Hint, rule_for
@@ -12,27 +12,51 @@ from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
 from protofit.model.flavour import INTEL, fork_of
 
+Hints = Tuple[Tuple[str, Hint], ...]
+
 
 def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) -> list[Graph]:
     """A graph for each of `model.nets`."""
     _check_names(model)
-    hints = dict(hint for deploy in model.deploys for hint in _deploy_hints(model, deploy))
-    fork = fork_of(model)
-    cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
-    graphs = []
+    shared = _shared_context(model, cudnn)
+    graphs: list[Graph] = []
     for net, adapt in zip_longest(model.nets, adapts):
-        context = Context(net, model.data, cudnn, _given(model, net), dict(hints), fork)
-        graphs.append(_build(context, adapt))
-        hints.update(_training_hints(graphs[0]))
+        hints = training_hints(graphs[0]) if graphs else ()
+        graphs.append(_build(model, net, shared, hints, adapt))
     return graphs
+
+
+def build_net(model: Model, index: int, cudnn: bool, hints: Hints = ()) -> Graph:
+    """One of `build_nets`. A test net takes the `training_hints` of the first."""
+    return _build(model, model.nets[index], _shared_context(model, cudnn), hints)
+
+
+def training_hints(graph: Graph) -> Hints:
+    return tuple(
+        (name, Hint(shape, "the training data"))
+        for rule in graph.data_rules
+        for name, shape in rule.stored_samples().items()
+    )
 
 
 def build_deploy(model: Model, net: Net, adapt: Adapt | None = None) -> Graph:
     return Graph(Context(net, model.data, fork=fork_of(model)), adapt)
 
 
-def _build(context: Context, adapt: Adapt | None) -> Graph:
+def _shared_context(model: Model, cudnn: bool) -> Context:
+    hints = dict(hint for deploy in model.deploys for hint in _deploy_hints(model, deploy))
+    fork = fork_of(model)
+    cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
+    return Context(model.nets[0], model.data, cudnn, hints=hints, fork=fork)
+
+
+def _build(
+    model: Model, net: Net, shared: Context, hints: Hints, adapt: Adapt | None = None
+) -> Graph:
     """A data layer's label needs no shape from the user: the loss that reads it has only one."""
+    context = replace(
+        shared, net=net, given=_given(model, net), hints={**shared.hints, **dict(hints)}
+    )
     graph = Graph(context, adapt)
     labels = {} if graph.complete else dict(_label_shapes(graph))
     return Graph(replace(context, given={**labels, **context.given}), adapt) if labels else graph
@@ -89,12 +113,6 @@ def _deploy_hints(model: Model, net: Net) -> Iterator[tuple[str, Hint]]:
     for index, (name, shape) in enumerate(_input_samples(graph)):
         renamed = index == 0 and trained and name not in trained
         yield trained[0] if renamed else name, Hint(shape, origin, pinned)
-
-
-def _training_hints(graph: Graph) -> Iterator[tuple[str, Hint]]:
-    for rule in graph.data_rules:
-        for name, shape in rule.stored_samples().items():
-            yield name, Hint(shape, "the training data")
 
 
 def _label_shapes(graph: Graph) -> Iterator[tuple[str, Shape]]:

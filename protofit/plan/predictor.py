@@ -6,14 +6,27 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Callable, Sequence, Tuple, TypeVar
+from typing import TYPE_CHECKING, Callable, Sequence, Tuple, TypeVar
 
 from protofit.edit import Recipe, Settings
 from protofit.errors import NetError
 from protofit.machine import Target
-from protofit.memory import Engine, Estimate, build_nets, larger_of, tally
+from protofit.memory import (
+    Engine,
+    Estimate,
+    NetTally,
+    Trained,
+    add_up,
+    build_net,
+    is_priced,
+    larger_of,
+    tally,
+)
 from protofit.plan.corrections import Correction, Run, corrections
-from protofit.run import Trial
+from protofit.sizes import MIB
+
+if TYPE_CHECKING:
+    from protofit.run import Trial
 
 Point = Tuple[int, int]
 """A size, and the memory that it needs."""
@@ -21,6 +34,7 @@ Point = Tuple[int, int]
 _T = TypeVar("_T")
 _MOST_POINTS = 7  # If a line has not found it by then, halving will.
 _LOOK_AHEAD = 8
+_REPACKING = 8 * MIB  # Other small buffers may pack into a few blocks less.
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,9 @@ class Predictor:
     target: Target
     runs: tuple[Run, ...] = ()
     _made: dict[tuple[Settings, Engine], Estimate | NetError] = field(default_factory=dict)
+    _tallies: dict[tuple[int, Engine, Settings, Trained | None], NetTally] = field(
+        default_factory=dict
+    )
 
     @cached_property
     def before(self) -> Estimate:
@@ -51,7 +68,7 @@ class Predictor:
         )
         if (key, engine) not in self._made:
             try:
-                self._made[key, engine] = self._tally(engine, key)
+                self._made[key, engine] = self._add_up(engine, key)
             except NetError as error:
                 self._made[key, engine] = error
         result = self._made[key, engine]
@@ -78,6 +95,24 @@ class Predictor:
             return True
         room = self.target.budget_bytes - self.target.profile.context
         return all(self.under(each, settings).buffer_bytes <= room for each in self._engines)
+
+    def within_reach(
+        self, sizes: Sequence[int], settings_for: Callable[[int], Settings], known: Sequence[Point]
+    ) -> Sequence[int]:
+        """The rising `sizes`, without those that no engine edits could make fit."""
+        if self.runs or self._cudnn_adds_buffers:
+            return sizes
+        points = list(known)
+
+        def may_fit(size: int) -> bool | None:
+            settings = settings_for(size)
+            if not self.accepts(settings):
+                return None
+            points.append((size, self._least_need(settings)))
+            return points[-1][1] <= self.target.budget_bytes
+
+        last = last_that(may_fit, sizes, lambda: self._guess(sizes, points))
+        return () if last is None else sizes[: bisect_right(sizes, last)]
 
     def engine_savings(self, settings: Settings) -> dict[str, int]:
         """What `engine: CAFFE` saves in each layer where it saves anything, in the order of use."""
@@ -119,12 +154,29 @@ class Predictor:
         engines = {correction.engine for correction in self._corrections}
         return sorted(engines, key=lambda engine: engine != self.before.engine)
 
-    def _tally(self, engine: Engine, settings: Settings) -> Estimate:
-        model, target = self.recipe.on_one_card(settings), self.target
-        unchanged = replace(self.recipe.current, iter_size=1, test_iters=())
-        already_built = model is self.recipe.model and (engine, settings) == ("caffe", unchanged)
-        graphs = self.recipe.graphs if already_built else build_nets(model, engine == "cudnn")
-        return tally(model, graphs, target.device, target.overhead, target.profile)
+    def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
+        target = self.target
+        first = self._tally(0, engine, settings, None)
+        tests = range(1, len(settings.batch_sizes))
+        nets = [first, *(self._tally(net, engine, settings, first.trained) for net in tests)]
+        return add_up(self.recipe.model, nets, target.device, target.overhead, target.profile)
+
+    def _tally(
+        self, net: int, engine: Engine, settings: Settings, beside: Trained | None
+    ) -> NetTally:
+        recipe, target = self.recipe, self.target
+        own = recipe.seen_by(net, settings)
+        key = net, engine, own, beside
+        if key not in self._tallies:
+            model = recipe.on_one_card(own)
+            unchanged = replace(recipe.current, iter_size=1, test_iters=())
+            if model is recipe.model and (engine, settings) == ("caffe", unchanged):
+                graph = recipe.graphs[net]
+            else:
+                graph = build_net(model, net, engine == "cudnn", beside.hints if beside else ())
+            prices = target.profile if is_priced(target.device, target.overhead) else None
+            self._tallies[key] = tally(model, graph, prices, beside)
+        return self._tallies[key]
 
     def _largest(
         self,
@@ -133,8 +185,6 @@ class Predictor:
         settings_for: Callable[[int], Settings | None],
         points: list[Point],
     ) -> int | None:
-        budget = self.target.budget_bytes
-
         def fits(size: int) -> bool | None:
             settings = settings_for(size)
             if settings is None or not self.accepts(settings):
@@ -142,20 +192,34 @@ class Predictor:
             points.append((size, self._need(engine, settings)))
             return self._fits(engine, settings)
 
-        def guess() -> int | None:
-            """Memory is close to a straight line, so the last two points show where to look."""
-            if not 2 <= len(points) <= _MOST_POINTS or points[-1][1] == points[-2][1]:
-                return None
-            (far, far_need), (near, near_need) = points[-2:]
-            size = near + (budget - near_need) * (far - near) // (far_need - near_need)
-            return bisect_right(sizes, size) - 1
-
-        best = last_that(fits, sizes, guess)
+        best = last_that(fits, sizes, lambda: self._guess(sizes, points))
         for size in sizes[0 if best is None else bisect_right(sizes, best) :][:_LOOK_AHEAD]:
             if not self._may_shed_workspace(engine, settings_for, size):
                 break
             best = size if fits(size) else best
         return best
+
+    def _guess(self, sizes: Sequence[int], points: Sequence[Point]) -> int | None:
+        """Memory is close to a straight line, so the last two points show where to look."""
+        if not 2 <= len(points) <= _MOST_POINTS or points[-1][1] == points[-2][1]:
+            return None
+        (far, far_need), (near, near_need) = points[-2:]
+        spare = self.target.budget_bytes - near_need
+        return bisect_right(sizes, near + spare * (far - near) // (far_need - near_need)) - 1
+
+    def _least_need(self, settings: Settings) -> int:
+        """No engine edits go under this: the context, and the blocks that hold the buffers."""
+        profile = self.target.profile
+        bare = self.under("cudnn", settings).under(replace(profile, workspace="shared"))
+        return profile.context + bare.buffer_bytes + bare.overhead_parts["rounding"] - _REPACKING
+
+    @cached_property
+    def _cudnn_adds_buffers(self) -> bool:
+        """In some layers it does, and there an engine edit saves more than what cuDNN holds."""
+        own, plain = (
+            self.under(engine, self.recipe.current).layer_sizes() for engine in ("cudnn", "caffe")
+        )
+        return bool(own - plain)
 
     def _may_shed_workspace(
         self, engine: Engine, settings_for: Callable[[int], Settings | None], size: int

@@ -94,8 +94,13 @@ class Search:
         search, lean = self._squeezed, replace(self._squeezed, plain=None)
         pick = search._best_pick()
         wanted = search._worth_engine_edits(pick) if self.may_edit_engines else None
-        better = lean._best_pick() if wanted else None
-        if wanted and better and (better.batch >= wanted.batch or better.crop >= wanted.crop):
+        if wanted is None:
+            return search, pick
+        if pick and pick.crop == self._crops[-1]:  # Only the batch can gain.
+            better = lean._largest_batch(pick.crop, least=wanted.batch)
+        else:
+            better = lean._best_pick()
+        if better and (better.batch >= wanted.batch or better.crop >= wanted.crop):
             return lean, better
         return search, pick
 
@@ -191,7 +196,7 @@ class Search:
         smallest = self._first_accepted(self.batches, self._smallest_crop())
         return self._largest_crop(smallest.batch_size or 0) if smallest else None
 
-    def _largest_batch(self, crop: int) -> Pick | None:
+    def _largest_batch(self, crop: int, least: int = 0) -> Pick | None:
         """The largest training batch that fits together with some allowed test batch."""
         before = self.predictor.before
         fixed = sum(before.parts[kind] for kind in ("weights", "gradients", "history"))
@@ -199,8 +204,16 @@ class Search:
             (0, fixed + before.overhead_bytes),
             (self.recipe.current.batch_size or 0, before.total_bytes),
         ]
+        sizes = self.batches[bisect_left(self.batches, least) :]
+        if self.plain is None:  # Each try takes three builds, so a bound goes first.
+            whole = replace(self, plain=())
+            reach = self.predictor.within_reach(
+                sizes, lambda size: whole._with_least_tests(Pick(size, crop)), known
+            )
+            if len(reach) < len(sizes):
+                sizes, known = reach, []  # The last of them is the best guess.
         batch = self.predictor.largest(
-            self.batches, lambda size: self._with_least_tests(Pick(size, crop)), known
+            sizes, lambda size: self._with_least_tests(Pick(size, crop)), known
         )
         return None if batch is None else Pick(batch, crop)
 

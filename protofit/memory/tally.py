@@ -1,0 +1,131 @@
+"""What one net takes. A search changes one net at a time, so the others' tallies can be kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Mapping, NamedTuple, Sequence, get_args
+
+from protofit.layers import INT_MAX, Kind
+from protofit.memory import forks, passes
+from protofit.memory.caveats import Doubts
+from protofit.memory.demand import NetDemand, own_cost
+from protofit.memory.graph import Graph
+from protofit.memory.profile import Profile
+from protofit.memory.read_only import ReadOnlyDict
+from protofit.memory.samples import Hints, training_hints
+from protofit.model import Layer, Model, Phase, Shape
+
+
+@dataclass(frozen=True)
+class LayerEstimate:
+    """A layer's own buffers: its tops, weights and scratch, with their gradients and history.
+
+    `overhead_bytes` is what its own handles, streams, workspace and prefetching thread take. It is
+    0 on the CPU, and when the overhead is given.
+    """
+
+    name: str
+    type: str
+    parts: Mapping[str, int]
+    overhead_bytes: int = 0
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class NetEstimate:
+    """`batch_size` is None when it is not in the files. `blobs` has those whose shape is known."""
+
+    phase: Phase
+    batch_size: int | None
+    blobs: Mapping[str, Shape] = field(repr=False)
+    layers: tuple[LayerEstimate, ...] = field(repr=False)
+
+
+class Trained(NamedTuple):
+    """All that a test net's tally takes from the training net."""
+
+    hints: Hints
+    weight_shapes: frozenset[tuple[str, tuple[Shape, ...]]]
+
+
+class NetTally(NamedTuple):
+    """`filled_weights` counts those too that a test net fills and then lets go of."""
+
+    estimate: NetEstimate
+    parts: Mapping[str, int]
+    demand: NetDemand
+    doubts: Doubts
+    trained: Trained | None
+    filled_weights: int
+    host_bytes: int
+    whole_files: Sequence[tuple[Path, int]]
+    complete: bool
+    blob_too_large: bool
+    cudnn: bool
+    fork: str | None
+
+
+def tally(
+    model: Model, graph: Graph, prices: Profile | None, beside: Trained | None = None
+) -> NetTally:
+    """Run the passes over a newly built net, which can be done once. A test net is `beside` one."""
+    trains = model.mode == "train" and beside is None
+    if trains:
+        passes.train(graph, model.solver)
+    else:
+        passes.share_weights(graph, dict(beside.weight_shapes) if beside else {})
+        passes.forward(graph)
+    forks.adjust(graph, trains)
+    rules, estimate = graph.steps, _net_estimate(graph, prices)
+    parts = dict.fromkeys(get_args(Kind), 0)
+    for layer in estimate.layers:
+        for kind, size in layer.parts.items():
+            parts[kind] += size
+    return NetTally(
+        estimate=estimate,
+        parts=parts,
+        demand=NetDemand.of(rules),
+        doubts=Doubts.of(graph.rules),
+        trained=_trained(graph) if trains else None,
+        filled_weights=sum(
+            buffer.size for rule in rules for buffer in rule.buffers if buffer.kind == "weights"
+        ),
+        host_bytes=sum(rule.host_bytes for rule in rules),
+        whole_files=[(rule.whole_file, rule.host_bytes) for rule in rules if rule.whole_file],
+        complete=graph.complete,
+        blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
+        cudnn=graph.context.cudnn,
+        fork=graph.context.fork,
+    )
+
+
+def _trained(graph: Graph) -> Trained:
+    shapes = graph.weight_shapes()
+    return Trained(training_hints(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
+
+
+def _net_estimate(graph: Graph, prices: Profile | None) -> NetEstimate:
+    by_layer: dict[Layer, dict[str, int]] = {rule.layer: {} for rule in graph.rules}
+    for rule in graph.steps:
+        parts = by_layer[rule.layer]
+        for buffer in rule.buffers:
+            if buffer.touched:
+                parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
+    return NetEstimate(
+        phase=graph.net.phase,
+        batch_size=graph.batch_size,
+        blobs=ReadOnlyDict({name: blob.shape for name, blob in graph.blobs.items() if blob.known}),
+        layers=tuple(
+            LayerEstimate(
+                rule.layer.name,
+                rule.layer.type,
+                ReadOnlyDict(by_layer[rule.layer]),
+                own_cost(rule, prices) if prices else 0,
+            )
+            for rule in graph.rules
+        ),
+    )
