@@ -193,10 +193,13 @@ class Predictor:
             return self._fits(engine, settings)
 
         best = last_that(fits, sizes, lambda: self._guess(sizes, points))
-        for size in sizes[0 if best is None else bisect_right(sizes, best) :][:_LOOK_AHEAD]:
+        above = sizes[0 if best is None else bisect_right(sizes, best) :]
+        for size in above[:_LOOK_AHEAD]:
             if not self._may_shed_workspace(engine, settings_for, size):
                 break
             best = size if fits(size) else best
+        if len(above) > _LOOK_AHEAD and best == above[_LOOK_AHEAD - 1]:  # More may fit after it.
+            return self._largest(engine, above[_LOOK_AHEAD:], settings_for, []) or best
         return best
 
     def _guess(self, sizes: Sequence[int], points: Sequence[Point]) -> int | None:
