@@ -70,7 +70,7 @@ def plot(
         profile=profile,
         overhead=overhead,
     )
-    predictor = Predictor(Recipe(model, target.gpu), target)
+    predictor = Predictor(Recipe(target.reading(model), target.gpu), target)
     budget = target.budget_bytes if target.memory_bytes else None
     _draw(Path(as_path("--plot", path)), predictor, budget)
 

@@ -9,7 +9,7 @@ from protofit.model import Shape
 
 
 @rule("Split")
-class Split(Rule):
+class Fanout(Rule):
     top_range = (1, MANY)
     in_place_allowed = False
 
@@ -21,7 +21,7 @@ class Split(Rule):
             top.data = self.bottom[0].data
 
 
-class ImplicitSplit(Split):
+class ImplicitSplit(Fanout):
     is_implicit = True
 
 

@@ -15,6 +15,7 @@ from protofit.machine.nvml import Gpu
 from protofit.machine.profiles import FoundProfile, find_profile, named_profile
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
+from protofit.model.flavour import NVCAFFE, TSN
 from protofit.sizes import Size, format_size, parse_memory, parse_share, parse_size
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -22,6 +23,7 @@ Cards = Union[int, str, Sequence[int]]
 Purpose = Literal["estimate", "fit", "run"]
 """An estimate needs nothing, fitting needs a budget, and a run needs its cards to be here."""
 
+_FORKS: dict[str | None, str] = {"shared": NVCAFFE, "pooled": TSN}
 _NO_CAFFE = "no Caffe was found"
 
 
@@ -81,6 +83,12 @@ class Target:
     @property
     def budget_warnings(self) -> tuple[Notice, ...]:
         return (*self.card_warnings, *self._against_what_is_free())
+
+    def reading(self, model: Model) -> Model:
+        """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
+        build = self.caffe.build if self.caffe else None
+        fork = _FORKS.get(build.workspace) if build else None
+        return replace(model, fork=fork) if fork else model
 
     def why_not_runnable(self) -> str | None:
         """Raises OptionError for a `caffe` that turns out not to be Caffe."""

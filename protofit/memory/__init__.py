@@ -10,6 +10,7 @@ from protofit.memory.estimate import (
     larger_of,
 )
 from protofit.memory.graph import Graph
+from protofit.memory.idle import is_idle
 from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import build_deploy, build_net, build_nets
@@ -35,6 +36,7 @@ __all__ = [
     "build_net",
     "build_nets",
     "estimate",
+    "is_idle",
     "is_priced",
     "larger_of",
     "tally",

@@ -33,6 +33,8 @@ _OWNERS = {**dict.fromkeys(_NVCAFFE_FIELDS, NVCAFFE), **dict.fromkeys(_TSN_FIELD
 
 def fork_of(model: Model) -> str | None:
     """None for stock Caffe, and for the forks that only add layers and fields to it."""
+    if model.fork:
+        return model.fork
     for node in (node for section in model.sections for node in section.foreign):
         if node.name in _OWNERS:
             return _OWNERS[node.name]

@@ -18,6 +18,7 @@ from protofit.model.templates import Defines, value_of
 from protofit.text import Edit, Node, Replace, decode, encode
 
 Mode = Literal["train", "inference"]
+Tests = Literal["run", "skip"]
 
 
 class _Known:
@@ -36,7 +37,8 @@ class Model:
 
     `files[0]` is the file that was given; the other fields with `files` in their name are places
     in that tuple. `net_files` has one for each path in the solver, or without a solver, for each
-    test net.
+    test net. `tests` is what the user wants of the test nets, and `fork` the Caffe that will read
+    the files, where its library says so.
     """
 
     files: tuple[File, ...]
@@ -50,6 +52,8 @@ class Model:
     level: int | None = None
     warnings: tuple[Notice, ...] = ()
     _known: _Known = field(default_factory=_Known)
+    tests: Tests | None = None
+    fork: str | None = None
 
     def __repr__(self) -> str:
         return f"<Model {', '.join(str(file.path) for file in self.files)}>"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import ceil
 from typing import Any, Iterator, get_args
 
 from protofit.edit import Effect, Settings
@@ -17,6 +18,7 @@ _CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
 _SMALLEST_USEFUL_CROP = 16
 _MOST_GROWTH = 4096
 _WORTH_A_REBUILD = 0.9
+_WORTH_A_WORD = 1.25  # Times the batch.
 
 
 def about(search: Search, chosen: Settings | None) -> list[Advice]:
@@ -120,9 +122,12 @@ def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
 
 def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Effect]:
     freedom, batch = search.freedom, chosen.batch_size or 0
-    if freedom.squeeze is None and not freedom.grow and batch < search.batches[-1]:
-        _, pick = _freer(search, squeeze=True).best()
-        if pick and pick.batch > batch and pick.crop >= (chosen.crop_size or 0):
+    worth_it = ceil(batch * _WORTH_A_WORD)
+    if freedom.squeeze is not None or freedom.grow or not 0 < worth_it <= search.batches[-1]:
+        return
+    if search.recipe.prefetch_slots or not chosen.plain_layers:
+        _, pick = _freer(search, squeeze=True).best(least_batch=worth_it)
+        if pick and pick.batch >= worth_it and pick.crop >= (chosen.crop_size or 0):
             yield effect("identical", "try_squeeze", batch=pick.batch)
 
 

@@ -44,6 +44,7 @@ def estimate(
 
 
 def estimate_on(model: Model, target: Target) -> Estimate:
+    model = target.reading(model)
     sharing = Sharing.of(model, target.gpu, None)
     if sharing.divides and sharing.after > 1:
         recipe = Recipe(model, target.gpu)

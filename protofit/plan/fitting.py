@@ -72,7 +72,7 @@ def fit(
         overhead=overhead,
     )
     recipe = Recipe(
-        model,
+        target.reading(model),
         target.gpu,
         as_count("--trained-on", trained_on),
         as_count("--effective-batch", effective_batch),

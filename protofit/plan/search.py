@@ -87,13 +87,16 @@ class Search:
             search = search._with_fewest_plain(pick)
         return self._with_most_prefetch(search._with_largest_tests(pick))
 
-    def best(self) -> tuple[Search, Pick | None]:
-        """The best batch and crop, and the search whose savings they need."""
+    def best(self, least_batch: int = 0) -> tuple[Search, Pick | None]:
+        """The best batch and crop, and the search whose savings they need.
+
+        Engines are not edited for the sake of less than `least_batch`.
+        """
         if not (self.batches and all(self._test_batches.values())):
             return self, None
         search, lean = self._squeezed, replace(self._squeezed, plain=None)
         pick = search._best_pick()
-        wanted = search._worth_engine_edits(pick) if self.may_edit_engines else None
+        wanted = search._worth_engine_edits(pick, least_batch) if self.may_edit_engines else None
         if wanted is None:
             return search, pick
         if pick and pick.crop == self._crops[-1]:  # Only the batch can gain.
@@ -283,7 +286,7 @@ class Search:
         lowers = self.freedom.squeeze and any(slot.value > 1 for slot in self.recipe.prefetch_slots)
         return replace(self, prefetch=1) if lowers else self
 
-    def _worth_engine_edits(self, pick: Pick | None) -> Pick | None:
+    def _worth_engine_edits(self, pick: Pick | None, least_batch: int) -> Pick | None:
         """The least batch, or else the least crop, for whose sake engines are edited."""
         if pick is None:
             return Pick(0, 0)
@@ -291,7 +294,7 @@ class Search:
         factor = _WORTH_ENGINE_EDITS
         if noisy and pick.batch < STEADY_STATISTICS:
             factor = _WORTH_THEM_UNDER_BATCH_NORM
-        batch = pick.batch + 1 if self.freedom.squeeze else max(factor * pick.batch, 1)
+        batch = max(pick.batch + 1, least_batch if self.freedom.squeeze else factor * pick.batch)
         if pick.crop < self._crops[-1]:  # A smaller crop changes training, and engines do not.
             spares_crop = self.freedom.prefer == "batch" or self.freedom.squeeze
             return Pick(batch, pick.crop + 1 if spares_crop else INT_MAX)

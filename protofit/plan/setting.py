@@ -41,7 +41,7 @@ def set_values(
         model, "estimate", gpu=gpu, caffe=caffe, engine=engine, profile=profile, overhead=overhead
     )
     recipe = Recipe(
-        model,
+        target.reading(model),
         target.gpu,
         as_count("--trained-on", trained_on),
         as_count("--effective-batch", effective_batch),
