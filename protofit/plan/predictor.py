@@ -89,12 +89,22 @@ class Predictor:
     def fits(self, settings: Settings) -> bool:
         return all(self._fits(engine, settings) for engine in self._engines)
 
-    def may_fit_without_cudnn(self, settings: Settings) -> bool:
-        """A quick bound: whether it would fit if all that cuDNN holds were gone."""
-        if self.runs or not self.accepts(settings):
+    def may_grow_without_cudnn(self, settings: Settings, batch: int) -> bool:
+        """Whether the buffers alone leave room to go on from these settings to a larger batch.
+
+        It builds no net: the blobs lie on the line from here to the current batch.
+        """
+        start, end = settings.batch_size or 0, self.recipe.current.batch_size or 0
+        if self.runs or not start < batch <= end:
             return True
+
+        def buffers(engine: Engine) -> int:
+            near, far = (self.under(engine, each) for each in (settings, self.recipe.current))
+            growth = sum(far.parts[kind] - near.parts[kind] for kind in ("activations", "scratch"))
+            return near.buffer_bytes + growth * (batch - start) // (end - start)
+
         room = self.target.budget_bytes - self.target.profile.context
-        return all(self.under(each, settings).buffer_bytes <= room for each in self._engines)
+        return all(buffers(engine) <= room for engine in self._engines)
 
     def within_reach(
         self, sizes: Sequence[int], settings_for: Callable[[int], Settings], known: Sequence[Point]

@@ -300,11 +300,8 @@ class Search:
             return Pick(batch, pick.crop + 1 if spares_crop else INT_MAX)
         if pick.batch >= (self.recipe.current.batch_size or 0) or batch > self.batches[-1]:
             return None
-        steps = (self.batches[bisect_left(self.batches, size)] for size in (pick.batch + 1, batch))
-        hopeful = all(
-            self.predictor.may_fit_without_cudnn(self._with_least_tests(Pick(size, pick.crop)))
-            for size in steps
-        )
+        batch = self.batches[bisect_left(self.batches, batch)]
+        hopeful = self.predictor.may_grow_without_cudnn(self._with_least_tests(pick), batch)
         return Pick(batch, INT_MAX) if hopeful else None
 
     def _with_fewest_plain(self, pick: Pick) -> Search:
