@@ -38,7 +38,8 @@ class Model:
     `files[0]` is the file that was given; the other fields with `files` in their name are places
     in that tuple. `net_files` has one for each path in the solver, or without a solver, for each
     test net. `tests` is what the user wants of the test nets, and `fork` the Caffe that will read
-    the files, where its library says so.
+    the files, where its library says so. `config` has the settings of py-faster-rcnn, and
+    `learned` the tops that Caffe gave Python layers, by phase and name.
     """
 
     files: tuple[File, ...]
@@ -54,6 +55,8 @@ class Model:
     _known: _Known = field(default_factory=_Known)
     tests: Tests | None = None
     fork: str | None = None
+    config: Mapping[str, object] = field(default_factory=dict)
+    learned: Mapping[tuple[str, str], tuple[Shape, ...]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Model {', '.join(str(file.path) for file in self.files)}>"
