@@ -1,16 +1,17 @@
-"""The shape of stored samples. One record is read, and the user's files stay as they are."""
+"""The shape and number of stored samples. Little is read, and the user's files stay as they are."""
 
 from __future__ import annotations
 
 import io
 import math
-import os
-from contextlib import contextmanager
+import time
 from functools import wraps
 from pathlib import Path
-from typing import IO, Any, Callable, Iterator, Mapping, NamedTuple, Tuple, TypeVar, cast
+from typing import IO, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Tuple, TypeVar, cast
 
 from protofit.errors import FileError
+from protofit.model.databases import count_records, is_database, open_records
+from protofit.model.databases import shadow_database as shadow_database
 from protofit.model.files import exists
 from protofit.model.locating import as_path
 from protofit.model.schema import message_class
@@ -18,7 +19,10 @@ from protofit.model.schema import message_class
 Shape = Tuple[int, ...]
 
 _Reader = TypeVar("_Reader", bound=Callable[..., Any])
+_Item = TypeVar("_Item")
 _LONGEST_LINE = 1 << 16
+_PATIENCE_SECONDS = 5  # For one look through a whole source.
+_EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _CHANNELS = {
     "1": 1,
     "L": 1,
@@ -40,19 +44,31 @@ class Hdf5File(NamedTuple):
     shapes: Mapping[str, Shape]
 
 
+class Sizes(NamedTuple):
+    """The first sample's size, and the first other size with the sample that has it."""
+
+    first: Shape
+    other: Shape | None = None
+    where: str = ""
+
+    @property
+    def same(self) -> bool:
+        return self.other is None
+
+
 def _reader(read: _Reader) -> _Reader:
     """Read each source once, and turn whatever its library raises into a FileError."""
 
     @wraps(read)
-    def cached(self: DataFiles, source: str, *arguments: Any) -> Any:
-        key = (read.__name__, source, *arguments)
+    def cached(self: DataFiles, source: str, *arguments: Any, **options: Any) -> Any:
+        key = (read.__name__, source, *arguments, *options.items())
         if key not in self._results:
             try:
                 if not source or not exists(self.path(source)):
                     raise FileError(f"{source or 'its source'} is not here")
                 if self.path(source).is_fifo() or self.path(source).is_char_device():
                     raise FileError(f"{source} is a stream, which reading would use up")
-                self._results[key] = read(self, source, *arguments)
+                self._results[key] = read(self, source, *arguments, **options)
             except FileError as error:
                 self._results[key] = error
             except ImportError as error:
@@ -67,7 +83,10 @@ def _reader(read: _Reader) -> _Reader:
 
 
 class DataFiles:
-    """A model's data, by the paths in its nets. Every reader raises FileError, with the reason."""
+    """A model's data, by the paths in its nets.
+
+    A reader that cannot tell, or not within a few seconds, raises FileError with the reason.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -79,31 +98,54 @@ class DataFiles:
     @_reader
     def record(self, source: str, annotated: bool = False) -> Record:
         """The first sample of an LMDB or LevelDB. SSD's `annotated` records wrap it in field 1."""
-        path = self.path(source)
-        value = _first_of_leveldb(path) if exists(path / "CURRENT") else _first_of_lmdb(path)
+        with open_records(self.path(source)) as values:
+            value = next(values, None)
         if value is None:
             raise FileError(f"{source} is empty")
-        datum = message_class("AnnotatedDatum" if annotated else "Datum").FromString(value)
-        datum = datum.datum if annotated else datum
-        shape = (
-            _image_shape(io.BytesIO(datum.data))
-            if datum.encoded
-            else (datum.channels, datum.height, datum.width)
-        )
-        if min(shape) < 1:
+        record = _record(value, annotated)
+        if min(record.shape) < 1:
             raise FileError(f"the first record of {source} has no shape")
-        return Record(shape, datum.encoded)
+        return record
 
     @_reader
     def listed_image(self, source: str, folder: str, paired: bool = False) -> Shape:
         """The first image in a list of `path label` lines, or of `paired` paths."""
-        with self.path(source).open("rb") as lines:
-            line = (
-                lines.readline(_LONGEST_LINE).decode("utf-8-sig", errors="surrogateescape").rstrip()
-            )
-        name = line.split()[0] if paired else line.rsplit(" ", 1)[0]
+        name = next(self._listed_names(source, paired), None)
+        if name is None:
+            raise FileError(f"{source} is empty")
         with self.path(folder + name).open("rb") as image:
             return _image_shape(image)
+
+    @_reader
+    def listed_sizes(
+        self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
+    ) -> Sizes:
+        """Whether all images of a list, or all records of a database, have one height and width."""
+        if is_database(self.path(source)):
+            with open_records(self.path(source)) as values:
+                sizes = (
+                    (f"record {number}", _record(value, annotated).shape[1:])
+                    for number, value in enumerate(values, 1)
+                )
+                return _compared(sizes, source)
+        names = self._listed_names(source, paired)
+        return _compared(((name, _image_size(self.path(folder + name))) for name in names), source)
+
+    @_reader
+    def count_records(self, source: str) -> int:
+        """An LMDB knows its count. A LevelDB is gone through, if it is small."""
+        return count_records(self.path(source))
+
+    @_reader
+    def count_lines(self, source: str) -> int:
+        """Of a list of samples. Blank lines are not counted."""
+        return sum(1 for _ in _in_time(self._lines(source), source))
+
+    @_reader
+    def count_hdf5_rows(self, source: str, name: str) -> int:
+        """Of the data set `name`, in all the files of a list."""
+        files = _in_time(self._hdf5_files(source, (name,)), source)
+        return sum(file.shapes[name][0] for file in files)
 
     @_reader
     def window_channels(self, source: str) -> int:
@@ -122,72 +164,68 @@ class DataFiles:
     @_reader
     def largest_hdf5(self, source: str, names: tuple[str, ...]) -> Hdf5File:
         """Of the files in a list, the one whose data sets `names` are largest. No rows are read."""
-        import h5py
-
-        files = []
-        for written in (
-            self.path(source).read_bytes().decode("utf-8-sig", errors="surrogateescape").split()
-        ):
-            path = self.path(written)
-            with path.open("rb") as stream, h5py.File(
-                stream, "r"
-            ) as file:  # A stream takes no lock.
-                files.append(Hdf5File(path, {name: tuple(file[name].shape) for name in names}))
-        if not files:
-            raise FileError(f"{source} lists no files")
+        files = self._hdf5_files(source, names)
         return max(files, key=lambda file: sum(map(math.prod, file.shapes.values())))
 
+    def _hdf5_files(self, source: str, names: tuple[str, ...]) -> Iterator[Hdf5File]:
+        import h5py
 
-def shadow_database(database: Path, shadow: Path) -> None:
-    """Make a stand-in that can be opened, locked and rewritten in place of an LMDB or LevelDB.
+        paths = [self.path(written) for line in self._lines(source) for written in line.split()]
+        if not paths:
+            raise FileError(f"{source} lists no files")
+        for path in paths:
+            # Opened as a stream, the file takes no lock.
+            with path.open("rb") as stream, h5py.File(stream, "r") as file:
+                shapes = {name: tuple(file[name].shape) for name in names}
+            yield Hdf5File(path, shapes)
 
-    The large files, which nothing writes to, are links. The small ones are copies.
-    """
-    import shutil
+    def _listed_names(self, source: str, paired: bool) -> Iterator[str]:
+        for line in self._lines(source):
+            yield line.split()[0] if paired else line.rsplit(" ", 1)[0]
 
-    shadow.mkdir(parents=True)
-    for file in database.iterdir():
-        if file.suffix in (".ldb", ".sst") or file.name == "data.mdb":
-            _link(file.resolve(), shadow / file.name)
-        elif file.is_file() and file.name not in ("LOCK", "lock.mdb"):
-            shutil.copyfile(file, shadow / file.name)
-
-
-def _link(target: Path, link: Path) -> None:
-    try:
-        link.symlink_to(target)
-    except OSError:  # Windows grants symbolic links to few.
-        os.link(target, link)
-
-
-def _first_of_lmdb(path: Path) -> bytes | None:
-    import lmdb
-
-    with lmdb.open(
-        str(path), readonly=True, lock=False, readahead=False, subdir=path.is_dir()
-    ) as database, database.begin() as reading:
-        cursor = reading.cursor()
-        return bytes(cursor.value()) if cursor.first() else None
+    def _lines(self, source: str) -> Iterator[str]:
+        with self.path(source).open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+            while line := stream.readline(_LONGEST_LINE):
+                if not line.isspace():
+                    yield line.rstrip()
 
 
-def _first_of_leveldb(path: Path) -> bytes | None:
-    import plyvel
+def _in_time(items: Iterable[_Item], source: str) -> Iterator[_Item]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for count, item in enumerate(items):
+        if time.monotonic() > deadline:
+            raise FileError(
+                f"{source} is too large to go through: only its first {count:,} entries were read"
+            )
+        yield item
 
-    with _shadowed(path) as shadow:
-        database = plyvel.DB(str(shadow))
-        try:
-            return next(database.iterator(include_key=False), None)
-        finally:
-            database.close()
+
+def _compared(sizes: Iterable[tuple[str, Shape]], source: str) -> Sizes:
+    first = None
+    for where, size in _in_time(sizes, source):
+        first = first or size
+        if size != first:
+            return Sizes(first, size, where)
+    if first is None:
+        raise FileError(f"{source} is empty")
+    return Sizes(first)
 
 
-@contextmanager
-def _shadowed(database: Path) -> Iterator[Path]:
-    import tempfile
+def _record(value: bytes, annotated: bool) -> Record:
+    datum = message_class("AnnotatedDatum" if annotated else "Datum").FromString(value)
+    datum = datum.datum if annotated else datum
+    if datum.encoded:
+        return Record(_image_shape(io.BytesIO(datum.data)), encoded=True)
+    return Record((datum.channels, datum.height, datum.width), encoded=False)
 
-    with tempfile.TemporaryDirectory(prefix="protofit-") as folder:
-        shadow_database(database, Path(folder, "db"))
-        yield Path(folder, "db")
+
+def _image_size(path: Path) -> Shape:
+    """OpenCV turns a photograph upright as it reads the file, from version 3.1 on."""
+    from PIL import Image
+
+    with Image.open(path) as image:
+        turned = "exif" in image.info and image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
+        return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def _image_shape(stream: IO[bytes]) -> Shape:
