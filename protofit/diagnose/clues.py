@@ -1,4 +1,4 @@
-"""What the text around a failure says: the framework, and the size that was asked for."""
+"""What the text around a failure says: the framework, the size that was asked for, and more."""
 
 from __future__ import annotations
 
@@ -8,10 +8,29 @@ from fractions import Fraction
 from protofit.diagnose.scanning import Scene
 from protofit.run.signatures import Framework
 
-SIZE = r"(\d[\d,]{0,26}(?:\.\d{1,9})?(?:[KMGTP]i?B|bytes|(?=failed)))"
+SIZE = r"(\d[\d,]{0,26}(?:\.\d{1,9})?(?:[KMGTP]i?B|bytes|(?=failed|>)))"
 
-_REQUEST = re.compile(rf"(?:allocate|allocating|allocationofsize){SIZE}", re.IGNORECASE)
+_REQUEST = re.compile(
+    rf"(?:allocate|allocating|allocationofsize|safe_reserve:){SIZE}", re.IGNORECASE
+)
 _MESSAGE_LENGTH = 1500
+_EXCEPTION = re.compile(r"throwing an instance of '([^'\n]{1,200})'\W[^']{0,80}$")
+_ERROR_CODE = re.compile(r"error code -(\d{1,2})(?!\d)")
+# Linux's numbers, whatever system reads the log.
+_SIGNALS = {
+    "4": "SIGILL: the build uses an instruction that this CPU does not have",
+    "6": "SIGABRT: the program stopped itself, most often at a failed check",
+    "7": "SIGBUS: a file or shared memory could not be read",
+    "8": "SIGFPE: most often a division by zero",
+    "9": "SIGKILL",
+    "11": "SIGSEGV, a segmentation fault",
+    "15": "SIGTERM: another program stopped it",
+}
+# Softmax's loss stays at 87.3365, which is -log(FLT_MIN), once its input is not a number.
+_LOSS = re.compile(
+    r"(?i)(?P<test>Test net output #\d+: \S{0,80})?loss ?[=:] ?"
+    r"(?:(?P<lost>-?(?:nan\b|inf\b|1\.#[A-Z]+)|87\.3365\b)|-?\d)"
+)
 
 # In the order of trust: a path may name one framework while another runs.
 _FRAMEWORKS: tuple[tuple[Framework, str], ...] = (
@@ -43,6 +62,21 @@ def as_bytes(size: str) -> int:
 def requested_bytes(scene: Scene) -> int | None:
     match = _REQUEST.search(message(scene))
     return as_bytes(match[1]) or None if match else None
+
+
+def detail(scene: Scene) -> str | None:
+    """A sentence about what the failure's line leaves out, or gives only as a number."""
+    if code := _ERROR_CODE.search(scene.failure.line):
+        name = _SIGNALS.get(code[1], f"number {code[1]}")
+        return f"Error code -{code[1]} means the signal {name}."
+    thrown = "what():" in scene.failure.line and _EXCEPTION.search(scene.before[-400:])
+    return f"The exception is {thrown[1]}." if thrown else None
+
+
+def diverged_loss(text: str) -> str | None:
+    """The last training loss in `text`, if it shows that training diverged."""
+    losses = [match["lost"] for match in _LOSS.finditer(text) if not match["test"]]
+    return losses[-1] if losses else None
 
 
 def framework_of(*texts: str) -> Framework | None:

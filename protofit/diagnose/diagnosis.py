@@ -8,7 +8,7 @@ from typing import Iterator, get_args
 from protofit.arguments import as_card_numbers, as_choice, as_path
 from protofit.diagnose import caffe, chainer, nnabla, pytorch
 from protofit.diagnose.advising import Given, Remedies, settings_for
-from protofit.diagnose.clues import framework_of, requested_bytes
+from protofit.diagnose.clues import detail, diverged_loss, framework_of, requested_bytes
 from protofit.diagnose.handles import handles_that_filled
 from protofit.diagnose.origin import origin_of
 from protofit.diagnose.phases import phase_of
@@ -24,6 +24,8 @@ from protofit.run.signatures import Cause, Framework
 from protofit.sizes import Size, parse_memory, parse_share, parse_size
 
 _HEADROOM = "10%"
+_NOT_MEMORY = "This is not a lack of memory, and no batch size cures it."
+_MAYBE_MEMORY = "If the line does not explain it, try once at batch size 1 to rule out memory."
 _GPU_REMEDIES = {
     "pytorch": pytorch.gpu_remedies,
     "nnabla": nnabla.gpu_remedies,
@@ -86,21 +88,33 @@ def diagnose(
     }
     given = {name: value for name, value in options.items() if value is not None}
     scan = Scan(blocks(log))
-    scene = scan.scene
-    if scene and not scene.survived:
-        return _explain(scene, scan.head, given)
-    warnings = []
-    if scene:
-        warnings.append(
-            Notice("survived", f"Training went on after: {legible(scene.failure.line)}")
-        )
-    return Diagnosis(
-        "none",
-        "The log shows no failure. If the run died all the same, keep its standard error too "
-        "(2>&1), and see whether `dmesg` says that it was killed.",
-        framework_of(scan.tail, scan.head),
-        warnings=tuple(warnings),
+    if scan.scene and not scan.scene.survived:
+        return _explain(scan.scene, scan.head, given)
+    return _no_failure(scan)
+
+
+def _no_failure(scan: Scan) -> Diagnosis:
+    warnings = tuple(_divergence(scan.tail))
+    summary = (
+        "The log shows no crash and no lack of memory, but the loss diverged."
+        if warnings
+        else "The log shows no failure. If the run did die, keep its standard error too (2>&1), "
+        "and check whether `dmesg` says that it was killed."
     )
+    if scan.scene:
+        line = legible(scan.scene.failure.line)
+        warnings += (Notice("survived", f"Training went on after: {line}"),)
+    return Diagnosis("none", summary, framework_of(scan.tail, scan.head), warnings=warnings)
+
+
+def _divergence(text: str) -> Iterator[Notice]:
+    if loss := diverged_loss(text):
+        yield Notice(
+            "diverged",
+            f"The last loss is {loss}, so the model has stopped learning. Lower the learning rate "
+            "(base_lr in Caffe), and check the labels and the data. Then start from a snapshot "
+            "from before the loss diverged.",
+        )
 
 
 def _explain(scene: Scene, head: str, given: Given) -> Diagnosis:
@@ -114,20 +128,20 @@ def _explain(scene: Scene, head: str, given: Given) -> Diagnosis:
         signature = replace(signature, cause="gpu_memory", meaning=_filled(handles), advice=())
         remedies = settings_for(scene.startup.printout, given, origin_of(scene, head), handles)
     elif signature.cause in ("setup", "model"):
-        remedies = Remedies(("This is not a lack of memory, and no batch size cures it.",))
+        remedies = Remedies((_NOT_MEMORY if signature.rules_out_memory else _MAYBE_MEMORY,))
     elif framework == "caffe":
         remedies = caffe.remedies(scene, phase, given, origin_of(scene, head))
     else:
         remedies = Remedies(tuple(_remedies(scene, framework, phase)))
     return Diagnosis(
         cause=signature.cause,
-        summary=signature.meaning,
+        summary=" ".join(filter(None, [signature.meaning, detail(scene)])),
         framework=framework,
         phase=phase,
         requested_bytes=requested_bytes(scene),
         line=legible(scene.failure.line),
         advice=(*signature.advice, *remedies.advice),
-        warnings=(*_afterwards(scene), *remedies.warnings),
+        warnings=(*_afterwards(scene), *_divergence(scene.before), *remedies.warnings),
         estimate=remedies.estimate,
         plan=remedies.plan,
     )

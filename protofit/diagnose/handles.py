@@ -13,7 +13,7 @@ from protofit.run.log import RunPhase
 
 _MANY = 30
 _IN_A_CUDNN_LAYER = re.compile(r"\bcudnn_\w+_layer\.cpp")
-_NO_ROOM = re.compile(r"INTERNAL_ERROR|NOT_INITIALIZED|ALLOC|\((?:[124]|400[04])\s*vs")
+_NO_ROOM = re.compile(r"INTERNAL_ERROR|NOT_INITIALIZED|ALLOC|\((?:[124]|1001|400[04])\s*vs")
 _CHOOSING_AN_ALGORITHM = re.compile(r"@ +0x\w+ +caffe::CuDNN[^@\n]{1,80}::Reshape")
 _SHARES_HANDLES = re.compile(r"NVCaffe|gpu_memory\.[ch]pp")
 
@@ -26,6 +26,8 @@ def handles_that_filled(scene: Scene, phase: RunPhase | None, head: str) -> int 
     """
     line = scene.failure.line
     if not (phase == "setup" and _IN_A_CUDNN_LAYER.search(line) and _NO_ROOM.search(line)):
+        return None
+    if scene.failure.cause == "host_memory":
         return None
     if _CHOOSING_AN_ALGORITHM.search(scene.after) or _SHARES_HANDLES.search(head):
         return None

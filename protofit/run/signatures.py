@@ -17,7 +17,7 @@ Framework = Literal["caffe", "pytorch", "nnabla", "chainer"]
 
 # One death leaves several traces: a check fails, the process aborts, its launcher raises. The kind
 # of evidence that comes last here says the most.
-_EVIDENCE = ("aftermath", "generic", "hint", "direct", "exact")
+_EVIDENCE = ("aftermath", "generic", "place", "hint", "direct", "exact")
 _FOLDER = Path(__file__).with_name("known_failures")
 _LINES_AT_ONCE = 4096
 _REACH = 1000  # How far a failure's line extends to each side of the match.
@@ -27,6 +27,7 @@ _INNER_GROUP = re.compile(r"\([^()]*\)")
 _WARNS = re.compile(
     r"(?i:\bwarn(?:ing)?\b|\b(?:caught|ignored|ignoring)\b)|[a-z]Warning:|\bW\d{4} |\[W[ \d\]]"
 )
+_RELAYED = "unrecognized output:"  # DIGITS passes on a child's lines as warnings, even fatal ones.
 _CARRIES_ON = re.compile(r"(?i)\b(?:retrying|skipping|falling back)\b")
 _SOURCE_CODE = re.compile(
     r"""\b(?:(?:(?:el)?if|raise|print)\b[^"']{0,40}["'][^"']*|except [\w.(, ]*)$"""
@@ -44,6 +45,11 @@ class Signature:
     advice: tuple[str, ...] = field(default=(), repr=False)
     framework: Framework | None = None
     evidence: str = "direct"
+
+    @property
+    def rules_out_memory(self) -> bool:
+        """A failure that is only known by its form may still come from a lack of memory."""
+        return self.cause in ("setup", "model") and self.evidence != "generic"
 
     @cached_property
     def _by_keyword(self) -> list[tuple[bytes, str]]:
@@ -100,8 +106,9 @@ def failures_in(text: str) -> list[tuple[int, Failure]]:
             end = match.start() + len(match[0].rstrip())
             after = text[end : end + _REACH].partition("\n")[0]
             line = (before + match[0].rstrip() + after).replace("\n", " ").strip()
-            if not _SOURCE_CODE.search(before[-_REMARK:]):
-                handled = _WARNS.search(before[-_REMARK:]) or _CARRIES_ON.search(after[:_REMARK])
+            remark = before[-_REMARK:].rpartition(_RELAYED)[2]
+            if not _SOURCE_CODE.search(remark):
+                handled = _WARNS.search(remark) or _CARRIES_ON.search(after[:_REMARK])
                 found.append((match.start(), Failure(signature, line, bool(handled))))
     return sorted(found, key=lambda pair: pair[0])
 

@@ -60,3 +60,38 @@ def test_the_table_is_read_only_when_it_is_needed():
 
 def test_an_import_that_was_optional_does_not_hide_a_later_death():
     assert diagnose("ModuleNotFoundError: No module named 'apex'\nKilled\n").line == "Killed"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("digits_error_code", "signal SIGSEGV"),
+        ("cpp_exception", "std::out_of_range"),
+        ("caffe_no_iter_size", "has no iter_size"),
+    ],
+)
+def test_the_summary_says_what_the_line_does_not(name, words):
+    assert words in diagnose(next(case.log for case in CASES if case.name == name)).summary
+
+
+def test_an_error_of_opencv_that_was_caught_is_no_failure():
+    caught = "OpenCV Error: Assertion failed (!empty()) in resize, file a.cpp, line 9"
+    assert find_failure([caught, "left out cat.jpg", "wrote 99 images"]) is None
+
+
+@pytest.mark.parametrize(
+    ("lines", "diverged"),
+    [
+        (["Iteration 20, loss = 2.5", "Iteration 40, loss = -nan"], True),
+        (["Iteration 40, loss = 1.#QNAN"], True),
+        (["Iteration 40, loss = 87.3365"], True),
+        (["epoch 3 loss: inf"], True),
+        (["Iteration 20, loss = nan", "Iteration 40, loss = 2.5"], False),
+        (["Iteration 40, loss = 2.5", "Test net output #0: top/loss = nan"], False),
+    ],
+)
+def test_a_loss_that_diverged_is_reported(lines, diverged):
+    diagnosis = diagnose("\n".join(lines) + "\n")
+    assert diagnosis.cause == "none"
+    assert ("diverged" in diagnosis.summary) == diverged
+    assert [warning.code for warning in diagnosis.warnings] == ["diverged"] * diverged

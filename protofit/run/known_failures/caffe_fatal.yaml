@@ -1,7 +1,8 @@
 cause: model
 evidence: generic
-meaning: The program stopped at a check of its own, which is not one of those for memory.
+meaning: The program stopped at one of its own checks, which protofit does not know.
 patterns:
+  - '\[ERROR\] Train Caffe Model: (?=[\s\S]{0,600}failed with error code)'
   - 'Check failed: '
   - 'F\d{4}(?:\d{4})? \d\d:\d\d:\d\d\.\d+ \d+ [\w.]+:\d+\]'
 advice:

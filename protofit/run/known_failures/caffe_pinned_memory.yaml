@@ -5,6 +5,8 @@ meaning: >-
   Caffe could not allocate pinned host memory. Either RAM is short, or the card is so full that
   CUDA could not even start on it.
 patterns:
+  - 'cudaSuccess \(2 vs(?=[\s\S]{0,900}(?:::|Caffe)MallocHost)'
+  - 'cudaMallocHost\(.{0,60}== cudaSuccess \(2 vs'
   - 'syncedmem\.hpp:\d+\] Check failed: error == cudaSuccess \(2(?!\d)'
 advice:
   - >-

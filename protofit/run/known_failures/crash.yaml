@@ -2,6 +2,8 @@ cause: ambiguous
 evidence: aftermath
 meaning: The process crashed, and the log does not say why. It may be a bug, or memory.
 patterns:
+  - 'terminate called (?:without an active exception|recursively)'
+  - 'DataLoader worker \(pid.{0,80}exited unexpectedly'
   - 'Segmentation fault'
   - '\*\*\* SIG(?:SEGV|ABRT|BUS|ILL|FPE)\b'
   - '\(core dumped\)'

@@ -5,8 +5,10 @@ meaning: >-
   driver, the build or a layer.
 patterns:
   - 'error == cudaSuccess'
+  - '\) == cudaSuccess \('
+  - '(?:Cuda|CUDA) kernel failed'
   - 'CURAND_STATUS_(?:LAUNCH_FAILURE|INITIALIZATION_FAILED)'
-  - 'CUDA error: (?:unknown error|unspecified launch failure|invalid configuration argument)'
+  - 'CUDA error: (?:unknown error|unspecified launch failure)'
 advice:
   - >-
     To tell which, watch `protofit gpus --watch` or nvidia-smi during a run, and try once at batch

@@ -1,6 +1,8 @@
 cause: gpu_memory
 meaning: CUDA had no memory left on the GPU.
 patterns:
+  - 'kernel failed.{0,12}out of memory'
+  - 'Gpu API call.{0,9}out of memory'
   - '(?:CUDA|[Cc]uda) (?:runtime |driver )?[Ee]rror(?: \(2\))? : out of memory'
   - 'cuda runtime error \(2\)'
   - 'error=2 : out of memory'

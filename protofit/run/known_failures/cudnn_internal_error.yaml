@@ -4,8 +4,10 @@ meaning: >-
   cuDNN or cuBLAS failed without saying why. Often the GPU is out of memory; otherwise the
   installation is at fault.
 patterns:
+  - 'algorithm with memory limit'
+  - 'did not return a suitable algorithm'
   - '_STATUS_(?:INTERNAL_ERROR|NOT_INITIALIZED|EXECUTION_FAILED|MAPPING_ERROR)'
-  - 'CUDNN_STATUS_SUCCESS \((?:[148]|4000) vs'
+  - 'CUDNN_STATUS_SUCCESS \((?:[1478]|1001|[45]00\d) vs'
   - 'Unable to find a valid cuDNN algorithm'
   - 'was unable to find an engine to execute'
 advice:

@@ -1,6 +1,9 @@
 cause: host_memory
 meaning: The program could not allocate host memory (RAM).
 patterns:
+  - 'error: \(-4(?::Insufficient memory)?\)'
+  - 'OpenCV(?:\([\w.-]+\))? Error: Insufficient memory'
+  - 'u != 0 in function .?create'
   - 'std::bad_alloc(?!: (?:CUDA|cuda|out_of_memory))'
   - 'St9bad_alloc'
   - ': bad allocation'

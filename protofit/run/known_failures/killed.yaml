@@ -4,6 +4,8 @@ meaning: >-
   The process was killed from outside. Nearly always that is the kernel, out of host memory (RAM);
   otherwise it is a job's limit or somebody's kill -9.
 patterns:
+  - '(?:task failed with|ERROR:) error code (?:-9|137)(?!\d)'
+  - 'exited on signal 9 \(Killed'
   - 'Killed(?<![A-Za-z]\x20Killed)(?<![A-Za-z:=]Killed)(?<![a-z][:=]\x20Killed)(?:: 9)?[\t\x20]*$'
   - '\.[ch]pp:\d+\].{0,200}Killed[\t\x20]*$'
   - 'Killed\x20+(?:\(\w+\)\x20)?[\w.-]+@[\w.-]+:'  # The line break is lost, and the prompt follows.
