@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 from protofit.edit.learning import Effect, effect
 from protofit.errors import OptionError
 from protofit.model import Model, Solver
-from protofit.model.flavour import is_nvcaffe
+from protofit.model.flavour import flavour_of
 from protofit.text import Add, Edit, Remove, encode
 
 
@@ -32,7 +32,7 @@ class Sharing:
         ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
         listed = len(written) > 1 and model.mode == "train"
         before = trained_on or (len(written) if listed else len(ids))
-        return cls(before, ids, is_nvcaffe(model), listed)
+        return cls(before, ids, flavour_of(model).cards == "batch_divided", listed)
 
     @property
     def after(self) -> int:

@@ -13,6 +13,7 @@ from typing import Iterator, NamedTuple
 
 from protofit.errors import OptionError
 from protofit.memory import Engine, Workspace
+from protofit.model.flavour import FLAVOURS, flavour_in_log
 
 # Text that only such a build holds: the messages of its checks, and the names in its code.
 _ANY_CAFFE = b"Solver scaffolding done"
@@ -20,11 +21,9 @@ _CPU_ONLY = b"Cannot use GPU in CPU-only Caffe"
 _CUDA = b"error == cudaSuccess"
 _CUDNN = b"status == CUDNN_STATUS_SUCCESS"
 _ITER_SIZE = b"iter_size"
-_WORKSPACES: dict[bytes, Workspace] = {
-    b"FindExWorkspace": "shared",
-    b"AdjustWorkSpaces": "pooled",
-    b"cuDNN did not return a suitable algorithm": "uncapped",
-}
+_UNCAPPED = b"cuDNN did not return a suitable algorithm"
+_ANY_BINARY = b"Need a solver definition to train"
+_SIGNALS = b"sigint_effect"
 
 _LINKED_CAFFE = rb"libcaffe[\w-]*(?:\.so[.\d]*|[.\d]*\.dylib)"
 _LINKED_PYTHON = rb"(?<=libpython)\d\.\d+"
@@ -35,16 +34,17 @@ _NEAR_PROGRAM = ("../lib", "../lib64", "../../build/lib", "../../..", "../../../
 _ON_SYSTEM = ("usr/local/lib", "usr/lib", "usr/lib64", "usr/lib/*-linux-gnu")
 
 _PATIENCE = 30
-_ANSWER = re.compile(r"protofit: pycaffe$|[IF]\d{4,8} .* \w+\.[ch]pp:\d+\] ")
+_ANSWER = re.compile(r"protofit: pycaffe |[IF]\d{4,8} .* \w+\.[ch]pp:\d+\] ")
 # A mere folder called caffe imports too, so it must do something.
 _ASK_PYCAFFE = (
     "import sys; sys.path[:] = filter(None, sys.path); import caffe; caffe.set_mode_cpu(); "
-    "sys.stderr.write('protofit: pycaffe\\n'); sys.stderr.flush(); caffe.set_device(0)"
+    "sys.stderr.write('protofit: pycaffe %s\\n' % getattr(caffe, '__version__', 'of old')); "
+    "sys.stderr.flush(); caffe.set_device(0)"
 )
 
 
 class Build(NamedTuple):
-    """What its `library` does not tell is None."""
+    """What its `library` does not tell is None. `fork` names a row in the table of flavours."""
 
     is_python: bool
     cpu_only: bool
@@ -54,6 +54,7 @@ class Build(NamedTuple):
     cuda: tuple[int, int] | None = None
     cudnn: int | None = None
     workspace: Workspace | None = None
+    fork: str | None = None
 
 
 def read_build(program: Path, is_python: bool) -> Build | None:
@@ -62,9 +63,7 @@ def read_build(program: Path, is_python: bool) -> Build | None:
         name = _linked(program, _LINKED_CAFFE)
         library = next(_libraries(name, program.resolve().parent), None) if name else program
         if library:
-            with library.open("rb") as stream, mmap.mmap(
-                stream.fileno(), 0, access=mmap.ACCESS_READ
-            ) as data:
+            with _mapped(library) as data:
                 return _build_in(data, library.resolve(), is_python)
     return None
 
@@ -76,13 +75,23 @@ def ask_build(program: Path, python_first: bool) -> Build:
         query = ["-c", _ASK_PYCAFFE] if is_python else ["device_query", "-gpu", "0"]
         said = _output_of([str(program), *query])
         if any(map(_ANSWER.match, said)):
-            return Build(is_python, cpu_only=any("CPU-only" in line for line in said))
+            text = "\n".join(said)
+            flavour = flavour_in_log(text)
+            return Build(is_python, "CPU-only" in text, fork=flavour.name if flavour else None)
         complaints.append(f" ({said[-1].strip()[:200]})" if said else "")
     problem = "cannot import caffe" if python_first else "does not answer as Caffe does"
     raise OptionError(
         f"{program} {problem}{complaints[0]}; give --caffe a Python that has pycaffe, or a caffe "
         "binary"
     )
+
+
+def hears_signals(binary: Path) -> bool | None:
+    """Whether a `caffe` binary can be told to take a snapshot. None for a script around it."""
+    with suppress(OSError, ValueError), _mapped(binary) as data:
+        if data.find(_ANY_BINARY, 0) >= 0:
+            return data.find(_SIGNALS, 0) >= 0
+    return None
 
 
 def linked_python(module: Path) -> str | None:
@@ -99,14 +108,21 @@ def forbid_core_dumps() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
     def holds(text: bytes) -> bool:
         return data.find(text, 0) >= 0
 
     if not holds(_ANY_CAFFE):
         return None
+    flavour = next((each for each in FLAVOURS if any(map(holds, each.library_marks))), None)
+    fork = flavour.name if flavour else None
     if holds(_CPU_ONLY):
-        return Build(is_python, True, library, has_iter_size=holds(_ITER_SIZE))
+        return Build(is_python, True, library, has_iter_size=holds(_ITER_SIZE), fork=fork)
     engine: Engine | None = "cudnn" if holds(_CUDNN) else "caffe" if holds(_CUDA) else None
     cuda, cudnn = (re.search(pattern, data) for pattern in (_LINKED_CUDA, _LINKED_CUDNN))
     return Build(
@@ -117,7 +133,8 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
         has_iter_size=holds(_ITER_SIZE),
         cuda=(int(cuda[1]), int(cuda[2] or 0)) if cuda else None,
         cudnn=int(cudnn[1]) if cudnn else None,
-        workspace=next((kind for mark, kind in _WORKSPACES.items() if holds(mark)), "capped"),
+        workspace=(flavour and flavour.workspace) or ("uncapped" if holds(_UNCAPPED) else "capped"),
+        fork=fork,
     )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
 from protofit.errors import GpuError, Notice
-from protofit.machine.nvml import Gpu, open_driver
+from protofit.machine.nvml import JETSON, Gpu, open_driver
 from protofit.model.files import exists
 
 _JETSON_MARK = Path("/etc/nv_tegra_release")
@@ -88,7 +88,7 @@ def _jetson() -> Gpu:
 
     host = psutil.virtual_memory()
     used = host.total - host.available
-    return Gpu(0, 0, "Jetson", total_bytes=host.total, used_bytes=used, free_bytes=host.available)
+    return Gpu(0, 0, JETSON, total_bytes=host.total, used_bytes=used, free_bytes=host.available)
 
 
 def _fastest_goes_first(cards: Sequence[Gpu]) -> bool:

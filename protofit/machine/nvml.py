@@ -12,6 +12,8 @@ from typing import Any, Iterator
 
 from protofit.errors import GpuError
 
+JETSON = "Jetson"
+
 # A driver has only the versions of a call that existed in its day.
 _PROCESS_CALL_VERSIONS = ("", "_v2")
 
@@ -46,6 +48,10 @@ class Gpu:
     processes: tuple[GpuProcess, ...] = ()
     capability: tuple[int, int] | None = None
     driver: str | None = None
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.name == JETSON
 
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.name})"

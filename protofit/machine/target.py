@@ -15,7 +15,6 @@ from protofit.machine.nvml import Gpu
 from protofit.machine.profiles import FoundProfile, find_profile, named_profile
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
-from protofit.model.flavour import NVCAFFE, TSN
 from protofit.sizes import Size, format_size, parse_memory, parse_share, parse_size
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -23,7 +22,6 @@ Cards = Union[int, str, Sequence[int]]
 Purpose = Literal["estimate", "fit", "run"]
 """An estimate needs nothing, fitting needs a budget, and a run needs its cards to be here."""
 
-_FORKS: dict[str | None, str] = {"shared": NVCAFFE, "pooled": TSN}
 _NO_CAFFE = "no Caffe was found"
 
 
@@ -65,6 +63,11 @@ class Target:
         return self.memory_bytes if free is None else free
 
     @property
+    def shares_host_memory(self) -> bool:
+        """On a Jetson, what Caffe takes on the host comes out of the same budget."""
+        return any(card.shares_host_memory for card in self.cards)
+
+    @property
     def engines(self) -> tuple[Engine, ...]:
         """The builds to plan for."""
         if self.device == "cpu":
@@ -87,7 +90,11 @@ class Target:
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
         build = self.caffe.build if self.caffe else None
-        fork = _FORKS.get(build.workspace) if build else None
+        return replace(model, fork=build.fork) if build and build.fork else model
+
+    def running(self, model: Model) -> Model:
+        """As `reading`, but a Caffe whose library is not found is started and asked what it is."""
+        fork = self.require_caffe().identity.fork
         return replace(model, fork=fork) if fork else model
 
     def why_not_runnable(self) -> str | None:

@@ -9,10 +9,9 @@ from typing import NamedTuple, Sequence
 from protofit.layers import Convolved, Rule
 from protofit.memory.profile import Profile, Workspace
 from protofit.model import Model
-from protofit.model.flavour import NVCAFFE, TSN
+from protofit.model.flavour import flavour_named
 from protofit.sizes import MIB
 
-_FORK_WORKSPACES: dict[str | None, Workspace] = {NVCAFFE: "shared", TSN: "pooled"}
 _STOCK_CAP = 8 * MIB
 _DEFAULT_RICHNESS = 300  # MiB
 _POOLED_BUFFERS = 3
@@ -51,13 +50,14 @@ class Demand:
 
     @classmethod
     def of(cls, model: Model, nets: Sequence[NetDemand], fork: str | None) -> Demand:
-        richness = model.solver.integer("richness") if model.solver and fork == TSN else 0
+        workspace = flavour_named(fork).workspace
+        richness = model.solver.integer("richness") if model.solver and workspace == "pooled" else 0
         return cls(
             threads=sum(net.threads for net in nets),
             handles=sum(net.handles for net in nets),
             convolutions=tuple(each for net in nets for each in net.convolutions),
             rounding=rounding([size for net in nets for size in net.sizes]),
-            fork_workspace=_FORK_WORKSPACES.get(fork),
+            fork_workspace=workspace,
             pool_limit=(richness if richness > 0 else _DEFAULT_RICHNESS) * MIB,
         )
 
@@ -90,7 +90,7 @@ class Demand:
 
 def own_cost(rule: Rule, profile: Profile) -> int:
     """What goes if this one layer does. What it shares with the others stays."""
-    kind = _FORK_WORKSPACES.get(rule.context.fork, profile.workspace)
+    kind = flavour_named(rule.context.fork).workspace or profile.workspace
     cost = profile.thread * rule.prefetches
     if kind == "shared":
         return cost
