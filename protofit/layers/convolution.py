@@ -164,15 +164,15 @@ class Convolution(Windowed):
         return outputs, self.channels, prod(self.output_map)
 
     def runs_on_cudnn(self) -> bool:
-        if not self.uses_cudnn():
+        if not self.uses_cudnn() or any(window.dilation > 1 for window in self.windows):
             return False
         if len(self.map) != 2:
             self.warn(
                 "cudnn_2d_only",
-                "is not 2D, so stock Caffe with cuDNN needs `engine: CAFFE` in it; it is counted "
-                "that way",
+                "is not 2D. Stock Caffe with cuDNN stops there unless the layer has "
+                "`engine: CAFFE`, so it is counted without cuDNN",
             )
-        return len(self.map) == 2 and all(window.dilation <= 1 for window in self.windows)
+        return len(self.map) == 2
 
     def engine_slot(self) -> EngineSlot | None:
         slot = super().engine_slot()

@@ -13,6 +13,7 @@ from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Shape
 
 _CROP = "transform_param.crop_size"
+_MEAN = "transform_param.mean_file"
 _USUAL_CHANNELS = 3
 
 
@@ -42,6 +43,14 @@ class DataLayer(Rule):
                 return lines.readline().strip()
         except OSError:
             return ""  # Caffe will say what is wrong with it.
+
+    def mixes_sizes(self) -> bool | None:
+        """Whether its samples differ in size as the net gets them. Raises FileError."""
+        return False
+
+    def count_samples(self) -> int | None:
+        """Raises FileError."""
+        return None
 
     def batch_slots(self) -> list[Slot]:
         return [Slot(self.batch, partial(self.layer.assign, f"{self.block}.batch_size"))]
@@ -88,6 +97,13 @@ class Images(Prefetching):
         """C, H and W of the first stored sample. Raises FileError."""
         raise NotImplementedError
 
+    def stored_sizes_differ(self) -> bool | None:
+        """Raises FileError."""
+        return None
+
+    def mixes_sizes(self) -> bool | None:
+        return False if self.crop() or self.resized() else self.stored_sizes_differ()
+
     @property
     def resize_sides(self) -> tuple[str, ...]:
         return f"{self.block}.new_height", f"{self.block}.new_width"
@@ -117,16 +133,18 @@ class Images(Prefetching):
 
     def sample(self) -> Shape | None:
         """C, H and W as the net gets them."""
-        crop, name = self.crop(), self.layer.tops[0]
-        shape = self.context.given.get(name)
-        if shape is not None and len(shape) != 3:
-            self.reject(f"reads images, so its --data-shape must be C,H,W and not {show(shape)}")
+        crop, given = self.crop(), self.context.given.get(self.layer.tops[0])
+        if given is not None and len(given) != 3:
+            self.reject(f"reads images, so its --data-shape must be C,H,W and not {show(given)}")
         try:
-            shape = shape or self.read_sample()
+            shape = given or self.read_sample()
         except FileError as error:
             return self._assumed_sample(error.message, crop)
-        self.stored = (shape[0], *self.resize(shape[1:]))
-        return self._cropped(self.stored, crop)
+        image = self.stored = (shape[0], *self.resize(shape[1:]))
+        sample = self.cropped(image, crop)
+        if not given or self.resized():  # A size that the user gave may be only a question.
+            self._check_mean(image, sample)
+        return sample
 
     def _assumed_sample(self, why: str, crop: Shape | None) -> Shape | None:
         name, resized = self.layer.tops[0], self.resized()
@@ -143,19 +161,35 @@ class Images(Prefetching):
         else:
             self.ask_for_shape(name, why)
             return None
-        sample = self._cropped(self.stored or (channels, *(crop or ())), crop)
+        image = self.stored or (channels, *(crop or ()))
+        sample = self.cropped(image, crop)
+        if resized:
+            self._check_mean(image, sample)
         self.warn(
-            "assumed_shape", f"is assumed to give {show(sample)} samples, going by {origin}: {why}"
+            "assumed_shape", f"is assumed to give {show(sample)} samples, based on {origin}: {why}"
         )
         return sample
 
     def mean_shape(self) -> Shape | None:
         try:
-            return self.context.data.mean(self.layer.text("transform_param.mean_file"))
+            return self.context.data.mean(self.layer.text(_MEAN))
         except FileError:
             return None
 
-    def _cropped(self, shape: Shape, crop: Shape | None) -> Shape:
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        """The shape that the mean file must have. Stock Caffe subtracts it before the crop."""
+        return image
+
+    def _check_mean(self, image: Shape, sample: Shape) -> None:
+        mean = self.mean_shape()
+        if mean and mean != (needed := self.mean_needed(mean, image, sample)):
+            self.reject(
+                f"needs a mean of {show(needed)}, but {self.layer.text(_MEAN)} is {show(mean)}, "
+                f"so Caffe would stop. Make a mean file of {show(needed)}, or write mean_value in "
+                "place of mean_file"
+            )
+
+    def cropped(self, shape: Shape, crop: Shape | None) -> Shape:
         if not crop:
             return shape
         if self.enlarges_to_crop():
@@ -181,17 +215,25 @@ class Images(Prefetching):
 class Database(Images):
     block = "data_param"
     annotated: ClassVar[bool] = False
+    encoded: bool | None = None  # Known once a record has been read.
 
     def read_sample(self) -> Shape:
         shape, encoded = self.context.data.record(self.source, self.annotated)
+        self.encoded = encoded
         forced = self._forced_channels() if encoded else None
         if encoded and not self.crop() and not self.resized():
             self.warn(
                 "varying_size",
-                "reads encoded images, whose sizes may vary: the figures hold at "
+                "reads encoded images, which may differ in size: the figures are for "
                 f"{show(shape[1:])}, the size of the first",
             )
         return (forced or shape[0], *shape[1:])
+
+    def stored_sizes_differ(self) -> bool:
+        return not self.context.data.listed_sizes(self.source, annotated=self.annotated).same
+
+    def count_samples(self) -> int:
+        return self.context.data.count_records(self.source)
 
     def channels(self) -> int | None:
         return self._forced_channels() or super().channels()
@@ -207,11 +249,13 @@ class ImageList(Images):
     default_batch = 1
     paired: ClassVar[bool] = False  # Whether each line of the list names a label map too.
 
+    @property
+    def folder(self) -> str:
+        return self.layer.text(f"{self.block}.root_folder")
+
     def read_sample(self) -> Shape:
         try:
-            size = self.context.data.listed_image(
-                self.source, self.layer.text(f"{self.block}.root_folder"), self.paired
-            )[1:]
+            size = self.context.data.listed_image(self.source, self.folder, self.paired)[1:]
         except FileError:
             size = self.resized() or ()
             if not size:
@@ -219,15 +263,21 @@ class ImageList(Images):
         if not self.resized() and not self.crop():
             self.warn(
                 "varying_size",
-                f"neither resizes nor crops: the figures hold at {show(size)}, the size of its "
-                "first image",
+                "does not give all images one size: the figures are for the first image, of "
+                f"{show(size)}",
             )
         return (self.channels(), *size)
 
     def first_listed_files(self) -> list[str]:
         line = self.first_line()
         image = line.split()[:1] if self.paired else line.rsplit(None, 1)[:1]
-        return [self.layer.text(f"{self.block}.root_folder") + path for path in image]
+        return [self.folder + path for path in image]
+
+    def stored_sizes_differ(self) -> bool:
+        return not self.context.data.listed_sizes(self.source, self.folder, self.paired).same
+
+    def count_samples(self) -> int:
+        return self.context.data.count_lines(self.source)
 
     def channels(self) -> int:
         return 3 if self.layer.flag(f"{self.block}.is_color", True) else 1
@@ -282,7 +332,7 @@ class Hdf5(DataLayer):
             elif why and name not in self.context.given:
                 self.warn(
                     "assumed_shape",
-                    f"is assumed to give {show(samples[name])} samples, going by "
+                    f"is assumed to give {show(samples[name])} samples, based on "
                     f"{self.context.hints[name].origin}: {why}",
                 )
         return [(self.batch, *samples[name]) if name in samples else None for name in names]
@@ -293,3 +343,6 @@ class Hdf5(DataLayer):
 
     def first_listed_files(self) -> list[str]:
         return self.first_line().split()
+
+    def count_samples(self) -> int:
+        return self.context.data.count_hdf5_rows(self.source, self.layer.tops[0])

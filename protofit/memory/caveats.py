@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from operator import attrgetter
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.errors import Notice
 from protofit.layers import INT_MAX, Rule
+from protofit.layers.forks.volumes import CUDNN_3D
 from protofit.memory import forks
-from protofit.model import Model
+from protofit.model import Layer, Model
 from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
 _NAMES_SHOWN = 6
+_FIRST_CLAUSE = re.compile(r"(?:\(.*?:\d+\) )?(.*?)(?:[,:.] |$)")  # After the layer's place.
 
 
 class Doubts(NamedTuple):
     """What one net adds to the caveats. `derived` has a source and a layer's type."""
 
-    warnings: Sequence[Notice]
+    warnings: Sequence[tuple[Layer, Notice]]
     largest_count: int
     largest_layer: str
     derived: Sequence[tuple[str, str]]
@@ -28,7 +31,7 @@ class Doubts(NamedTuple):
     def of(cls, rules: Sequence[Rule]) -> Doubts:
         largest = max(rules, key=attrgetter("largest_count"), default=None)
         return cls(
-            warnings=[notice for rule in rules for notice in rule.warnings],
+            warnings=[(rule.layer, notice) for rule in rules for notice in rule.warnings],
             largest_count=largest.largest_count if largest else 0,
             largest_layer=str(largest.layer) if largest else "",
             derived=[
@@ -39,7 +42,7 @@ class Doubts(NamedTuple):
 
 
 def caveats(model: Model, nets: Sequence[Doubts], fork: str | None) -> Iterator[Notice]:
-    yield from (notice for net in nets for notice in net.warnings)
+    yield from _merged(nets)
     largest = max(nets, key=attrgetter("largest_count"))
     if largest.largest_count > INT_MAX:
         yield Notice(
@@ -48,12 +51,13 @@ def caveats(model: Model, nets: Sequence[Doubts], fork: str | None) -> Iterator[
             f"stops at {INT_MAX:,} (`blob size exceeds INT_MAX`), however large the card",
         )
     yield from _derived(each for net in nets for each in net.derived)
-    yield from forks.notices(fork)
+    if fork != CUDNN_3D:  # It changes only its convolutions, which are named as derived.
+        yield from forks.notices(fork)
     foreign = [name for net in nets for name in net.foreign_fields]
     if foreign:
         yield Notice(
             "foreign_fields",
-            f"stock Caffe does not know the settings {listed(foreign)}; they are kept, and "
+            f"stock Caffe does not know the settings {listed(foreign)}. They are kept, and "
             "assumed not to change memory",
         )
     if model.mode == "train" and not model.solver:
@@ -79,6 +83,30 @@ def many_handles(handles: int, size: int) -> Iterator[Notice]:
         )
 
 
+def _merged(nets: Sequence[Doubts]) -> Iterator[Notice]:
+    """One warning for all the layers of which the same thing is said."""
+    alike: dict[tuple[str, str], list[tuple[str, Notice]]] = {}
+    for index, net in enumerate(nets):
+        for layer, notice in net.warnings:
+            group = alike.setdefault((notice.code, _point(layer, notice)), [])
+            is_namesake = index > 0 and bool(group) and group[0][0] == f"'{layer.name}'"
+            group.append((f"'{layer.name}'" + " in the test net" * is_namesake, notice))
+    for group in alike.values():
+        # One that asks for a shape goes first. Once that is given, the next one shows.
+        _, first = min(group, key=lambda each: "--data-shape" not in each[1].message)
+        others = listed(name for name, notice in group if notice != first)
+        message = f"{first.message}. The same is true of {others}" if others else first.message
+        yield Notice(first.code, message)
+
+
+def _point(layer: Layer, notice: Notice) -> str:
+    """A warning's first clause, without its layer. Each placeholder is a point of its own."""
+    clause = _FIRST_CLAUSE.match(notice.message[len(f"{layer} ") :])
+    if clause is None:
+        return notice.message
+    return clause.string[clause.start(1) :] if notice.code == "placeholder" else clause[1]
+
+
 def _derived(layers: Iterable[tuple[str, str]]) -> Iterator[Notice]:
     by_source: dict[str, list[str]] = {}
     for source, layer_type in layers:
@@ -87,6 +115,5 @@ def _derived(layers: Iterable[tuple[str, str]]) -> Iterator[Notice]:
         types = "; ".join(f"{listed(types)} ({source})" for source, types in by_source.items())
         yield Notice(
             "derived_rule",
-            "these layers are counted by rules derived from source code, which no measured "
-            f"figure checks: {types}",
+            f"the figures for these layers come from source code, and were not measured: {types}",
         )

@@ -10,6 +10,7 @@ from typing import Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import INT_MAX, Blob, Context, Rule, implicit_split, rule_for, show
+from protofit.layers.forks.extended import fork_reading
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
@@ -74,6 +75,7 @@ class Graph:
 
     def _add(self, layer: Layer, bottoms: list[Blob]) -> Rule:
         rule = rule_for(layer, self.context, bottoms)
+        rule = fork_reading(rule) or rule
         rule.top = list(self._tops(rule))
         rule.loss_weights = _loss_weights(rule)
         _check_count(rule, "bottom", len(bottoms), rule.bottom_range)

@@ -3,6 +3,7 @@
 from protofit.layers.forks import (  # noqa: F401
     batch_norm,
     deeplab,
+    happynear,
     hed,
     intel,
     mobile,

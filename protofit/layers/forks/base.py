@@ -114,3 +114,6 @@ class WithLabelMap(Images):
         if sample is None:
             return [None] * len(self.top)
         return [(self.batch, *sample), (self.batch, 1, *sample[1:])]
+
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        return sample if mean == sample else image  # Some of these forks crop first.

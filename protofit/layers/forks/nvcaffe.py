@@ -18,6 +18,7 @@ from protofit.model.flavour import NVCAFFE
 from protofit.text import Edit
 
 _AUTOMATIC_QUEUES = 8  # The most that it picks for itself.
+_UPSCALE = "transform_param.allow_upscale"
 
 
 def _in_nvcaffe(rule: Rule) -> bool:
@@ -51,7 +52,24 @@ class Queued(BuiltInPrefetch, Images):
         return prod(max(self.layer.integer(name), 1) for name in counts) if self.training else 1
 
     def enlarges_to_crop(self) -> bool:
-        return self.layer.flag("transform_param.allow_upscale")
+        return self.resizes_at_random and (self.layer.flag(_UPSCALE) or self._is_too_small())
+
+    def _is_too_small(self) -> bool:
+        return any(side > has for side, has in zip(self.crop() or (), (self.stored or ())[1:]))
+
+    def cropped(self, shape: Shape, crop: Shape | None) -> Shape:
+        if self.resizes_at_random and self._is_too_small() and not self.layer.flag(_UPSCALE):
+            self.warn(
+                "needs_fork",
+                "has images smaller than its crop. NVCaffe 0.17 enlarges them only with "
+                "`allow_upscale: true` in the transform_param, and stops without it",
+            )
+        return super().cropped(shape, crop)
+
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        """It cuts the middle out of a mean that is larger than the crop."""
+        covers = mean[0] == sample[0] and mean[1] >= sample[1] and mean[2] >= sample[2]
+        return mean if covers else sample
 
     def forward(self) -> None:
         super().forward()
@@ -65,10 +83,26 @@ class Queued(BuiltInPrefetch, Images):
 class QueuedDatabase(Queued, Database):
     crop_sides = AnnotatedData.crop_sides
 
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        as_in_stock = self.encoded is False and not self.resizes_at_random
+        return image if as_in_stock else super().mean_needed(mean, image, sample)
+
 
 @variant(ImageList, when=_in_nvcaffe)
 class QueuedImageList(Queued, ImageList):
-    pass
+    """`short_side` keeps an image's proportions, and comes before `new_height` and `new_width`."""
+
+    @property
+    def short_side(self) -> int:
+        return self.layer.integer(f"{self.block}.short_side")
+
+    def resized(self) -> Shape | None:
+        return None if self.short_side > 0 else super().resized()
+
+    def resize(self, size: Shape) -> Shape:
+        if self.short_side <= 0:
+            return super().resize(size)
+        return tuple(side * self.short_side // min(size) for side in size)
 
 
 @variant(AnnotatedData, when=_in_nvcaffe)

@@ -10,7 +10,7 @@ from protofit.layers.forks.base import ForkRule, OnHost
 from protofit.layers.forks.ssd_data import SSD
 from protofit.layers.losses import NormalizedLoss
 from protofit.layers.rule import Sizes, rule
-from protofit.model import Shape
+from protofit.model import Layer, Shape
 from protofit.text import Edit, Node
 
 _CORNERS = 4
@@ -21,6 +21,10 @@ class Normalize(ForkRule):
     fork = SSD
     measured = True
     block = "norm_param"
+
+    @classmethod
+    def recognises(cls, layer: Layer) -> bool:
+        return len(layer.tops) == 2 or super().recognises(layer)  # A variant takes two tops.
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")

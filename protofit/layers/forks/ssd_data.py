@@ -1,14 +1,15 @@
-"""SSD's data layers, whose size is in `resize_param`."""
+"""Data layers whose size is in `resize_param`: SSD's own, and the stock ones in its fork."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
 from protofit.errors import FileError
-from protofit.layers.data import Database, Images
+from protofit.layers.data import Database, ImageList, Images
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
-from protofit.layers.rule import rule
+from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
+from protofit.model.flavour import NVCAFFE
 
 SSD = "weiliu89/caffe"
 
@@ -39,8 +40,8 @@ class Resizing(ForkRule, BuiltInPrefetch, Images):
         if self.keeps_aspect:
             self.warn(
                 "varying_size",
-                "keeps each image's proportions: the figures hold for those of the first, or of "
-                "--data-shape, so give the most oblong",
+                "keeps each image's proportions: the figures are for the first image. Give the "
+                "longest and narrowest one with --data-shape",
             )
         return super().set_up()
 
@@ -54,6 +55,43 @@ class Resizing(ForkRule, BuiltInPrefetch, Images):
         height, width = size
         return max(least[0], least[1] * height // width), max(least[1], least[0] * width // height)
 
+    def mixes_sizes(self) -> bool | None:
+        mixes = super().mixes_sizes()
+        # Images of other sizes may still have the same proportions.
+        return None if mixes and self.keeps_aspect else mixes
+
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        return sample
+
+
+def _has_resize_param(rule: Rule) -> bool:
+    """NVCaffe has the field too, but its Data and ImageData take no notice of it."""
+    return bool(rule.layer.find(_RESIZE)) and rule.context.fork != NVCAFFE
+
+
+@variant(Database, when=_has_resize_param)
+class ResizedDatabase(Resizing, Database):
+    def read_sample(self) -> Shape:
+        shape = super().read_sample()
+        if not self.encoded and not self.crop() and self.resize(shape[1:]) != shape[1:]:
+            self.warn(
+                "needs_fork",
+                "has a resize_param, but its images are not encoded. SSD's Caffe resizes only "
+                "encoded images, and stops at these",
+            )
+        return shape
+
+
+@variant(ImageList, when=_has_resize_param)
+class ResizedImageList(Resizing, ImageList):
+    """It takes `new_height` and `new_width` first, as it reads the file."""
+
+    block = ImageList.block
+
+    def resize(self, size: Shape) -> Shape:
+        first = self.written_size((self.path("new_height"), self.path("new_width")))
+        return super().resize(first or size)
+
 
 @rule("AnnotatedData")
 class AnnotatedData(Resizing, Database):
@@ -66,6 +104,9 @@ class AnnotatedData(Resizing, Database):
         if len(self.top) > 1:
             self.warn("assumed_bound", f"is counted with {_BOXES_PER_IMAGE} boxes in each image")
         return [super().set_up()[0], (1, 1, 1, _BOX)]
+
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        return image if self.encoded is False else sample
 
     def forward(self) -> None:
         for label in self.top[1:]:

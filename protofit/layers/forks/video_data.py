@@ -44,6 +44,9 @@ class Frames(ForkRule, Images):
             self.stored = None  # Only the crop is known.
         return frame
 
+    def count_samples(self) -> int:
+        return self.context.data.count_lines(self.source)
+
     def mean_shape(self) -> None:
         return None  # A clip's mean has five axes.
 

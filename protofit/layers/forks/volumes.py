@@ -1,11 +1,11 @@
-"""Convolution and pooling over time as well: C3D's two versions, and video-caffe."""
+"""Convolution and pooling over time as well: C3D's two versions, video-caffe and 3D-Caffe."""
 
 from __future__ import annotations
 
 from math import prod
 
 from protofit.layers.blob import show, touch
-from protofit.layers.convolution import Window, Windowed
+from protofit.layers.convolution import Convolution, Deconvolution, Window, Windowed
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.inputs import Input
@@ -16,6 +16,7 @@ from protofit.text import Edit, Node
 
 C3D = "facebookarchive/C3D"
 VIDEO_CAFFE = "chuckcho/video-caffe"
+CUDNN_3D = "faustomilletari/3D-Caffe"  # As a model's `fork`, any build whose cuDNN convolves in 3D.
 
 
 class C3d(ForkRule):
@@ -174,6 +175,28 @@ class NdPooling(Nd, WithoutIndex):
 
     def runs_on_cudnn(self) -> bool:
         return True
+
+
+def _has_3d_cudnn(rule: Rule) -> bool:
+    return rule.context.fork == CUDNN_3D and len(rule.shape if rule.bottom else ()) == 5
+
+
+@variant(Convolution, when=_has_3d_cudnn)
+class VolumeConvolution(ForkRule, Convolution):
+    """On cuDNN it needs no columns, which in 3D are most of a net's memory."""
+
+    fork = CUDNN_3D
+
+    def runs_on_cudnn(self) -> bool:
+        return self.uses_cudnn() and all(window.dilation <= 1 for window in self.windows)
+
+
+@variant(Deconvolution, when=_has_3d_cudnn)
+class VolumeDeconvolution(ForkRule, Deconvolution):
+    fork = CUDNN_3D
+
+    def runs_on_cudnn(self) -> bool:
+        return False
 
 
 def _input_dims(rule: Rule) -> list[Node]:

@@ -1,0 +1,78 @@
+"""A known type with more bottoms or tops than it takes: some fork has given it a meaning."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from protofit.layers.context import Context
+from protofit.layers.convolution import Convolution
+from protofit.layers.dependence import NO_RULE, Dependence
+from protofit.layers.forks.base import ForkRule
+from protofit.layers.rule import MANY, Rule
+from protofit.layers.unknown import Unknown, UnknownData
+from protofit.model import Layer, Shape
+
+
+def fork_reading(rule: Rule) -> Rule | None:
+    """The rule to use in place of one that has too many blobs. None where no fork could mean it."""
+    bottoms, tops = rule.layer.bottoms, rule.layer.tops
+    most = len(tops) if isinstance(rule, Convolution) and tops else rule.bottom_range[1]
+    more_bottoms = len(bottoms) > most
+    if not more_bottoms and len(tops) <= rule.top_range[1]:
+        return None
+    repeats_its_input = most == 1 and len(set(bottoms)) == 1 and not rule.filler_block
+    if more_bottoms and (repeats_its_input or rule.is_written_out):
+        return None
+    kind: type[Rule]
+    if isinstance(rule, ForkRule) and not rule.reads_images:
+        kind = Unknown if bottoms else UnknownData  # Another fork's layer of the same name.
+    elif more_bottoms and not rule.collapses_batch():
+        kind = Rewired
+    else:
+        kind = _extended(type(rule))
+    reading = kind(rule.layer, rule.context)
+    reading.bottom = rule.bottom
+    return reading
+
+
+class Rewired(Unknown):
+    """A further bottom may decide the tops' shapes, as weights or as a size to copy."""
+
+    def say_what_is_hidden(self) -> None:
+        _say_stock_rejects(self, "bottoms")
+        super().say_what_is_hidden()
+
+
+class Extended(Rule):
+    """Goes before a type's own rule, which still holds for the blobs that the type always has."""
+
+    bottom_range = top_range = (0, MANY)
+    usual_tops: int
+
+    def __init__(self, layer: Layer, context: Context) -> None:
+        super().__init__(layer, context)
+        further = layer.tops[self.usual_tops :]
+        _say_stock_rejects(self, "tops" if further else "bottoms")
+        for name in further:
+            if name not in context.given:
+                self.ask_for_shape(name, "only a fork has this top")
+
+    def set_up(self) -> Sequence[Shape | None]:
+        usual, given = super().set_up()[: self.usual_tops], self.context.given
+        batch = (self.shape if self.bottom else usual[0] or ())[:1]
+        further = self.layer.tops[self.usual_tops :]
+        return [*usual, *((*batch, *given[n]) if batch and n in given else None for n in further)]
+
+    def dependence(self) -> Dependence | None:
+        return NO_RULE
+
+
+def _extended(usual: type[Rule]) -> type[Rule]:
+    return type(f"Extended{usual.__name__}", (Extended, usual), {"usual_tops": usual.top_range[1]})
+
+
+def _say_stock_rejects(rule: Rule, what: str) -> None:
+    rule.warn(
+        "needs_fork",
+        f"has too many {what} for stock Caffe, which rejects it. It is taken to be a fork's layer",
+    )

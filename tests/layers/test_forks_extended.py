@@ -1,0 +1,107 @@
+"""Stock types as forks read them, and one warning for many layers."""
+
+from dataclasses import replace
+
+import pytest
+
+import protofit
+from protofit.layers.forks.volumes import CUDNN_3D
+from protofit.memory import estimate
+from tests import nets
+from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
+
+SCORES = inputs(x=(8, 4), y=(8,), w=(8,)) + nets.dense("ip", "x")
+VOLUMES = inputs(c0=(1, 2, 8, 8, 8)) + "".join(
+    nets.conv(f"c{index + 1}", f"c{index}", 2, 3, "pad: 1") for index in range(9)
+)
+
+
+def said(counted, code):
+    return [each.message for each in counted.estimate.warnings if each.code == code]
+
+
+def halved(text):
+    solver = f'net_param {{\n{text}}} base_lr: 0.1 lr_policy: "fixed" max_iter: 1'
+    return protofit.set(protofit.load(solver), batch_size=4, engine="caffe")
+
+
+def test_a_loss_with_weights_is_counted_and_edited_but_promises_nothing():
+    text = SCORES + layer("SoftmaxWithLoss", "ip y w", "loss")
+    net, plan = Counted(text), halved(text)
+    assert net.estimate.complete
+    assert net.blobs["loss"] == ()
+    assert "stock Caffe, which rejects it" in said(net, "needs_fork")[0]
+    assert [(each.old, each.new) for each in plan.changes if each.field == "dim"] == [(8, 4)] * 3
+    assert plan.training == "unknown"
+    assert halved(SCORES + layer("SoftmaxWithLoss", "ip y", "loss")).training == "identical"
+
+
+@pytest.mark.parametrize("kind", ["InnerProduct", "Convolution", "Reshape", "ReLU", "Pooling"])
+def test_a_further_bottom_hides_the_top(kind):
+    text = SCORES + layer(kind, "ip w", "z") + layer("SoftmaxWithLoss", "z y", "loss", name="l")
+    net = Counted(text)
+    assert not net.estimate.complete
+    assert "z" not in net.blobs
+    assert {"needs_fork", "unknown_layer"} <= net.codes
+    assert halved(text).training == "unknown"
+
+
+def test_a_further_top_alone_is_unknown():
+    text = SCORES + layer("Dropout", "x", "z mask")
+    net = Counted(text)
+    assert (net.blobs["z"], net.estimate.complete) == ((8, 4), False)
+    assert "--data-shape mask=" in said(net, "unknown_shape")[0]
+    given = Counted(text, data_shape="mask=4")
+    assert (given.blobs["mask"], given.estimate.complete) == ((8, 4), True)
+
+
+def test_a_data_layer_with_a_further_top_keeps_its_batch_and_crop():
+    settings = "image_data_param { batch_size: 8 } transform_param { crop_size: 6 }"
+    plan = halved(layer("ImageData", "", "x y w", settings))
+    assert plan.after.nets[0].blobs["x"] == (4, 3, 6, 6)
+    assert not plan.after.complete
+
+
+def test_what_no_fork_could_mean_is_refused():
+    assert "at most 1 bottom" in rejection(SCORES + layer("TanH", "x x", "z"))
+    assert "at most 0 bottom" in rejection(SCORES + layer("Input", "x", "z"))
+
+
+@pytest.mark.parametrize("settings", ["", 'normalize_param { normalize_type: "L1" }'])
+def test_normalize_with_its_norms(settings):
+    net = Counted(BACKWARD + inputs(x=(2, 3, 4, 5)) + layer("Normalize", "x", "y n", settings))
+    assert (net.blobs["y"], net.blobs["n"], net.weights) == ((2, 3, 4, 5), (2, 1, 4, 5), [])
+    assert net.floats("scratch") == 120 + 40
+
+
+def test_3d_convolution_on_cudnn_has_handles_in_place_of_columns():
+    stock = Counted(VOLUMES, "cudnn")
+    assert stock.estimate.parts == Counted(VOLUMES, "caffe").estimate.parts
+    assert stock.floats("scratch", "c1") > 2 * 27 * 512
+    fork = estimate(replace(stock.model, fork=CUDNN_3D), "cudnn")
+    assert (fork.parts["scratch"], fork.cudnn_handles) == (0, 3 * 9)
+    assert "cudnn_2d_only" not in {each.code for each in fork.warnings}
+
+
+def test_layers_of_which_the_same_is_said_share_one_warning():
+    (message,) = said(Counted(VOLUMES, "cudnn"), "cudnn_2d_only")
+    assert message.startswith("Convolution layer 'c1' is not 2D")
+    assert message.endswith("'c2', 'c3', 'c4', 'c5', 'c6', 'c7' and 2 more")
+
+
+def test_the_training_and_the_test_data_share_an_assumption():
+    def assumptions(test_crop):
+        train = nets.database("TRAIN", 4, 12, source="one")
+        test = nets.database("TEST", 4, test_crop, source="other")
+        return said(Counted(train + test + nets.conv("c", "data"), mode="train"), "assumed_shape")
+
+    (message,) = assumptions(12)
+    assert message.endswith("one is not here. The same is true of 'data' in the test net")
+    assert len(assumptions(10)) == 2
+
+
+def test_a_shared_warning_asks_for_the_next_shape_that_is_missing():
+    text = SCORES + layer("Odd", "x", "a", name="a") + layer("Novel", "x", "b", name="b")
+    (message,) = said(Counted(text, data_shape="a=4"), "unknown_layer")
+    assert "--data-shape b=" in message
+    assert message.endswith("true of 'a'")
