@@ -83,6 +83,12 @@ def test_3d_convolution_on_cudnn_has_handles_in_place_of_columns():
     assert "cudnn_2d_only" not in {each.code for each in fork.warnings}
 
 
+def test_columns_past_int_max_do_not_stop_3d_cudnn():
+    stock = Counted(inputs(x=(1, 24, 96, 96, 96)) + nets.conv("y", "x", 24, 5, "pad: 2"), "cudnn")
+    assert stock.estimate.blob_too_large
+    assert not estimate(replace(stock.model, fork=CUDNN_3D), "cudnn").blob_too_large
+
+
 def test_layers_of_which_the_same_is_said_share_one_warning():
     (message,) = said(Counted(VOLUMES, "cudnn"), "cudnn_2d_only")
     assert message.startswith("Convolution layer 'c1' is not 2D")

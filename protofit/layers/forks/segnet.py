@@ -30,8 +30,8 @@ class DenseImageData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
     def set_up(self) -> Sequence[Shape | None]:
         self.require(
             not self.param.transform_param.crop_size,
-            "takes no crop_size, which would part the labels from the image; it has crop_height "
-            "and crop_width",
+            "takes no crop_size, because the labels would no longer match the image. Use "
+            "crop_height and crop_width",
         )
         return super().set_up()
 

@@ -178,7 +178,7 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
         self.handles = int(self.softmax and self.context.cudnn)
         self.warn(
             "assumed_bound",
-            f"is counted at its most, with all {self.priors:,} priors of each image picked",
+            f"is counted at its largest, as if all {self.priors:,} priors of each image were used",
         )
         return [()]
 

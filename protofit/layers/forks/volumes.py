@@ -190,6 +190,11 @@ class VolumeConvolution(ForkRule, Convolution):
     def runs_on_cudnn(self) -> bool:
         return self.uses_cudnn() and all(window.dilation <= 1 for window in self.windows)
 
+    def filter_layout(self, outputs: int) -> tuple[int, int, int]:
+        """This fork lets a blob pass INT_MAX, so columns that are never used set no limit."""
+        filters, depth, positions = super().filter_layout(outputs)
+        return filters, depth, 0 if self.runs_on_cudnn() else positions
+
 
 @variant(Deconvolution, when=_has_3d_cudnn)
 class VolumeDeconvolution(ForkRule, Deconvolution):
