@@ -8,14 +8,16 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.errors import Notice
 from protofit.layers import INT_MAX, Rule
-from protofit.layers.forks.volumes import CUDNN_3D
+from protofit.layers.forks import CUDNN_3D
 from protofit.memory import forks
 from protofit.model import Layer, Model
 from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
 _NAMES_SHOWN = 6
-_FIRST_CLAUSE = re.compile(r"(?:\(.*?:\d+\) )?(.*?)(?:[,:.] |$)")  # After the layer's place.
+_PLACE = re.compile(r"^\(.*?:\d+\) ")
+_CLAUSE_END = re.compile(r"[,:.] ")
+_ASKED_SHAPE = re.compile(r"--data-shape (\S+)=")
 
 
 class Doubts(NamedTuple):
@@ -84,27 +86,28 @@ def many_handles(handles: int, size: int) -> Iterator[Notice]:
 
 
 def _merged(nets: Sequence[Doubts]) -> Iterator[Notice]:
-    """One warning for all the layers of which the same thing is said."""
+    """One warning for all the layers or blobs of which the same thing is said."""
     alike: dict[tuple[str, str], list[tuple[str, Notice]]] = {}
     for index, net in enumerate(nets):
         for layer, notice in net.warnings:
-            group = alike.setdefault((notice.code, _point(layer, notice)), [])
-            is_namesake = index > 0 and bool(group) and group[0][0] == f"'{layer.name}'"
-            group.append((f"'{layer.name}'" + " in the test net" * is_namesake, notice))
+            subject, point = _subject_and_point(layer, notice)
+            group, name = alike.setdefault((notice.code, point), []), f"'{subject}'"
+            is_namesake = index > 0 and bool(group) and group[0][0] == name
+            group.append((f"{name} in the test net" if is_namesake else name, notice))
     for group in alike.values():
         # One that asks for a shape goes first. Once that is given, the next one shows.
-        _, first = min(group, key=lambda each: "--data-shape" not in each[1].message)
+        _, first = min(group, key=lambda each: not _ASKED_SHAPE.search(each[1].message))
         others = listed(name for name, notice in group if notice != first)
         message = f"{first.message}. The same is true of {others}" if others else first.message
         yield Notice(first.code, message)
 
 
-def _point(layer: Layer, notice: Notice) -> str:
-    """A warning's first clause, without its layer. Each placeholder is a point of its own."""
-    clause = _FIRST_CLAUSE.match(notice.message[len(f"{layer} ") :])
-    if clause is None:
-        return notice.message
-    return clause.string[clause.start(1) :] if notice.code == "placeholder" else clause[1]
+def _subject_and_point(layer: Layer, notice: Notice) -> tuple[str, str]:
+    """The point is a warning's first clause, without its layer. No two placeholders share one."""
+    if notice.code == "unknown_shape" and (asked := _ASKED_SHAPE.search(notice.message)):
+        return asked[1], ""
+    said = _PLACE.sub("", notice.message[len(f"{layer} ") :])
+    return layer.name, said if notice.code == "placeholder" else _CLAUSE_END.split(said)[0]
 
 
 def _derived(layers: Iterable[tuple[str, str]]) -> Iterator[Notice]:

@@ -10,7 +10,7 @@ from typing import Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import INT_MAX, Blob, Context, Rule, implicit_split, rule_for, show
-from protofit.layers.forks.extended import fork_reading
+from protofit.layers.forks import fork_reading
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]

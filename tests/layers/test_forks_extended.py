@@ -1,12 +1,10 @@
 """Stock types as forks read them, and one warning for many layers."""
 
-from dataclasses import replace
-
 import pytest
 
 import protofit
-from protofit.layers.forks.volumes import CUDNN_3D
-from protofit.memory import estimate
+from protofit.memory.profile import PROFILES
+from protofit.memory.volumes import estimate_with_3d_cudnn
 from tests import nets
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
 
@@ -18,6 +16,10 @@ VOLUMES = inputs(c0=(1, 2, 8, 8, 8)) + "".join(
 
 def said(counted, code):
     return [each.message for each in counted.estimate.warnings if each.code == code]
+
+
+def with_3d_cudnn(counted):
+    return estimate_with_3d_cudnn(counted.model, None, PROFILES["pascal"])
 
 
 def halved(text):
@@ -78,15 +80,19 @@ def test_3d_convolution_on_cudnn_has_handles_in_place_of_columns():
     stock = Counted(VOLUMES, "cudnn")
     assert stock.estimate.parts == Counted(VOLUMES, "caffe").estimate.parts
     assert stock.floats("scratch", "c1") > 2 * 27 * 512
-    fork = estimate(replace(stock.model, fork=CUDNN_3D), "cudnn")
+    fork = with_3d_cudnn(stock)
     assert (fork.parts["scratch"], fork.cudnn_handles) == (0, 3 * 9)
     assert "cudnn_2d_only" not in {each.code for each in fork.warnings}
+
+
+def test_3d_cudnn_is_no_cure_for_a_flat_net():
+    assert with_3d_cudnn(Counted(inputs(x=(1, 2, 8, 8)) + nets.conv("y", "x"))) is None
 
 
 def test_columns_past_int_max_do_not_stop_3d_cudnn():
     stock = Counted(inputs(x=(1, 24, 96, 96, 96)) + nets.conv("y", "x", 24, 5, "pad: 2"), "cudnn")
     assert stock.estimate.blob_too_large
-    assert not estimate(replace(stock.model, fork=CUDNN_3D), "cudnn").blob_too_large
+    assert not with_3d_cudnn(stock).blob_too_large
 
 
 def test_layers_of_which_the_same_is_said_share_one_warning():
@@ -104,6 +110,11 @@ def test_the_training_and_the_test_data_share_an_assumption():
     (message,) = assumptions(12)
     assert message.endswith("one is not here. The same is true of 'data' in the test net")
     assert len(assumptions(10)) == 2
+
+
+def test_blobs_of_unknown_size_share_one_warning():
+    (message,) = said(Counted(layer("NovelData", "", "a b c")), "unknown_shape")
+    assert message.endswith("--data-shape a=C,H,W. The same is true of 'b', 'c'")
 
 
 def test_a_shared_warning_asks_for_the_next_shape_that_is_missing():

@@ -17,3 +17,7 @@ from protofit.layers.forks import (  # noqa: F401
     volumes,
     yolo,
 )
+from protofit.layers.forks.extended import fork_reading
+from protofit.layers.forks.volumes import CUDNN_3D, with_3d_cudnn
+
+__all__ = ["CUDNN_3D", "fork_reading", "with_3d_cudnn"]

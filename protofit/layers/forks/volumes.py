@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 from protofit.layers.blob import show, touch
+from protofit.layers.context import Context
 from protofit.layers.convolution import Convolution, Deconvolution, Window, Windowed
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule
@@ -16,7 +18,7 @@ from protofit.text import Edit, Node
 
 C3D = "facebookarchive/C3D"
 VIDEO_CAFFE = "chuckcho/video-caffe"
-CUDNN_3D = "faustomilletari/3D-Caffe"  # As a model's `fork`, any build whose cuDNN convolves in 3D.
+CUDNN_3D = "faustomilletari/3D-Caffe"
 
 
 class C3d(ForkRule):
@@ -177,8 +179,18 @@ class NdPooling(Nd, WithoutIndex):
         return True
 
 
+class _With3dCudnn(Context):
+    pass
+
+
+def with_3d_cudnn(context: Context) -> Context:
+    """For counting a net as if its build's cuDNN convolved in 3D."""
+    return _With3dCudnn(**vars(replace(context, cudnn=True, fork=None)))
+
+
 def _has_3d_cudnn(rule: Rule) -> bool:
-    return rule.context.fork == CUDNN_3D and len(rule.shape if rule.bottom else ()) == 5
+    able = isinstance(rule.context, _With3dCudnn) or rule.context.fork == CUDNN_3D
+    return able and bool(rule.bottom) and len(rule.shape) == 5
 
 
 @variant(Convolution, when=_has_3d_cudnn)
