@@ -10,13 +10,13 @@ from typing import Sequence
 
 from google.protobuf.message import Message
 
+from protofit.arguments import as_path
 from protofit.errors import EditError, NetError, OptionError, ParseError
 from protofit.memory import build_nets
 from protofit.model import File, Input, Phase, Solver, changes, load, paths
 from protofit.model.net import NetDefinition
 from protofit.model.solver import is_net, is_solver
 from protofit.model.transaction import replace_files
-from protofit.model.writing import check_unchanged
 from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, encode
 
 
@@ -130,12 +130,12 @@ class Prototxt(File):
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the file atomically. Raises EditError if the edits broke a net that was whole."""
-        if Path(path).resolve() == self.path.resolve() and self.original is not None:
-            check_unchanged(self)
+        target = Path(as_path("path", path))
+        in_place = self.original is not None and target.resolve() == self.path.resolve()
         fault = _fault(self)
         if fault and not _fault(File.read(self.first_text)):
             raise EditError(f"the edits would break the net: {fault.message}", fault.location)
-        replace_files({Path(path): self.document.mended().data})
+        replace_files({target: self.document.mended().data}, based_on=[self] if in_place else [])
 
     def _start(self, layer: str | None, phase: Phase | None) -> Node:
         root = self.document.root

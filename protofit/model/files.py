@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from protofit.errors import FileError
 from protofit.model.arguments import wrong_type
+from protofit.model.journal import wait_for_writers
 from protofit.text import Document, Edit
 from protofit.text.document import MAX_BYTES
 
@@ -74,6 +75,21 @@ def check_source(source: object, argument: str) -> None:
         raise wrong_type(argument, "a path, prototxt text, a message or a NetSpec", source)
 
 
+def check_unchanged(file: File) -> None:
+    if file.original is None:
+        raise FileError(
+            f"{file.path} was not read from a file, so it has no place to be written back to"
+        )
+    try:
+        unchanged = file.path.read_bytes() == file.original
+    except OSError as error:
+        raise FileError(
+            f"cannot read {file.path} again: {error.strerror}; nothing was written"
+        ) from None
+    if not unchanged:
+        raise FileError(f"{file.path} has changed since it was read; nothing was written")
+
+
 def exists(path: str | Path) -> bool:
     """`Path.exists` raises for a name that is too long or a folder that is closed."""
     return os.path.exists(path)  # noqa: PTH110
@@ -89,6 +105,7 @@ def _is_text(source: str) -> bool:
 
 def _read_bytes(path: Path) -> bytes:
     try:
+        wait_for_writers(path)
         with path.open("rb") as stream:
             return stream.read(MAX_BYTES + 1)
     except OSError as error:

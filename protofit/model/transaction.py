@@ -8,85 +8,125 @@ import signal
 import stat
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 from protofit.errors import FileError
+from protofit.model import journal
+from protofit.model.files import File, check_unchanged
+from protofit.model.journal import Swap
+from protofit.model.locating import short
 
 
-def replace_files(contents: Mapping[Path, bytes], *, keep_backups: bool = False) -> list[Path]:
-    """Write every file, or leave all as they were. Returns the backups, if they are kept.
+def replace_files(
+    contents: Mapping[Path, bytes],
+    *,
+    keep_backups: bool = False,
+    follow_links: bool = True,
+    based_on: Sequence[File] = (),
+) -> dict[Path, Path]:
+    """Write every file, or leave all as they were. Returns each file's backup, if they are kept.
 
     Everything that needs room on the disk happens first; then only renames are left, and each can
-    be undone by another rename. Links are followed and permissions kept.
+    be undone by another rename. Permissions are kept, and a file that already has its bytes is left
+    alone. Runs take turns, and the files `based_on` must still be as they were read.
     """
-    targets = {Path(os.path.realpath(path)): data for path, data in contents.items()}
-    target = Path()
+    place = _real_path if follow_links else journal.real_place
+    targets = {place(path): data for path, data in contents.items()}
+    folders = {target.parent for target in targets}
+    read = {_real_path(file.path).parent for file in based_on if file.original is not None}
+    target = next(iter(targets), Path())
     try:
         with ExitStack() as undo:
-            staged, backups = {}, {}
-            for target, data in targets.items():
+            for target in targets:
                 _make_folder(target.parent, undo)
-                if target.exists():
-                    name = _free_backup_name(target) if keep_backups else _temporary_name(target)
-                    backups[target] = _create(name, target.read_bytes(), target, undo)
-                staged[target] = _create(_temporary_name(target), data, target, undo)
-            with _signals_held():
-                for target, new in staged.items():
-                    new.replace(target)
-                    undo.callback(_restore, target, backups.get(target))
-                undo.pop_all()
+            with journal.locked(folders, read if targets else ()) as notes:
+                for file in based_on:
+                    check_unchanged(file)
+                swaps = []
+                for target, data in targets.items():
+                    if not _holds(target, data):
+                        swaps.append(_planned(target, data, keep_backups, targets))
+                with _signals_held(), notes.noting(swaps):
+                    for swap in swaps:
+                        target = swap.target
+                        _stage(swap, targets[target])
+                    for swap in swaps:
+                        target = swap.target
+                        swap.beside(swap.staged).replace(target)
+                    undo.pop_all()
     except OSError as error:
         raise FileError(
             f"cannot write {target}: {error.strerror or error}; no file was changed"
         ) from None
-    if keep_backups:
-        return list(backups.values())
-    for backup in backups.values():
-        _discard(backup)
-    return []
+    return {swap.target: swap.beside(swap.backup) for swap in swaps if keep_backups and swap.old}
 
 
-def _create(path: Path, data: bytes, like: Path, undo: ExitStack) -> Path:
-    with path.open("xb") as stream:
-        undo.callback(_discard, path)
-        if like.exists():
-            path.chmod(stat.S_IMODE(like.stat().st_mode))
-            with suppress(
-                OSError, AttributeError
-            ):  # Only root may give a file away, and Windows has no chown.
-                os.chown(path, like.stat().st_uid, like.stat().st_gid)
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    return path
+def _real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
+
+
+def _planned(target: Path, data: bytes, keep_backup: bool, taken: Mapping[Path, bytes]) -> Swap:
+    if not target.is_symlink() and target.exists():
+        if not target.is_file():
+            raise FileError(f"{short(target)} is not a plain file; no file was changed")
+        # A rename would replace a read-only file, and root may write to any.
+        if not target.stat().st_mode & 0o222 or not os.access(target, os.W_OK):
+            raise FileError(
+                f"{short(target)} is read-only; no file was changed. Make it writable, or write to "
+                "another folder"
+            )
+    names = (target.with_name(f"{target.name}.bak{number or ''}") for number in itertools.count())
+    free = (path.name for path in names if not os.path.lexists(path) and path not in taken)
+    return Swap(
+        target,
+        old=journal.fingerprint_at(target),
+        new=journal.fingerprint(data),
+        staged=journal.temporary_name(),
+        backup=next(free) if keep_backup else journal.temporary_name(),
+    )
+
+
+def _stage(swap: Swap, data: bytes) -> None:
+    like = None
+    if swap.target.is_symlink():
+        swap.beside(swap.backup).symlink_to(os.readlink(swap.target))
+    elif swap.old:
+        like = swap.target.stat()
+        _create(swap.beside(swap.backup), swap.target.read_bytes(), like)
+    _create(swap.beside(swap.staged), data, like)
+
+
+def _create(path: Path, data: bytes, like: os.stat_result | None) -> None:
+    stream = path.open("xb")
+    try:
+        with stream:
+            if like:
+                path.chmod(stat.S_IMODE(like.st_mode))
+                # Only root may give a file away, and Windows has no chown.
+                with suppress(OSError, AttributeError):
+                    os.chown(path, like.st_uid, like.st_gid)
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+    except BaseException:
+        path.unlink()
+        raise
 
 
 def _make_folder(folder: Path, undo: ExitStack) -> None:
     if not folder.exists():
         _make_folder(folder.parent, undo)
-        folder.mkdir()
-        undo.callback(folder.rmdir)
+        folder.mkdir(exist_ok=True)
+        undo.callback(_remove_if_empty, folder)
 
 
-def _restore(target: Path, backup: Path | None) -> None:
-    if backup is None:
-        _discard(target)
-    else:
-        backup.replace(target)
-
-
-def _discard(path: Path) -> None:
+def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
-        path.unlink()
-
-
-def _temporary_name(target: Path) -> Path:
-    return target.with_name(f".protofit-{os.urandom(6).hex()}")
-
-
-def _free_backup_name(target: Path) -> Path:
-    names = (target.with_name(f"{target.name}.bak{number or ''}") for number in itertools.count())
-    return next(name for name in names if not os.path.lexists(name))
+        folder.rmdir()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 from protofit.errors import FileError, Notice
 from protofit.model.changes import Change, describe
 from protofit.model.files import File, exists
+from protofit.model.journal import real_place
 from protofit.model.locating import short
 from protofit.model.model import Model
 from protofit.model.transaction import replace_files
@@ -29,7 +30,10 @@ class Written:
 
 
 def write_to(model: Model, folder: Path) -> Written:
-    """Write every file into `folder`, the solver's paths leading from the root to the new nets."""
+    """Write every file into `folder`, the solver's paths leading from the root to the new nets.
+
+    A different file of the same name is kept as a backup. So is a link, which is not followed.
+    """
     paths = [folder / name for name in _distinct_names(model.files)]
     inputs = [file.path for file in model.files if file.original is not None and exists(file.path)]
     for path, source in itertools.product(filter(exists, paths), inputs):
@@ -49,7 +53,17 @@ def write_to(model: Model, folder: Path) -> Written:
         else []
     )
     moved = model.edited(edits)
-    replace_files({path: file.data for path, file in zip(paths, moved.files)})
+    contents = {path: file.data for path, file in zip(paths, moved.files)}
+    backups = replace_files(contents, keep_backups=True, follow_links=False)
+    kept = {
+        path: folder / backups[real_place(path)].name
+        for path in paths
+        if real_place(path) in backups
+    }
+    replaced = tuple(
+        Notice("replaced", f"{path} was another file, which is kept as {backup}")
+        for path, backup in kept.items()
+    )
     renamed = tuple(
         Notice(
             "renamed", f"two files are called {file.path.name}, so {file.path} is written as {path}"
@@ -57,31 +71,14 @@ def write_to(model: Model, folder: Path) -> Written:
         for path, file in zip(paths, model.files)
         if path.name != file.path.name
     )
-    return Written(moved, tuple(paths), changes=describe(edits), warnings=renamed)
+    return Written(moved, tuple(paths), tuple(kept.values()), describe(edits), replaced + renamed)
 
 
 def write_in_place(model: Model) -> Written:
     """Overwrite the files that changed, and keep a backup beside each."""
-    for file in model.files:
-        check_unchanged(file)
     changed = {file.path: file.data for file in model.files if file.data != file.original}
-    backups = replace_files(changed, keep_backups=True)
+    backups = replace_files(changed, keep_backups=True, based_on=model.files).values()
     return Written(model, tuple(file.path for file in model.files), tuple(map(short, backups)))
-
-
-def check_unchanged(file: File) -> None:
-    if file.original is None:
-        raise FileError(
-            f"{file.path} was not read from a file, so it has no place to be written back to"
-        )
-    try:
-        unchanged = file.path.read_bytes() == file.original
-    except OSError as error:
-        raise FileError(
-            f"cannot read {file.path} again: {error.strerror}; nothing was written"
-        ) from None
-    if not unchanged:
-        raise FileError(f"{file.path} has changed since it was read; nothing was written")
 
 
 def _distinct_names(files: tuple[File, ...]) -> list[str]:

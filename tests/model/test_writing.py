@@ -70,6 +70,37 @@ def test_a_folder_never_overwrites_an_input(plan):
     assert contents() == before
 
 
+def test_a_folder_keeps_a_different_file_but_not_the_same_one(plan):
+    write("out/solver.prototxt", "# another model\n")
+    first, again = plan.write("out"), plan.write("out")
+    assert first.backups == (Path("out/solver.prototxt.bak"),)
+    assert first.backups[0].read_text() == "# another model\n"
+    assert codes(first) == ["replaced"]
+    assert (again.backups, again.warnings) == ((), ())
+    assert len(list(Path("out").iterdir())) == 3
+
+
+@pytest.mark.parametrize("leads_to", ["../other.prototxt", "../missing.prototxt"])
+def test_a_folder_is_not_written_through_links(plan, leads_to):
+    other = write("other.prototxt", "# another model\n")
+    Path("out").mkdir()
+    Path("out/net.prototxt").symlink_to(leads_to)
+    os.link(other, "out/solver.prototxt")
+    written = plan.write("out")
+    assert other.read_text() == "# another model\n"
+    assert not Path("missing.prototxt").exists()
+    assert written.paths[1].read_bytes() == plan.model.files[1].data
+    assert os.readlink(written.backups[1]) == leads_to
+
+
+def test_in_place_refuses_a_read_only_file(plan):
+    Path("net.prototxt").chmod(0o444)
+    before = contents()
+    with pytest.raises(FileError, match=r"net\.prototxt is read-only"):
+        plan.write_in_place()
+    assert contents() == before
+
+
 def test_two_files_of_one_name_do_not_collide():
     write("train/net.prototxt", database(None, 8, 12) + BODY)
     write("test/net.prototxt", database(None, 5, 12) + BODY)
@@ -108,7 +139,7 @@ def test_a_file_that_changed_since_it_was_read_is_kept(plan):
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
 @pytest.mark.parametrize(
-    ("owner", "step", "calls"), [(os, "fsync", 1), (os, "fsync", 2), (Path, "replace", 2)]
+    ("owner", "step", "calls"), [*((os, "fsync", n) for n in (1, 2, 3)), (Path, "replace", 2)]
 )
 @pytest.mark.parametrize("in_place", [True, False])
 def test_files_change_together_or_not_at_all(

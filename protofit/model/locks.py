@@ -1,0 +1,70 @@
+"""A file that one process holds at a time, and that a killed process lets go of."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Iterator
+
+from protofit.errors import FileError
+
+_PATIENCE_SECONDS = 10
+_FLAGS = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
+_BUSY = (errno.EACCES, errno.EAGAIN)
+_WINDOWS = sys.platform == "win32"
+
+
+@contextmanager
+def held(path: Path) -> Iterator[IO[bytes]]:
+    """The file, made if need be, and removed afterwards if it is left empty."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (stream := _take(path)) is None:
+        if time.monotonic() > deadline:
+            raise FileError(
+                f"another run of protofit is writing in {path.parent}; try again when it has "
+                f"ended. If there is none, check the files there, then delete {path}"
+            )
+        time.sleep(0.02)
+    try:
+        yield stream
+    finally:
+        with stream, suppress(OSError):
+            if os.fstat(stream.fileno()).st_size == 0:
+                if _WINDOWS:  # It removes no open file, so none that the next run has taken.
+                    stream.close()
+                path.unlink()
+
+
+def _take(path: Path) -> IO[bytes] | None:
+    try:
+        descriptor, is_new = os.open(path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o666), True
+    except FileExistsError:
+        try:
+            descriptor, is_new = os.open(path, _FLAGS), False
+        except FileNotFoundError:
+            return None
+    stream = os.fdopen(descriptor, "r+b", buffering=0)
+    try:
+        _lock(descriptor)
+        is_ours = os.path.samestat(os.fstat(descriptor), path.stat())  # Its holder may remove it.
+    except OSError as error:
+        # On a disk without locks, the file belongs to whoever made it.
+        is_ours = is_new and error.errno not in (*_BUSY, errno.ENOENT)
+    if not is_ours:
+        stream.close()
+    return stream if is_ours else None
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
