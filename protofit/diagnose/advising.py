@@ -25,15 +25,15 @@ Given = Mapping[str, Any]
 
 _SCALED_FIELDS = ("clip_gradients", "loss_weight")
 _BY_HAND = (
-    "By hand: divide the training batch_size by 2 or more and multiply the solver's iter_size by "
-    "the same; divide the test batch_size and multiply test_iter likewise. At batch 1, a cuDNN "
-    "build is the usual cure."
+    "By hand: divide the training batch_size by 2 or more, and multiply the solver's iter_size by "
+    "the same number. Do the same with the test batch_size and test_iter."
 )
+_TRY_CUDNN = " If even batch 1 does not fit, a cuDNN build usually needs less."
 _ENGINE_BY_HAND = (
     "Give layers `engine: CAFFE`, so that they make no handle. It goes in the layer's own "
     "parameters, as in `relu_param { engine: CAFFE }`. Start with the layers that are not "
-    "convolutions, then the 1×1 convolutions. Results change only by rounding. A Caffe built "
-    "without cuDNN is the other cure."
+    "convolutions, then the 1×1 convolutions. Results change only by rounding. Or use a Caffe "
+    "built without cuDNN."
 )
 
 
@@ -83,7 +83,7 @@ def settings_for(
     elif handles is not None:
         advice = (_ENGINE_BY_HAND, _unplanned(needs, command))
     else:
-        advice = (_unplanned(needs, command), _BY_HAND)
+        advice = (_unplanned(needs, command), _by_hand(options))
     return Remedies(advice, (*warnings, *needs.warnings), needs)
 
 
@@ -114,9 +114,16 @@ def _command(file: str, options: Given) -> str:
 
 
 def _without_model(error: ProtofitError, options: Given, handles: int | None) -> Remedies:
-    reason = Notice("no_model", f"The log is not enough to work out settings: {error.message}.")
+    reason = Notice("no_model", f"The log is not enough to choose settings: {error.message}.")
     advice = f"Get the settings that fit from your files: {_command('solver.prototxt', options)}"
-    return Remedies((advice, _BY_HAND) if handles is None else (_ENGINE_BY_HAND, advice), (reason,))
+    if handles is None:
+        return Remedies((advice, _by_hand(options)), (reason,))
+    return Remedies((_ENGINE_BY_HAND, advice), (reason,))
+
+
+def _by_hand(options: Given) -> str:
+    could_gain = options["engine"] != "cudnn" and options.get("device") != "cpu"
+    return _BY_HAND + _TRY_CUDNN * could_gain
 
 
 def _would_die_again(plan: Plan, handles: int) -> bool:
@@ -126,9 +133,9 @@ def _would_die_again(plan: Plan, handles: int) -> bool:
 def _disproved(plan: Plan, command: str) -> str:
     return (
         f"The prediction for a budget of {format_size(plan.budget_bytes or 0)} has room for more "
-        "handles than this run could make, so it gives no settings to trust. Either that budget is "
-        "too high, or a handle costs more than the profile says; `protofit calibrate` measures it. "
-        f"A test-run of your files on that machine settles it: {command}"
+        "handles than this run could make, so its settings cannot be trusted. Either the budget is "
+        "too high, or a handle costs more than the profile says. `protofit calibrate` measures "
+        f"that cost. To be sure, test-run your files on that machine: {command}"
     )
 
 
@@ -150,7 +157,7 @@ def _unplanned(needs: Estimate, command: str) -> str:
     if not needs.complete:
         return (
             f"The model in the log is predicted to need more than {format_size(needs.total_bytes)}"
-            f", but some layers cannot be counted. A test-run of your files settles it: {command}"
+            f", but some layers cannot be counted. To be sure, test-run your files: {command}"
         )
     return (
         f"The model in the log is predicted to need {format_size(needs.total_bytes)}. Give "
@@ -170,12 +177,12 @@ def _planned(plan: Plan, rebuilt: Rebuilt, command: str) -> Iterator[str]:
             f"{'. '.join(_edits(plan, rebuilt))}. That is predicted to take it from {before} to "
             f"{format_size(plan.after.total_bytes)}, within a budget of {budget}."
         )
-        yield f"Or have those edits made in your files, and test-run: {command}"
+        yield f"Or let protofit edit your files and test-run them: {command}"
     else:
         yield (
-            f"What the log shows is predicted to need {before}, which is within a budget of "
-            f"{budget}. So less was free than that: see what else held the memory (`protofit gpus` "
-            "does that for a card)."
+            f"The model in the log is predicted to need {before}, which is within a budget of "
+            f"{budget}. So less memory was probably free. Check what else used it; `protofit gpus` "
+            "shows that for a card."
         )
         yield f"Fit your files to what is really free, with a test-run: {command}"
 
@@ -185,7 +192,7 @@ def _edits(plan: Plan, rebuilt: Rebuilt) -> Iterator[str]:
     if plan.settings.plain_layers:
         yield _engines(plan)
     if not plan.settings.plain_layers or plan.settings.batch_sizes != batches:
-        yield _values(plan, rebuilt.known_tests)
+        yield _values(plan, rebuilt)
     elif assumed := plan.settings.test_batch_sizes[rebuilt.known_tests :]:
         yield f"The training batch can stay; keep the test net's batch_size at {assumed[0]} or less"
     else:
@@ -204,23 +211,23 @@ def _engines(plan: Plan) -> str:
     return f"{give} {len(names)} layer{'s' * (len(names) != 1)} `engine: CAFFE` ({kinds})"
 
 
-def _values(plan: Plan, known_tests: int) -> str:
+def _values(plan: Plan, rebuilt: Rebuilt) -> str:
     settings, has_solver = plan.settings, plan.model.solver is not None
 
-    def in_solver(name: str, value: int) -> str:
-        return f"{name}: {value} in the solver" if has_solver else f"its {name} × {value}"
+    def in_solver(name: str, value: int, known: bool) -> str:
+        return f"{name}: {value} in the solver" if known else f"its {name} × {value}"
 
     if plan.model.mode == "inference":
         return f"Set the input's batch_size to {settings.batch_size}"
     parts = [
         f"batch_size: {settings.batch_size} in the training net, with "
-        + in_solver("iter_size", settings.iter_size)
+        + in_solver("iter_size", settings.iter_size, rebuilt.whole_solver)
     ]
     for number, (size, count) in enumerate(zip(settings.test_batch_sizes, settings.test_iters)):
         net = f"test net #{number}" if len(settings.test_iters) > 1 else "the test net"
         parts.append(
-            f"batch_size: {size} in {net}, with {in_solver('test_iter', count)}"
-            if number < known_tests
+            f"batch_size: {size} in {net}, with {in_solver('test_iter', count, has_solver)}"
+            if number < rebuilt.known_tests
             else f"batch_size: {size} or less in {net}, with test_iter raised to match"
         )
     parts += (

@@ -19,11 +19,11 @@ _LOADING_HDF5 = re.compile(
 _ON_CPU = re.compile(r"Use CPU\.|solver_mode: CPU")
 
 _BLOB = (
-    "No card is large enough for that. Lower batch_size, and raise iter_size or test_iter by the "
-    "same factor, until the largest blob is under INT_MAX; at batch 1, use a smaller input."
+    "A larger card does not help. Lower batch_size, and raise iter_size or test_iter by the "
+    "same factor, until the largest blob is under INT_MAX. At batch 1, use a smaller input."
 )
 _TEST = (
-    "It failed in a test pass. The test net is on the card beside the training net, so lower its "
+    "It failed in a test pass. The test net shares the card with the training net. Lower its "
     "batch_size first, and raise test_iter by the same factor."
 )
 _RAM = "This is host RAM, not the GPU: close other programs, or raise the job's limit."
@@ -58,7 +58,7 @@ def _split_hdf5(scene: Scene, lead: str) -> str:
     lists = _HDF5_LIST.findall(scene.startup.printout or scene.before)
     name = shlex.quote(legible(lists[-1])) if lists else "LIST"
     return (
-        f"{lead} Caffe reads each listed file whole into host RAM, so no batch size cures that. "
+        f"{lead} Caffe reads each listed file whole into host RAM, so no batch size helps. "
         f"Cut the files into parts: `protofit split-hdf5 {name} --max-size 1GiB -o parts`"
     )
 

@@ -38,7 +38,7 @@ def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
         )
     if not requested:
         yield f"Check that the whole data set is not moved to the GPU. {_BY_BATCH}"
-    yield "See with `protofit gpus` or nvidia-smi whether other programs hold the card."
+    yield "See with `protofit gpus` or nvidia-smi whether other programs use the card."
 
 
 def _held(scene: Scene, requested: int) -> int:

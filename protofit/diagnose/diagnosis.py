@@ -160,7 +160,7 @@ def _remedies(scene: Scene, framework: Framework | None, phase: RunPhase | None)
     if cause == "gpu_memory" and framework in _GPU_REMEDIES:
         yield from _GPU_REMEDIES[framework](scene, phase)
     elif cause == "gpu_memory":
-        yield "See with `protofit gpus` or nvidia-smi whether other programs hold the card."
+        yield "See with `protofit gpus` or nvidia-smi whether other programs use the card."
         yield "Halve the batch size, and accumulate the gradients of two batches for each update."
     elif cause == "host_memory" and framework == "pytorch":
         yield from pytorch.host_remedies(phase)

@@ -21,14 +21,14 @@ def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
         if phase == "test"
         else "Halve the batch size and double the update interval ('Batch Size' and the "
         "optimizer's 'Update Interval' in Neural Network Console's CONFIG tab), so that each "
-        "update sees as many samples."
+        "update sees the same number of samples."
     )
     yield f"It failed in {place}. {smaller}" if place else smaller
     yield (
         "Use fewer channels ('OutMaps') or smaller images, first in the layers with the largest "
         "outputs. That changes the model."
     )
-    yield "Run it once on the CPU to confirm: if it trains there, only GPU memory is lacking."
+    yield "Run it once on the CPU to confirm: if it trains there, the only problem is GPU memory."
 
 
 def _place(text: str) -> str:

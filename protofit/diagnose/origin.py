@@ -12,12 +12,12 @@ from protofit.machine.profiles import matching_profile
 from protofit.memory import Engine, Profile
 
 _USES_CUDNN = re.compile(r"caffe::CuDNN|\bcudnn_\w+\.(?:cpp|cu)|CUDNN_STATUS")
-_LACKS_CUDNN = re.compile(r"caffe::ConvolutionLayer<\w*>::\w+_gpu")
+_LACKS_CUDNN = re.compile(r"caffe::ConvolutionLayer<\w*>::\w+_gpu|USE_CUDNN is not defined")
 _CARD = re.compile(r"\] GPU \d+: ((?:(?![IWEF]\d{4}(?:\d{4})? \d)[A-Za-z\d ()-]){1,60})")
 _NEW_STATUS = re.compile(r"CUDNN_STATUS_SUCCESS\s*\([1-5]\d{3}\s*vs")  # Before cuDNN 9: up to 14.
 # NVCaffe prints these. nvidia-smi's "CUDA Version" is the driver's, and says nothing of the build.
 _CUDA_VERSION = re.compile(r"\] CUDA version: (\d{1,2})0(\d)0")
-_CUDNN_VERSION = re.compile(r"\] CuDNN version: (\d)\d{3}")
+_CUDNN_VERSION = re.compile(r"\] CuDNN version: (\d)(?:\d{3}|\.\d)")
 # The first compute capability of each generation, newest first.
 _CAPABILITIES = {
     (9, 0): r"\b(?:G?[HB][1-8]00|H20)\b|RTX 50[5-9]0|Blackwell",
@@ -55,7 +55,7 @@ def origin_of(scene: Scene, head: str) -> Origin:
     engine: Engine | None = None
     if build.cudnn or _USES_CUDNN.search(scene.around):
         engine = "cudnn"
-    elif _LACKS_CUDNN.search(scene.after):
+    elif _LACKS_CUDNN.search(head + scene.after):
         engine = "caffe"
     return Origin(engine, matching_profile(card, build), tuple(clue for clue in clues if clue))
 

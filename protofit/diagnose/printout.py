@@ -21,9 +21,9 @@ _FIELD = re.compile(
 )
 _LONGEST_MESSAGE = 29_800  # glog cuts a message, with its prefix, at 30,000 characters.
 _STEP = re.compile(
-    r"Creating Layer (?P<name>\S+)|.{1,200}? <- (?P<bottom>\S+)|.{1,200}? -> (?P<top>\S+)"
-    r"|Top shape: (?P<shape>(?:\d{1,10} +){0,32})\("
-    r"|output data size: (?P<size>\d{1,10}(?:,\d{1,10}){3})"
+    r"Creat(?:ing|ed) Layer (?P<name>\S+)|.{1,200}? <- (?P<bottom>\S+)|.{1,200}? -> (?P<top>\S+)"
+    r"|(?:Top shape:|\w+ Top shape for layer \d+ '.{0,200}?') (?P<shape>(?:\d{1,10} +){0,32})\("
+    r"|.{0,40}?[Oo]utput data size: (?P<size>\d{1,10}(?:, ?\d{1,10}){3})"
     r"| *(?P<loss>with loss weight)"
 )
 
@@ -42,10 +42,14 @@ class Step:
 
 @dataclass
 class Printed:
-    """A solver or net. It is `whole` unless its text was cut, and `built` once it is made."""
+    """A solver or net. It is `whole` unless its text was cut, and `built` once it is made.
+
+    `last` is the first line of the last field that was begun.
+    """
 
     entries: list[Entry]
     whole: bool
+    last: str
     steps: list[Step] = field(default_factory=list)
     built: bool = False
 
@@ -88,7 +92,7 @@ def _printed(record: str, *, ended: bool) -> Printed:
         length += 2 * (depth - (line == "}")) + len(line) + 1
         depth += line.endswith("{") - (line == "}")
     whole = ended and not depth and length < _LONGEST_MESSAGE
-    return Printed(entries[:-1] if depth else entries, whole)
+    return Printed(entries[:-1] if depth else entries, whole, entries[-1][0] if entries else "")
 
 
 def _add_step(steps: list[Step], record: str) -> None:

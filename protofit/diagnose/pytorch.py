@@ -73,9 +73,9 @@ def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     full = f"The card is full: {_figures(usage)}. " if usage and not findings else ""
     if phase == "test":
         yield (
-            f"{full}It failed in validation: run that inside `with torch.no_grad():`, or every "
-            "activation is kept for a backward pass that never comes. model.eval() does not do "
-            "that, and `volatile=True` no longer does anything."
+            f"{full}It failed in validation: run that inside `with torch.no_grad():`. Without it, "
+            "PyTorch keeps every activation for a backward pass. model.eval() does not stop that, "
+            "and `volatile=True` no longer does anything."
         )
         yield "Use a smaller validation batch, which changes no result."
         yield "Before a long run, try one iteration and one validation, so that it fails at once."
@@ -92,11 +92,11 @@ def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
             "though BatchNorm sees the smaller one."
         )
         yield (
-            "If it fails only after many steps, tensors are piling up: keep loss.item(), not loss. "
+            "If it fails only after many steps, the script keeps old tensors: keep loss.item(), not loss. "
             "If it fails at batch size 1, use mixed precision, checkpointing or smaller inputs."
         )
     if not usage:
-        yield "See with `protofit gpus` or nvidia-smi whether other programs hold the card."
+        yield "See with `protofit gpus` or nvidia-smi whether other programs use the card."
 
 
 def _findings(usage: Usage) -> Iterator[str]:
@@ -105,7 +105,7 @@ def _findings(usage: Usage) -> Iterator[str]:
     if usage.tried > usage.total:
         yield (
             f"One tensor of {tried} is larger than the whole card ({total}). Check its shape: a "
-            "broadcast, an oversized input or a whole data set is the usual reason."
+            "broadcast, a very large input or a whole data set is the usual reason."
         )
     elif usage.allowed and usage.reserved + usage.tried > usage.allowed:
         yield (
@@ -128,7 +128,7 @@ def _findings(usage: Usage) -> Iterator[str]:
     elif usage.free > usage.tried + usage.total / 10:
         yield (
             f"The card had room: {_figures(usage)}. On Windows and WSL that is usually a lack of "
-            "host RAM or page file; elsewhere, a program that took the memory for a moment."
+            "host RAM or page file. Elsewhere, another program took the memory for a moment."
         )
 
 
@@ -136,7 +136,7 @@ def _figures(usage: Usage) -> str:
     return (
         f"of {format_size(usage.total)}, PyTorch had allocated {format_size(usage.allocated)} and "
         f"reserved {format_size(usage.reserved)}, and {format_size(usage.free)} was free when it "
-        f"tried for {format_size(usage.tried)}"
+        f"asked for {format_size(usage.tried)}"
     )
 
 
@@ -148,6 +148,6 @@ def host_remedies(phase: RunPhase | None) -> Iterator[str]:
     if phase == "test":
         yield "Run validation inside `with torch.no_grad():`, and a batch at a time."
     yield (
-        "Use fewer DataLoader workers, since each holds a copy of the Dataset. If the model itself "
+        "Use fewer DataLoader workers, because each has a copy of the Dataset. If the model itself "
         "runs on the CPU, lower the batch size."
     )

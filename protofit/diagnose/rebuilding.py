@@ -16,6 +16,13 @@ _NET_FIELDS = re.compile(r"(?:train_|test_)?net(?:_param)?\b|(?:train|test)_stat
 # The paths in a log may be those of another machine, so nothing is read from them.
 _DATA_PATH = re.compile(rb'(?m)^((?:source|mean_?file): )".*"$')
 _OTHER_PHASE = {"phase: TRAIN": "phase: TEST", "phase: TEST": "phase: TRAIN"}
+# Fields are printed in the order of their numbers, so these come after a net that is in the solver.
+_SOLVER_CUT = Notice(
+    "solver_cut",
+    "The solver holds a long net, and the log cuts off the fields after it, such as type, "
+    "iter_size and clip_gradients. The figures assume SGD; Adam and AdaDelta keep one more copy of "
+    "the weights. `protofit fit` reads the whole solver from its file.",
+)
 
 
 @dataclass(frozen=True)
@@ -23,12 +30,14 @@ class Rebuilt:
     """`warnings` say where the log fell short. `file` is the likeliest name of what was run.
 
     The batches of the first `known_tests` test nets are from the log, and any others are assumed.
+    Without `whole_solver`, its `iter_size` is unknown.
     """
 
     model: Model
     file: str
     warnings: tuple[Notice, ...]
     known_tests: int
+    whole_solver: bool
 
 
 def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
@@ -41,13 +50,15 @@ def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
         nets = _last_model(nets, printout)
     if not nets or not _is_known(nets[0]):
         raise NetError("it does not have all of the net")
-    if solver and not solver.whole:
+    if solver and not solver.whole and not solver.last.endswith("net_param {"):
         raise NetError("it does not have all of the solver")
     test_iters = solver.values("test_iter") if solver else []
     begun = nets[: 1 + len(test_iters) if solver else None]
     nets = [net for net in begun if _is_known(net)]
     missing = max(0, 1 + len(test_iters) - len(nets))
     warnings, known_tests = tuple(_gaps(nets, missing, assume_tests)), len(nets) - 1
+    if solver and not solver.whole:
+        warnings += (_SOLVER_CUT,)
     if missing and assume_tests:
         inputs = {} if _is_known(begun[-1]) else _inputs(begun[-1])
         inputs = inputs if inputs.keys() == _inputs(nets[0]).keys() else {}
@@ -63,7 +74,7 @@ def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
         mode: Mode = "train" if _trains(nets[0]) else "inference"
         model = load(first, test_net=tests, data_shape=shapes, mode=mode)
     file = "deploy.prototxt" if model.mode == "inference" else "solver.prototxt"
-    return Rebuilt(model, file, warnings, known_tests)
+    return Rebuilt(model, file, warnings, known_tests, bool(solver and solver.whole))
 
 
 def models_set_up(printout: str) -> Iterator[Model]:
@@ -170,8 +181,8 @@ def _gaps(nets: list[Printed], missing: int, assumed: bool) -> Iterator[Notice]:
         yield Notice(
             "test_net_missing",
             "The log does not have all of the test net. It is counted with the training net's "
-            "layers, so with as many handles again, and with the training batch if the log does "
-            "not show its own. `protofit fit` reads the real one from the files.",
+            "layers and as many handles. If the log does not show its batch, the training batch is "
+            "used. `protofit fit` reads the real test net from the files.",
         )
     elif missing:
         yield Notice(

@@ -149,3 +149,10 @@ def test_of_several_runs_the_last_to_fail_is_explained():
     assert "later_run" in codes(diagnose(restarted))
     ending = f"{PREFIX}Iteration 20, loss = 0.1\n{PREFIX}Optimization Done.\n"
     assert diagnose(restarted + ending).cause == "none"
+
+
+def test_a_cudnn_build_is_not_advised_to_its_owner():
+    stack = "    @     0x7f0000002000  caffe::CuDNNConvolutionLayer<>::Forward_gpu()\n"
+    assert "cuDNN build" in " ".join(diagnose(DEATH).advice)
+    assert "cuDNN" not in " ".join(diagnose(DEATH + stack).advice)
+    assert "cuDNN" not in " ".join(diagnose(DEATH, engine="cudnn").advice)

@@ -181,3 +181,17 @@ def test_a_recurrent_layers_inner_net_is_not_taken_for_the_test_net(train):
     rebuilt = rebuild(log.decode())
     assert [len(each.layers) for each in rebuilt.model.nets] == [3, 3]
     assert rebuilt.warnings == ()
+
+
+def test_a_long_net_inside_the_solver_is_rebuilt(caffe_binary):
+    settings = SOLVER.replace('net: "net.prototxt"', "solver_mode: CPU iter_size: 3")
+    write("solver.prototxt", f"{settings} net_param {{ {residual_net(45)} }}")
+    log = subprocess.run([caffe_binary, "train", "-solver", "solver.prototxt"], capture_output=True)
+    started = log.stderr.decode().partition("Solver scaffolding done")[0]
+    real = estimate(load("solver.prototxt"), device="cpu")
+    diagnosis = diagnose(
+        f"{started}\nstd::bad_alloc\n", memory=real.buffer_bytes * 3 // 4, overhead=0, headroom=0
+    )
+    assert diagnosis.estimate.nets[0].blobs == real.nets[0].blobs
+    assert "solver_cut" in [warning.code for warning in diagnosis.warnings]
+    assert "batch_size: 2 in the training net, with its iter_size × 2" in diagnosis.advice[0]

@@ -5,5 +5,5 @@ patterns:
   - 'Error parsing text-format caffe\.'
 advice:
   - >-
-    The two numbers in that line are the line and column to mend. A field that Caffe does not know
-    means that the model was written for a fork, or for a newer Caffe.
+    The two numbers in that message are the line and column to correct. If Caffe does not know a
+    field, the model was written for a fork, or for a newer Caffe.

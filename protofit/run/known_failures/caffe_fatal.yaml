@@ -7,5 +7,5 @@ patterns:
   - 'F\d{4}(?:\d{4})? \d\d:\d\d:\d\d\.\d+ \d+ [\w.]+:\d+\]'
 advice:
   - >-
-    The line names the condition that did not hold. While Caffe sets up, the last "Creating layer"
-    before it names the layer to look at.
+    The line names the condition that failed. While Caffe sets up, the last "Creating layer" before
+    it names the layer to look at.

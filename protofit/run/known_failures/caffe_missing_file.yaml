@@ -10,5 +10,5 @@ patterns:
   - 'RuntimeError: Could not open file'
 advice:
   - >-
-    Caffe follows paths from the folder that it is started in, not from the prototxt. Start it in
+    A relative path starts at the folder where Caffe runs, not at the prototxt's folder. Start it in
     the right folder or write absolute paths, and check the permissions.

@@ -3,7 +3,7 @@ framework: caffe
 evidence: generic
 meaning: >-
   A check failed while Caffe moved a buffer to the GPU, but its line is not in the log. Most often
-  the GPU is out of memory; otherwise it is an earlier error of CUDA's.
+  the GPU is out of memory. If not, it is an earlier CUDA error.
 patterns:
   - 'caffe::SyncedMemory::(?:to_gpu|async_gpu_push)\('
 advice:

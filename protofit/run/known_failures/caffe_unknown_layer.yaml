@@ -1,6 +1,6 @@
 cause: model
 framework: caffe
-meaning: The net has a type of layer that this build of Caffe lacks.
+meaning: The net has a type of layer that this Caffe does not have.
 patterns:
   - 'Unknown layer type'
 advice:

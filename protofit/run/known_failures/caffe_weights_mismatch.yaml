@@ -1,6 +1,6 @@
 cause: model
 framework: caffe
-meaning: The saved weights have another shape than the layer of the same name in the net.
+meaning: The saved weights have a different shape from the layer of the same name in the net.
 patterns:
   - 'Cannot copy param \d+ weights'
   - 'Cannot share param'
@@ -9,6 +9,6 @@ patterns:
   - 'Check failed: target_blobs\[j\]'
 advice:
   - >-
-    If you changed the layer's num_output on purpose, rename the layer, so that it is learned from
-    scratch. If you changed the crop or input size, put it back: it sets the size of the first
+    If you changed the layer's num_output on purpose, rename the layer, so that it starts with new
+    weights. If you changed the crop or input size, put it back: it sets the size of the first
     InnerProduct's weights. Otherwise the .caffemodel belongs to another net.

@@ -10,8 +10,8 @@ patterns:
   - '\*\*\* Check failure stack trace'
 advice:
   - >-
-    Run it again and keep standard error too (2>&1), from the first line to the last: the reason
-    usually stands just above this line.
+    Run it again and keep standard error too (2>&1), from the first line to the last: the reason is
+    usually just above this line.
   - >-
-    To tell memory from a bug, watch the RAM and the GPU during that run, and try once at batch
-    size 1.
+    To find out whether it is memory, watch the RAM and the GPU during that run, and try once at
+    batch size 1.

@@ -8,4 +8,4 @@ patterns:
 advice:
   - >-
     Run `protofit gpus` or nvidia-smi, and compare with the card's number and CUDA_VISIBLE_DEVICES.
-    A container needs the card passed in; a card in exclusive mode takes one process at a time.
+    A container must be given the card. A card in exclusive mode runs one process at a time.

@@ -1,7 +1,7 @@
 cause: ambiguous
 evidence: hint
 meaning: >-
-  CUDA reported an error that has several causes: a GPU with too little memory, or a fault in the
+  CUDA reported an error with several possible causes: too little GPU memory, or a fault in the
   driver, the build or a layer.
 patterns:
   - 'error == cudaSuccess'

@@ -6,5 +6,5 @@ patterns:
   - 'CuDNN\w+ input must have 2 spatial axes'
 advice:
   - >-
-    Look for a blob with a side of zero, as from an input that is too small. A run without cuDNN
+    Look for a blob with a side of 0. An input that is too small gives one. A run without cuDNN
     (`engine: CAFFE` in Caffe) usually gives a clearer message.

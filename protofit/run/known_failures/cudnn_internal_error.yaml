@@ -1,8 +1,8 @@
 cause: ambiguous
 evidence: hint
 meaning: >-
-  cuDNN or cuBLAS failed without saying why. Often the GPU is out of memory; otherwise the
-  installation is at fault.
+  cuDNN or cuBLAS failed without saying why. Often the GPU is out of memory. If not, the
+  installation is broken.
 patterns:
   - 'algorithm with memory limit'
   - 'did not return a suitable algorithm'
@@ -15,5 +15,5 @@ advice:
     To tell which, watch `protofit gpus --watch` or nvidia-smi during a run, and try once at batch
     size 1. If the card fills up, or the small batch runs, it is memory.
   - >-
-    If it fails as well on a card with room, it is the installation: check that the versions of the
+    If it also fails on a card with room, it is the installation: check that the versions of the
     driver, CUDA and cuDNN match each other, the build and the card.

@@ -1,8 +1,8 @@
 cause: host_memory
 evidence: hint
 meaning: >-
-  The process was killed from outside. Nearly always that is the kernel, out of host memory (RAM);
-  otherwise it is a job's limit or somebody's kill -9.
+  The process was killed from outside. Most often the system did it because host memory (RAM) ran
+  out. It may also be a job's limit, or a user's kill -9.
 patterns:
   - '(?:task failed with|ERROR:) error code (?:-9|137)(?!\d)'
   - 'exited on signal 9 \(Killed'
@@ -21,5 +21,5 @@ patterns:
   - '[Ee]xit(?:ed with)? (?:code|status) :? (?:137|-9)\b'
 advice:
   - >-
-    To tell a lack of host RAM from somebody's kill -9, look for "Out of memory" at that time in
-    `dmesg -T`, or in the report of the scheduler or container.
+    To find out whether it was RAM, look for "Out of memory" at that time in `dmesg -T`, or in the
+    report of the scheduler or container.

@@ -7,4 +7,4 @@ patterns:
   - 'error while loading shared libraries'
   - 'Torch not compiled with CUDA enabled'
 advice:
-  - Install what the line names in the environment that runs, or put it on the search path.
+  - Install what the line names in the environment that you run, or add it to the search path.

@@ -4,4 +4,4 @@ meaning: The script could not open or write a file.
 patterns:
   - 'Error: \[(?:Errno|WinError) (?:2|3|13|28)\]'
 advice:
-  - Check the path from the folder that the script is started in, its permissions, and the disk's room.
+  - Check the path, the folder where the script runs, the permissions and the free disk space.
