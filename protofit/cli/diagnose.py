@@ -13,6 +13,7 @@ from protofit.cli import options, output
 from protofit.diagnose import Diagnosis, diagnose
 from protofit.errors import FileError
 from protofit.memory import Profile
+from protofit.notices import GRAVEST_FIRST
 from protofit.plan import wording
 from protofit.sizes import format_size
 
@@ -22,7 +23,7 @@ _CAUSES = {
     "blob_too_large": "one blob is too large",
     "setup": "the installation or environment",
     "model": "the model or its script",
-    "ambiguous": "ambiguous",
+    "ambiguous": "ambiguous: it may be memory, or something else",
     "none": "none",
 }
 _FRAMEWORKS = {"caffe": "Caffe", "pytorch": "PyTorch", "nnabla": "NNabla", "chainer": "Chainer"}
@@ -37,8 +38,9 @@ _PHASES = {"setup": "set-up", "train": "training", "test": "test or validation"}
 @options.engine
 @options.profile
 @options.gpu
+@options.verbose
 @options.as_json
-def command(log: str, as_json: bool, **given: Any) -> None:
+def command(log: str, verbose: bool, as_json: bool, **given: Any) -> None:
     """Say why a run died and what to do, from a log of Caffe, PyTorch, NNabla or Chainer.
 
     LOG may be - for standard input. With --memory or a GPU, a Caffe log is enough to give the
@@ -55,10 +57,10 @@ def command(log: str, as_json: bool, **given: Any) -> None:
     if as_json:
         output.print_json(_as_json(diagnosis))
     else:
-        _show(diagnosis)
+        _show(diagnosis, verbose)
 
 
-def _show(diagnosis: Diagnosis) -> None:
+def _show(diagnosis: Diagnosis, verbose: bool) -> None:
     requested, profile = diagnosis.requested_bytes, _profile(diagnosis)
     facts = {
         "cause": _CAUSES[diagnosis.cause],
@@ -81,9 +83,10 @@ def _show(diagnosis: Diagnosis) -> None:
         output.paragraph(f"{text}:" if words else text, "bold", label=f"{number}. ")
         if words:
             output.line(f"  protofit {words.rstrip('`')}", "cyan")
-    if diagnosis.warnings:
+    warnings = [each for each in diagnosis.warnings if verbose or each.gravity != "note"]
+    if warnings:
         output.line()
-    output.warnings(diagnosis.warnings)
+    output.warnings(sorted(warnings, key=lambda each: GRAVEST_FIRST.index(each.gravity)))
 
 
 def _profile(diagnosis: Diagnosis) -> Profile | None:

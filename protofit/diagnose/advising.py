@@ -9,7 +9,8 @@ from typing import Any, Iterator, Mapping
 
 from protofit.diagnose.origin import Origin
 from protofit.diagnose.rebuilding import Rebuilt, rebuild
-from protofit.edit import Recipe
+from protofit.diagnose.shares import Shares, is_divided, share_warnings, shares_of
+from protofit.edit import Recipe, Settings
 from protofit.errors import GpuError, Notice, ProtofitError
 from protofit.machine import Target, find_target
 from protofit.memory import PROFILES, Estimate, Profile
@@ -54,17 +55,21 @@ def settings_for(
         rebuilt = rebuild(printout, assume_tests=options["engine"] == "cudnn")
     except ProtofitError as error:
         return _without_model(error, options, handles)
-    target = _target(rebuilt.model, options)
+    model = replace(rebuilt.model, fork=origin.flavour.name) if origin.flavour else rebuilt.model
+    shares = shares_of(model, origin)
+    target = _target(model, options)
+    if is_divided(model):
+        target = replace(target, gpu=target.gpu[:1])  # Or the share would be divided again.
     try:
-        needs = estimate_on(rebuilt.model, target)
+        needs = estimate_on(model, target)
         plan = None
         if needs.complete and _has_budget(target):
-            plan = fit_recipe(Recipe(rebuilt.model, target.gpu), target, Freedom(), verify=False)
+            plan = fit_recipe(Recipe(model, target.gpu), target, Freedom(), verify=False)
     except ProtofitError as error:
         return _without_model(error, options, handles)
 
-    command = _command(rebuilt.file, options)
-    warnings = rebuilt.warnings
+    command = _command(rebuilt.file, {"gpu": origin.gpus if shares.train > 1 else None, **options})
+    warnings = (*rebuilt.warnings, *share_warnings(model, origin))
     if origin.profile and "profile" not in given and target.uses_profile:
         message = (
             f"The log shows {' and '.join(origin.clues)}, so the profile is {origin.profile.name}. "
@@ -76,10 +81,11 @@ def settings_for(
     elif plan and handles is not None and plan.fits and not plan.changes:
         advice = (_ENGINE_BY_HAND, _enough_without_cudnn(plan))
     elif plan:
-        planned = tuple(_planned(plan, rebuilt, command))
+        planned = tuple(_planned(plan, rebuilt, shares, command))
         if handles is not None and not plan.settings.plain_layers:
             planned = (_ENGINE_BY_HAND, *planned)
-        return Remedies(planned, (*warnings, *plan.warnings), needs, _as_known(plan, rebuilt))
+        known = replace(plan, settings=_as_known(shares.in_file(plan.settings), rebuilt))
+        return Remedies(planned, (*warnings, *plan.warnings), needs, known)
     elif handles is not None:
         advice = (_ENGINE_BY_HAND, _unplanned(needs, command))
     else:
@@ -146,11 +152,11 @@ def _enough_without_cudnn(plan: Plan) -> str:
     )
 
 
-def _as_known(plan: Plan, rebuilt: Rebuilt) -> Plan:
+def _as_known(settings: Settings, rebuilt: Rebuilt) -> Settings:
     """Without settings for the test nets whose batch is only assumed."""
-    settings, known = plan.settings, rebuilt.known_tests
+    known = rebuilt.known_tests
     sizes, counts = settings.test_batch_sizes[:known], settings.test_iters[:known]
-    return replace(plan, settings=replace(settings, test_batch_sizes=sizes, test_iters=counts))
+    return replace(settings, test_batch_sizes=sizes, test_iters=counts)
 
 
 def _unplanned(needs: Estimate, command: str) -> str:
@@ -166,7 +172,7 @@ def _unplanned(needs: Estimate, command: str) -> str:
     )
 
 
-def _planned(plan: Plan, rebuilt: Rebuilt, command: str) -> Iterator[str]:
+def _planned(plan: Plan, rebuilt: Rebuilt, shares: Shares, command: str) -> Iterator[str]:
     before, budget = format_size(plan.before.total_bytes), format_size(plan.budget_bytes or 0)
     if not (plan.fits and plan.after):
         yield f"No batch size is predicted to fit a budget of {budget}; now it needs {before}."
@@ -174,26 +180,27 @@ def _planned(plan: Plan, rebuilt: Rebuilt, command: str) -> Iterator[str]:
         yield f"Try those options on your files with: {command}"
     elif plan.changes:
         yield (
-            f"{'. '.join(_edits(plan, rebuilt))}. That is predicted to take it from {before} to "
-            f"{format_size(plan.after.total_bytes)}, within a budget of {budget}."
+            f"{'. '.join(_edits(plan, rebuilt, shares))}. That is predicted to take it from "
+            f"{before} to {format_size(plan.after.total_bytes)}, within a budget of {budget}."
         )
         yield f"Or let protofit edit your files and test-run them: {command}"
     else:
         yield (
             f"The model in the log is predicted to need {before}, which is within a budget of "
-            f"{budget}. So less memory was probably free. Check what else used it; `protofit gpus` "
-            "shows that for a card."
+            f"{budget}. So less memory was probably free. Check what else used it; "
+            "`protofit gpus` shows that for a card."
         )
         yield f"Fit your files to what is really free, with a test-run: {command}"
 
 
-def _edits(plan: Plan, rebuilt: Rebuilt) -> Iterator[str]:
+def _edits(plan: Plan, rebuilt: Rebuilt, shares: Shares) -> Iterator[str]:
     batches = tuple(net.batch_size for net in plan.before.nets)
+    settings = shares.in_file(plan.settings)
     if plan.settings.plain_layers:
         yield _engines(plan)
     if not plan.settings.plain_layers or plan.settings.batch_sizes != batches:
-        yield _values(plan, rebuilt)
-    elif assumed := plan.settings.test_batch_sizes[rebuilt.known_tests :]:
+        yield _values(plan, settings, rebuilt)
+    elif assumed := settings.test_batch_sizes[rebuilt.known_tests :]:
         yield f"The training batch can stay; keep the test net's batch_size at {assumed[0]} or less"
     else:
         yield "No batch_size needs to change"
@@ -211,8 +218,8 @@ def _engines(plan: Plan) -> str:
     return f"{give} {len(names)} layer{'s' * (len(names) != 1)} `engine: CAFFE` ({kinds})"
 
 
-def _values(plan: Plan, rebuilt: Rebuilt) -> str:
-    settings, has_solver = plan.settings, plan.model.solver is not None
+def _values(plan: Plan, settings: Settings, rebuilt: Rebuilt) -> str:
+    has_solver = plan.model.solver is not None
 
     def in_solver(name: str, value: int, known: bool) -> str:
         return f"{name}: {value} in the solver" if known else f"its {name} × {value}"

@@ -69,5 +69,5 @@ def _on_host(scene: Scene, given: Given) -> Remedies:
     if not _ON_CPU.search(seen):
         return Remedies((*hdf5, _RAM, _PREFETCH))
     sizes = {name: given[name] for name in ("memory", "headroom", "overhead") if name in given}
-    found = settings_for(scene.startup.printout, {**sizes, "device": "cpu"}, Origin(None, None, ()))
+    found = settings_for(scene.startup.printout, {**sizes, "device": "cpu"}, Origin())
     return replace(found, advice=(*hdf5, *found.advice, _RAM))

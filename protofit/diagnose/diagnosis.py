@@ -37,7 +37,8 @@ _GPU_REMEDIES = {
 class Diagnosis:
     """`line` is the log's own. `advice` is in the order to try it.
 
-    `estimate` and `plan` are predictions for the model that was rebuilt from a Caffe log.
+    `estimate` and `plan` are predictions for the model that was rebuilt from a Caffe log. For
+    NVCaffe that is one card's share, but `plan.settings` has the batches to write in the files.
     """
 
     cause: Cause

@@ -9,13 +9,13 @@ from protofit.diagnose.rebuilding import models_set_up
 from protofit.diagnose.scanning import Scene
 from protofit.errors import ProtofitError
 from protofit.memory import build_nets
+from protofit.model.flavour import NVCAFFE, flavour_in_log
 from protofit.run.log import RunPhase
 
 _MANY = 30
 _IN_A_CUDNN_LAYER = re.compile(r"\bcudnn_\w+_layer\.cpp")
 _NO_ROOM = re.compile(r"INTERNAL_ERROR|NOT_INITIALIZED|ALLOC|\((?:[124]|1001|400[04])\s*vs")
 _CHOOSING_AN_ALGORITHM = re.compile(r"@ +0x\w+ +caffe::CuDNN[^@\n]{1,80}::Reshape")
-_SHARES_HANDLES = re.compile(r"NVCaffe|gpu_memory\.[ch]pp")
 
 
 def handles_that_filled(scene: Scene, phase: RunPhase | None, head: str) -> int | None:
@@ -29,7 +29,7 @@ def handles_that_filled(scene: Scene, phase: RunPhase | None, head: str) -> int 
         return None
     if scene.failure.cause == "host_memory":
         return None
-    if _CHOOSING_AN_ALGORITHM.search(scene.after) or _SHARES_HANDLES.search(head):
+    if _CHOOSING_AN_ALGORITHM.search(scene.after) or _shares_handles(head):
         return None
     with suppress(ProtofitError):
         graphs = [
@@ -39,3 +39,8 @@ def handles_that_filled(scene: Scene, phase: RunPhase | None, head: str) -> int 
             made = sum(rule.handles for graph in graphs for rule in graph.rules)
             return made if made >= _MANY else None
     return 0 if scene.before.count("] Setting up ") >= _MANY else None
+
+
+def _shares_handles(head: str) -> bool:
+    flavour = flavour_in_log(head)
+    return flavour is not None and flavour.family == NVCAFFE

@@ -10,10 +10,12 @@ from protofit.machine import Gpu
 from protofit.machine.build import Build
 from protofit.machine.profiles import matching_profile
 from protofit.memory import Engine, Profile
+from protofit.model.flavour import Flavour, flavour_in_log
 
 _USES_CUDNN = re.compile(r"caffe::CuDNN|\bcudnn_\w+\.(?:cpp|cu)|CUDNN_STATUS")
 _LACKS_CUDNN = re.compile(r"caffe::ConvolutionLayer<\w*>::\w+_gpu|USE_CUDNN is not defined")
 _CARD = re.compile(r"\] GPU \d+: ((?:(?![IWEF]\d{4}(?:\d{4})? \d)[A-Za-z\d ()-]){1,60})")
+_GPUS = re.compile(r"Using GPUs (\d{1,3}(?:, ?\d{1,3}){0,63})")
 _NEW_STATUS = re.compile(r"CUDNN_STATUS_SUCCESS\s*\([1-5]\d{3}\s*vs")  # Before cuDNN 9: up to 14.
 # NVCaffe prints these. nvidia-smi's "CUDA Version" is the driver's, and says nothing of the build.
 _CUDA_VERSION = re.compile(r"\] CUDA version: (\d{1,2})0(\d)0")
@@ -30,13 +32,15 @@ _CAPABILITIES = {
 class Origin(NamedTuple):
     """What the log does not show is None. `clues` are those that the profile rests on."""
 
-    engine: Engine | None
-    profile: Profile | None
-    clues: tuple[str, ...]
+    engine: Engine | None = None
+    profile: Profile | None = None
+    clues: tuple[str, ...] = ()
+    flavour: Flavour | None = None
+    gpus: tuple[int, ...] | None = None
 
 
 def origin_of(scene: Scene, head: str) -> Origin:
-    text = f"{head}\n{scene.around}"
+    text = f"{head}\n{scene.startup.preamble}\n{scene.around}"
     name, cuda, cudnn = (
         next(reversed(mark.findall(text)), None) for mark in (_CARD, _CUDA_VERSION, _CUDNN_VERSION)
     )
@@ -57,7 +61,14 @@ def origin_of(scene: Scene, head: str) -> Origin:
         engine = "cudnn"
     elif _LACKS_CUDNN.search(head + scene.after):
         engine = "caffe"
-    return Origin(engine, matching_profile(card, build), tuple(clue for clue in clues if clue))
+    used = _GPUS.findall(scene.startup.preamble)
+    return Origin(
+        engine,
+        matching_profile(card, build),
+        tuple(clue for clue in clues if clue),
+        flavour_in_log(text),
+        tuple(map(int, used[-1].split(","))) if used else None,
+    )
 
 
 def _card(name: str) -> Gpu | None:

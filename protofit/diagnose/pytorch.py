@@ -73,9 +73,9 @@ def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     full = f"The card is full: {_figures(usage)}. " if usage and not findings else ""
     if phase == "test":
         yield (
-            f"{full}It failed in validation: run that inside `with torch.no_grad():`. Without it, "
-            "PyTorch keeps every activation for a backward pass. model.eval() does not stop that, "
-            "and `volatile=True` no longer does anything."
+            f"{full}It failed in validation. Run that inside `with torch.no_grad():`, or PyTorch "
+            "keeps every activation for a backward pass. model.eval() does not stop that, and "
+            "`volatile=True` no longer does anything."
         )
         yield "Use a smaller validation batch, which changes no result."
         yield "Before a long run, try one iteration and one validation, so that it fails at once."
@@ -92,8 +92,9 @@ def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
             "though BatchNorm sees the smaller one."
         )
         yield (
-            "If it fails only after many steps, the script keeps old tensors: keep loss.item(), not loss. "
-            "If it fails at batch size 1, use mixed precision, checkpointing or smaller inputs."
+            "If it fails only after many steps, the script keeps old tensors: keep loss.item(), "
+            "not loss. If it fails at batch size 1, use mixed precision, checkpointing or smaller "
+            "inputs."
         )
     if not usage:
         yield "See with `protofit gpus` or nvidia-smi whether other programs use the card."

@@ -15,6 +15,7 @@ NET_STARTS = "Initializing net from parameters"
 
 _SET_UP_ENDS = "Solver scaffolding done"
 _CONTEXT = 64 * KIB
+_PREAMBLE = 8 * KIB
 _LONGEST_PRINTOUT = 8 * MIB
 _BEFORE_SOLVER = re.compile(f"(?={SOLVER_STARTS})")
 _PROGRESS = re.compile(
@@ -29,8 +30,12 @@ _FINISHED = re.compile(
 
 @dataclass
 class Startup:
-    """What Caffe prints while it sets up: the solver, the nets and their shapes."""
+    """What Caffe prints while it sets up: the solver, the nets and their shapes.
 
+    `preamble` has the lines just before the solver, which name the build and the cards.
+    """
+
+    preamble: str = ""
     pieces: list[str] = field(default_factory=list)
     room: int = _LONGEST_PRINTOUT
 
@@ -107,7 +112,7 @@ class Scan:
         first, *new_runs = _BEFORE_SOLVER.split(text) if SOLVER_STARTS in text else [text]
         self._follow(first)
         for part in new_runs:
-            self._startup = Startup()
+            self._startup = Startup(self.tail[-_PREAMBLE:])
             if self.scene:
                 self.scene.restarted = True
             self._follow(part)

@@ -113,3 +113,13 @@ def test_bad_input(arguments, message):
 
 def test_the_shells_word_for_killed_is_read_in_shift_jis():
     assert diagnose((STEP + "強制終了\n").encode("shift-jis")).cause == "host_memory"
+
+
+def test_warnings_come_gravest_first_and_notes_only_when_asked_for():
+    card = "I0314 09:12:01.100000  4100 caffe.cpp:1] GPU 0: Tesla V100\n"
+    write("a.log", card + caffe_log("setup") + STEP * 3)
+    plain, verbose = (cli("diagnose", "a.log", *more).text for more in ([], ["-v"]))
+    note, action, danger = "so the profile is", "seems to go on", "ends before the test net"
+    assert note not in plain
+    assert plain.index(danger) < plain.index(action)
+    assert verbose.index(danger) < verbose.index(action) < verbose.index(note)

@@ -9,4 +9,4 @@ advice:
     Remove iter_size from the solver. The effective batch is then only batch_size, which changes
     training. To choose it, give `protofit fit` or `protofit set` the option --effective-batch N,
     with a batch N that fits.
-  - To keep the effective batch, use a Caffe from June 2015 or later.
+  - To keep the effective batch, use a Caffe from mid-2015 or later.

@@ -2,6 +2,11 @@ cause: ambiguous
 evidence: aftermath
 meaning: The process crashed, and the log does not say why. It may be a bug, or memory.
 patterns:
+  - 'interrupted by signal \d+: SIG(?:SEGV|ABRT|BUS|ILL|FPE)'
+  - '^Aborted$'
+  - '^Bus error$'
+  - '^Floating point exception$'
+  - '^Illegal instruction$'
   - 'terminate called (?:without an active exception|recursively)'
   - 'DataLoader worker \(pid.{0,80}exited unexpectedly'
   - 'Segmentation fault'

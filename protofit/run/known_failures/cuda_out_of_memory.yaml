@@ -1,6 +1,7 @@
 cause: gpu_memory
 meaning: CUDA had no memory left on the GPU.
 patterns:
+  - 'thrust::system::detail::bad_alloc'
   - 'kernel failed.{0,12}out of memory'
   - 'Gpu API call.{0,9}out of memory'
   - '(?:CUDA|[Cc]uda) (?:runtime |driver )?[Ee]rror(?: \(2\))? : out of memory'

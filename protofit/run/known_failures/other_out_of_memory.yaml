@@ -2,6 +2,7 @@ cause: ambiguous
 evidence: hint
 meaning: Memory ran out, but the message does not say whether the GPU's or the host's.
 patterns:
+  - 'what\(\):.{0,120}?[Oo]ut of memory'
   - '(?:Error|ERROR|Exception|error)\b.{0,80}?:.{0,80}?[Oo]ut of memory'
   - 'Check failed: .{0,120}?[Oo]ut of memory'
   - 'OOM when allocating tensor'
