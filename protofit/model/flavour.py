@@ -111,7 +111,7 @@ FLAVOURS = (
     Flavour(
         "NVIDIA/caffe 0.15",  # And 0.14. The later ones kept every field that these have.
         family=NVCAFFE,
-        library_marks=(b"ComputeFindExWorkspaceSize", b"divide_batch_size"),
+        library_marks=(b"FindExWorkspace", b"divide_batch_size"),
         log_mark=r"\bgpu_memory\.[ch]pp:\d+\]|Batch size must be divisible by|pycaffe 0\.1[45]\.",
         cards="batch_divided",
         workspace="shared",
