@@ -144,6 +144,12 @@ _MODEL_OPTIONS = {
         metavar="N",
         help="The level to select in a net alone.",
     ),
+    "config": click.option(
+        "--config",
+        type=PATH,
+        metavar="FILE",
+        help="A py-faster-rcnn configuration, for its scales and numbers of regions.",
+    ),
 }
 
 

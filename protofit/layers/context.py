@@ -20,7 +20,8 @@ class Hint(NamedTuple):
 class Context:
     """`given` and `hints` hold a sample's shape by its blob's name. `given` overrides the data.
 
-    `fork` is one of those that `model.flavour` tells apart.
+    `fork` is one of those that `model.flavour` tells apart. `config` is the model's, and
+    `learned` has what Caffe showed of this net's Python layers.
     """
 
     net: Net
@@ -29,3 +30,5 @@ class Context:
     given: Mapping[str, Shape] = field(default_factory=dict)
     hints: Mapping[str, Hint] = field(default_factory=dict)
     fork: str | None = None
+    config: Mapping[str, object] = field(default_factory=dict)
+    learned: Mapping[str, tuple[Shape, ...]] = field(default_factory=dict)

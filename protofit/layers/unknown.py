@@ -10,6 +10,7 @@ from protofit.layers import param_str
 from protofit.layers.blob import FLOAT, Blob, Buffer, touch
 from protofit.layers.context import Context
 from protofit.layers.dependence import NO_RULE, Dependence
+from protofit.layers.learned import layer_key, tops_for, unpacked
 from protofit.layers.rule import MANY, RULES, VARIANTS, Rule, Slot
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.flavour import fork_of
@@ -53,6 +54,7 @@ class Unknown(Rule):
     def __init__(self, layer: Layer, context: Context) -> None:
         super().__init__(layer, context)
         self.is_python = layer.type == "Python"
+        self.seen = unpacked(context.learned.get(layer_key(layer), ()), len(layer.tops))
         if layer.bottoms:
             self.say_what_is_hidden()
 
@@ -60,17 +62,25 @@ class Unknown(Rule):
         message = "has no rule, so its weights and buffers are not counted"
         known = {*self.layer.bottoms, *self.context.given}
         hidden = next((top for top in self.layer.tops if top not in known), None)
-        if hidden:
+        if hidden and not self.seen:
             message += f", nor '{hidden}' and what follows from it"
             message += f" (--data-shape {hidden}=C,H,W supplies that)"
         self.give_up("unknown_layer", message)
 
     def set_up(self) -> Sequence[Shape | None]:
         batch, given = self.batch(), self.context.given
+        learned = self.learned_tops()
+        if self.seen and learned is None:
+            self.give_up("unknown_shape", "has tops that were not learned for this batch and size")
+        in_place = [top.shape if top.known else None for top in self.top]
         return [
-            (*batch, *given[name]) if name in given else top.shape if top.known else None
-            for name, top in zip(self.layer.tops, self.top)
+            (*batch, *given[name]) if name in given else shape
+            for name, shape in zip(self.layer.tops, learned or in_place)
         ]
+
+    def learned_tops(self) -> Sequence[Shape] | None:
+        inputs = sum((blob.shape for blob in self.bottom), ()) if self.bottom else self.batch()
+        return tops_for(inputs, self.seen) if self.seen else None
 
     def batch(self) -> Shape:
         return self.shape[:1]
@@ -99,23 +109,42 @@ class UnknownData(Unknown):
         self.prefetches = not self.is_python  # Nearly all that are written in C++ do.
 
     def set_up(self) -> Sequence[Shape | None]:
-        for name in self.layer.tops:
-            if name not in self.context.given:
+        if self.seen:
+            shapes = super().set_up()
+            count = (shapes[0] or (1,))[0]
+            if count > 1:
+                self._say_if_the_batch_is_elsewhere(count)
+            return shapes
+        missing = [name for name in self.layer.tops if name not in self.context.given]
+        if self.layer.tops and self.layer.tops[0] in missing:
+            self._ask_for_first_top()
+        else:
+            for name in missing:
                 self.ask_for_shape(name, "the layer has no rule")
-        if not self.batch_slots():
-            self.warn(
-                "batch_elsewhere",
-                "has no batch_size in the files, so it is counted at 1 and cannot be edited. "
-                "What can still be done: lower the batch in its own code or configuration, feed "
-                "it smaller images (in Faster R-CNN, TRAIN.SCALES and TRAIN.MAX_SIZE), or use a "
-                "cuDNN build",
-            )
+        self._say_if_the_batch_is_elsewhere(1)
         if self.complete:
             self.warn(
                 "varying_size",
                 "has no rule: the figures hold at the sizes given, so give the largest",
             )
         return super().set_up()
+
+    def _say_if_the_batch_is_elsewhere(self, count: int) -> None:
+        if not self.batch_slots():
+            self.warn(
+                "batch_elsewhere",
+                f"has no batch_size in the files, so it is counted at {count}. A smaller batch or "
+                "smaller images must be set in its own code or configuration",
+            )
+
+    def _ask_for_first_top(self) -> None:
+        """Its labels mostly follow from that. With no place in it, all nets share the warning."""
+        self.complete = False
+        self.warn(
+            "unknown_shape",
+            f"has no rule, so the size of '{self.layer.tops[0]}' is not known. Give the largest "
+            f"sample with --data-shape {self.layer.tops[0]}=C,H,W",
+        )
 
     def batch(self) -> Shape:
         return (next((slot.value for slot in self.batch_slots()), 1),)
@@ -133,6 +162,8 @@ class UnknownData(Unknown):
         return [self.slot(node) for node in fields] or self._slots_in_param_str()
 
     def size_slots(self) -> list[Slot]:
+        if self.seen:  # Caffe hands a Python layer its param_str and nothing else.
+            return []
         return [self.slot(node) for node in self.layer.find_all("transform_param.crop_size")]
 
     def _slots_in_param_str(self) -> list[Slot]:

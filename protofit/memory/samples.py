@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import NetError, OptionError
-from protofit.layers import Context, Hint, rule_for
+from protofit.layers import Context, Hint, forks, learned, rule_for
 from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
 from protofit.model.flavour import INTEL, fork_of
@@ -23,6 +23,10 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
     for net, adapt in zip_longest(model.nets, adapts):
         hints = training_hints(graphs[0]) if graphs else ()
         graphs.append(_build(model, net, shared, hints, adapt))
+    if model.config and all(forks.faster_rcnn.settings_used(it.rules) is None for it in graphs):
+        raise OptionError(
+            "--config is for py-faster-rcnn and py-R-FCN, but this model has none of their layers"
+        )
     return graphs
 
 
@@ -40,14 +44,14 @@ def training_hints(graph: Graph) -> Hints:
 
 
 def build_deploy(model: Model, net: Net, adapt: Adapt | None = None) -> Graph:
-    return Graph(Context(net, model.data, fork=fork_of(model)), adapt)
+    return Graph(Context(net, model.data, fork=fork_of(model), config=model.config), adapt)
 
 
 def _shared_context(model: Model, cudnn: bool) -> Context:
     hints = dict(hint for deploy in model.deploys for hint in _deploy_hints(model, deploy))
     fork = fork_of(model)
     cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
-    return Context(model.nets[0], model.data, cudnn, hints=hints, fork=fork)
+    return Context(model.nets[0], model.data, cudnn, hints=hints, fork=fork, config=model.config)
 
 
 def _build(
@@ -55,7 +59,15 @@ def _build(
 ) -> Graph:
     """A data layer's label needs no shape from the user: the loss that reads it has only one."""
     context = replace(
-        shared, net=net, given=_given(model, net), hints={**shared.hints, **dict(hints)}
+        shared,
+        net=net,
+        given=_given(model, net),
+        hints={**shared.hints, **dict(hints)},
+        learned={
+            layer: shapes
+            for (of_net, layer), shapes in model.learned.items()
+            if of_net == learned.net_key(model, net)
+        },
     )
     graph = Graph(context, adapt)
     labels = {} if graph.complete else dict(_label_shapes(graph))

@@ -9,6 +9,7 @@ from typing import Iterable, Mapping
 
 from protofit.errors import FileError, NetError, Notice, OptionError
 from protofit.model.arguments import as_defines, as_level, as_list, as_root, as_stages
+from protofit.model.config import read_config
 from protofit.model.data import DataFiles
 from protofit.model.data_shapes import DataShape, parse_data_shapes
 from protofit.model.files import File, Input, check_source
@@ -34,6 +35,7 @@ def load(
     data_shape: DataShape | None = (),
     stage: str | Iterable[str] | None = (),
     level: int | None = None,
+    config: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Read a solver and the nets it names, or a net alone. A `Model` is returned as it is.
 
@@ -58,6 +60,7 @@ def load(
             data_shape=data_shapes,
             stage=stages,
             level=level is not None,
+            config=config is not None,
         )
         return source
     first = File.read(source)
@@ -86,6 +89,7 @@ def load(
         defines=defines,
         stages=stages,
         level=level,
+        config=read_config(config),
         warnings=(*locator.warnings, *files.warnings),
     )
     if mode is None and not model.solver and not _trains(model.nets[0]):

@@ -162,5 +162,5 @@ def test_a_python_data_layer_needs_only_its_shapes():
     given = estimate(net, data_shape="3,20,20")
     assert given.complete
     assert given.nets[0].batch_size is None
-    assert "TRAIN.SCALES" in message(given, "batch_elsewhere")
+    assert "TRAIN.SCALES" not in message(given, "batch_elsewhere")
     assert "varying_size" in codes(given)

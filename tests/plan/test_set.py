@@ -169,7 +169,7 @@ def test_any_data_layers_batch_can_be_edited(data):
 
 
 def test_a_batch_outside_the_files_says_what_can_still_be_done():
-    with pytest.raises(EditError, match=r"TRAIN.SCALES and TRAIN.MAX_SIZE"):
+    with pytest.raises(EditError, match="in its own code or configuration"):
         set_(nets.solver(python_data("'num_classes': 21") + BODY), batch_size=1)
 
 

@@ -7,14 +7,13 @@ from typing import ClassVar
 from protofit.layers.blob import touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule, OnHost
+from protofit.layers.forks.faster_rcnn import REGION, counts_regions
 from protofit.layers.losses import Loss, NormalizedLoss, SoftmaxWithLoss
 from protofit.layers.rule import rule
 from protofit.model import Shape
 
 _FASTER_RCNN = "rbgirshick/caffe-fast-rcnn"
 _RFCN = "Microsoft/caffe"
-
-_REGION = 5  # The image, and four corners.
 
 
 class RegionPooling(ForkRule):
@@ -25,14 +24,15 @@ class RegionPooling(ForkRule):
 
     def set_up(self) -> list[Shape]:
         # Going by the count lets --data-shape, which knows only samples, say how many there are.
-        regions, rest = divmod(self.bottom[1].count, _REGION)
-        self.require(not rest, f"needs {_REGION} values for each region in its second bottom")
+        regions, rest = divmod(self.bottom[1].count, REGION)
+        self.require(not rest, f"needs {REGION} values for each region in its second bottom")
         name = self.layer.bottoms[1]
-        self.warn(
-            "varying_size",
-            f"is counted with {regions} region(s), though their number is set as the net runs. "
-            f"--data-shape {name}=REGIONS,{_REGION} gives another",
-        )
+        if not counts_regions(self.context):
+            self.warn(
+                "varying_size",
+                f"is counted with {regions} region(s), though their number is set as the net "
+                f"runs. --data-shape {name}=REGIONS,{REGION} gives another",
+            )
         return [(regions, *self.pooled_shape(self.nchw(self.bottom[0])[1]))]
 
     def forward(self) -> None:

@@ -1,0 +1,211 @@
+"""py-faster-rcnn's Python layers, its configuration, and the settings that make it fit."""
+
+import ast
+import shlex
+from pathlib import Path
+
+import pytest
+
+import protofit
+from protofit.edit import Recipe
+from protofit.machine import find_target
+from protofit.plan import regions
+from protofit.plan.predictor import Predictor
+from protofit.sizes import GIB, MIB
+from tests import nets
+from tests.layers.fork_nets import Counted, inputs, layer, rejection
+
+TARGETS = "rois labels targets inside outside"
+VGG16 = "rbgirshick__py-faster-rcnn/models/pascal_voc/VGG16"
+
+
+def python(module, name, bottoms, tops, param_str="'num_classes': 21"):
+    block = f'python_param {{ module: "{module}" layer: "{name}" param_str: "{param_str}" }}'
+    return layer("Python", bottoms, tops, block, name)
+
+
+def roi_data(tops, **more):
+    return python("roi_data_layer.layer", "RoIDataLayer", "", f"data {tops}", **more)
+
+
+def proposal(top):
+    return python("rpn.proposal_layer", "ProposalLayer", "rpn_score rpn_box im_info", top)
+
+
+TRUNK = nets.conv("wide", "data", 64, 1) + nets.conv("map", "wide", 512, 16, "stride: 16")
+RPN = nets.conv("rpn_score", "map", 18, 1) + nets.conv("rpn_box", "map", 36, 1)
+HEAD = (
+    layer("ROIPooling", "map rois", "pool", "roi_pooling_param { pooled_h: 14 pooled_w: 14 }")
+    + nets.dense("score", "pool", 21)
+    + nets.dense("box", "pool", 84)
+)
+LOSSES = nets.softmax_loss(label="labels") + layer(
+    "SmoothL1Loss", "box targets inside outside", "box_loss", name="box_loss"
+)
+END_TO_END = (
+    roi_data("im_info gt")
+    + TRUNK
+    + RPN
+    + python("rpn.anchor_target_layer", "AnchorTargetLayer", "rpn_score gt im_info data", "a b c d")
+    + proposal("proposed")
+    + python("rpn.proposal_target_layer", "ProposalTargetLayer", "proposed gt", TARGETS)
+    + HEAD
+    + LOSSES
+)
+FAST = roi_data(TARGETS) + TRUNK + HEAD + LOSSES
+DEPLOY = inputs(data=(1, 3, 224, 224), im_info=(1, 3)) + TRUNK + RPN + proposal("rois") + HEAD
+FAST_DEPLOY = inputs(data=(1, 3, 224, 224), rois=(1, 5)) + TRUNK + HEAD
+
+
+def config(text):
+    Path("cfg.yml").write_text(text, encoding="utf-8")
+    return "cfg.yml"
+
+
+def counted(net, text=None, **options):
+    return Counted(net, mode=None, config=text and config(text), **options)
+
+
+def predictor(model, memory):
+    return Predictor(Recipe(model), find_target(model, memory=memory, engine="cudnn", headroom=0))
+
+
+def test_end_to_end_training_is_counted_at_the_largest_image():
+    net = counted(END_TO_END)
+    assert net.estimate.complete
+    assert [net.blobs[name] for name in ("data", "a", "b", "proposed", "labels", "targets")] == [
+        (1, 3, 600, 1000),
+        (1, 1, 9 * 37, 62),
+        (1, 36, 37, 62),
+        (2000, 5),
+        (128,),
+        (128, 84),
+    ]
+    assert net.floats("scratch", "ProposalLayer") * 4 == 12000 * (20 + 188 * 8)
+    assert [each.code for each in net.estimate.warnings if each.gravity != "note"] == [
+        "batch_elsewhere"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("net", "text", "images", "rois"),
+    [
+        (END_TO_END, "TRAIN: {SCALES: [400, 500], MAX_SIZE: 700}", (1, 3, 500, 700), 128),
+        (END_TO_END, "TRAIN: {SCALES: !!python/tuple [900], MAX_SIZE: 700}", (1, 3, 700, 700), 128),
+        (END_TO_END, "TRAIN: {BATCH_SIZE: -1, RPN_POST_NMS_TOP_N: 300}", (1, 3, 600, 1000), 400),
+        (END_TO_END, "X: !!python/object/apply:os.abort []", (1, 3, 600, 1000), 128),
+        (FAST, None, (2, 3, 600, 1000), 128),
+        (FAST, "# Nothing.", (2, 3, 600, 1000), 128),
+        (FAST, "TRAIN: {ASPECT_GROUPING: False, BATCH_SIZE: 64}", (2, 3, 1000, 1000), 64),
+        (FAST, "A: &a {IMS_PER_BATCH: 1}\nTRAIN: {<<: *a}", (1, 3, 600, 1000), 128),
+        (DEPLOY, None, (1, 3, 600, 1000), 300),
+        (DEPLOY, "TEST: {SCALES: [300], RPN_POST_NMS_TOP_N: 50}", (1, 3, 300, 1000), 50),
+        (DEPLOY.replace("224", "512"), None, (1, 3, 512, 512), 300),
+        (FAST_DEPLOY, "TEST: {SCALES: [480, 576]}", (2, 3, 576, 1000), 2000),
+    ],
+)
+def test_sizes_follow_the_configuration(net, text, images, rois):
+    blobs = counted(net, text).blobs
+    assert (blobs["data"], blobs["pool"][0]) == (images, rois)
+
+
+@pytest.mark.parametrize("net", [END_TO_END, FAST, DEPLOY, FAST_DEPLOY])
+def test_data_shape_comes_before_the_configuration(net):
+    blobs = counted(net, data_shape=["3,320,480", "rois=40,5"]).blobs
+    assert (blobs["data"][1:], blobs["pool"][0]) == ((3, 320, 480), 40)
+
+
+def test_rfcn_takes_one_image_and_boxes_without_a_class():
+    pooling = "psroi_pooling_param { output_dim: 8 group_size: 8 }"
+    net = roi_data(TARGETS) + TRUNK + layer("PSROIPooling", "map rois", "pool", pooling)
+    blobs = Counted(net, mode="train").blobs
+    assert (blobs["data"][0], blobs["targets"]) == (1, (128, 8, 1, 1))
+
+
+def test_another_projects_layer_of_the_same_name_has_no_rule():
+    assert not counted(END_TO_END.replace("rpn.proposal_layer", "mine")).estimate.complete
+
+
+def test_the_number_of_classes_is_needed():
+    assert "num_classes" in rejection(roi_data(TARGETS, param_str=""), mode="train")
+
+
+def test_the_batch_is_not_edited():
+    with pytest.raises(protofit.EditError, match=r"TRAIN\.SCALES and TRAIN\.MAX_SIZE"):
+        protofit.set(protofit.load(nets.solver(FAST)), batch_size=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "complaint"),
+    [
+        ("TRAIN:\n  SCALES: 600", 2, "a list of sizes"),
+        ("TRAIN:\n  SCALES: (600,)", 2, "a list of sizes"),
+        ("# é\nTEST:\n  MAX_SIZE: 0", 3, "above zero"),
+        ("TRAIN:\n  MAX_SIZE: -1", 2, "above zero"),
+        ("TRAIN:\n  BATCH_SIZE: '64'", 2, "whole number"),
+        ("TRAIN:\n  ASPECT_GROUPING: 2", 2, "True or False"),
+        ("A: 1\nTRAIN.SCALES: [400]", 2, "indented below"),
+        ("TRAIN:\nSCALES: [400]", 1, "indented settings"),
+        ("A: 1\nTRAIN: ]", 2, "not valid YAML"),
+        ("A: 1\n\0", 2, "not valid YAML"),
+        ("TRAIN: &a {<<: *a}", 1, "not valid YAML"),
+        ("[1]", 1, "TRAIN and TEST"),
+    ],
+)
+def test_a_bad_configuration_is_shown_with_its_line(text, line, complaint):
+    with pytest.raises(protofit.ParseError, match=complaint) as caught:
+        protofit.load(FAST, config=config(text))
+    assert str(caught.value.location) == f"cfg.yml:{line}"
+
+
+def test_a_configuration_that_cannot_be_used():
+    with pytest.raises(protofit.FileError, match=r"absent\.yml"):
+        protofit.load(FAST, config="absent.yml")
+    with pytest.raises(protofit.OptionError, match="a file's path"):
+        protofit.load(FAST, config=3)
+    with pytest.raises(protofit.OptionError, match="already loaded"):
+        protofit.load(protofit.load(FAST), config=config(""))
+    with pytest.raises(protofit.OptionError, match="none of their layers"):
+        counted(nets.inputs("data", 1, 3, 8, 8) + nets.conv("c", "data"), "TRAIN: {MAX_SIZE: 500}")
+
+
+def as_yaml(words):
+    """Reads the words as py-faster-rcnn's --set does."""
+    words = shlex.split(words)
+    settings = (
+        f"  {key.split('.')[1]}: {ast.literal_eval(value)}\n"
+        for key, value in zip(words[::2], words[1::2])
+    )
+    return words[0].split(".")[0] + ":\n" + "".join(settings)
+
+
+@pytest.mark.parametrize(
+    ("net", "short_by", "keys"),
+    [
+        (END_TO_END, 50, [{"SCALES", "MAX_SIZE"}, {"BATCH_SIZE"}]),
+        (END_TO_END, 380, [{"SCALES", "MAX_SIZE", "BATCH_SIZE"}]),
+        (FAST, 250, [{"IMS_PER_BATCH"}, {"SCALES", "MAX_SIZE"}]),
+        (DEPLOY, 50, [{"SCALES", "MAX_SIZE"}, {"RPN_POST_NMS_TOP_N"}]),
+        (END_TO_END, 600, []),
+    ],
+)
+def test_following_a_cure_fits(net, short_by, keys):
+    model = protofit.load(net)
+    memory = predictor(model, GIB).before.total_bytes - short_by * MIB
+    cures = regions.cures(predictor(model, memory))
+    assert [{key.split(".")[1] for key in cure.values} for cure in cures] == keys
+    for cure in cures:
+        cured = protofit.load(net, config=config(as_yaml(cure.words)))
+        plan = protofit.fit(cured, memory=memory, headroom=0, engine="cudnn", verify=False)
+        assert (plan.fits, list(plan.changes), plan.after.total_bytes) == (True, [], cure.need)
+
+
+def test_other_models_get_no_such_cure():
+    other = predictor(protofit.load(nets.classifier()), MIB)
+    assert (regions.is_configured(other.recipe), regions.cures(other)) == (False, [])
+    assert regions.is_configured(Recipe(protofit.load(DEPLOY)))
+
+
+def test_vgg16_end_to_end_takes_the_3_gb_of_its_readme(public):
+    model = protofit.load(public / VGG16 / "faster_rcnn_end2end/solver.prototxt")
+    assert predictor(model, GIB).before.total_bytes == pytest.approx(3 * GIB, rel=0.1)
