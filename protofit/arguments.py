@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Callable, Iterable, NoReturn, TypeVar
@@ -22,6 +23,24 @@ def as_count(option: str, value: object) -> int | None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**31:
         _refuse(option, f"a whole number from 1 to {2**31 - 1}", value)
     return int(value)
+
+
+def as_size(option: str, value: Any) -> int | tuple[int, int] | None:
+    """`224`, `"480x640"` or `(480, 640)`."""
+    if isinstance(value, str):
+        if not re.fullmatch(r"\d{1,10}(?:[x×X]\d{1,10})?", value):
+            _refuse(option, "a number, or a height and a width as in 480x640", value)
+        value = tuple(map(int, re.findall(r"\d+", value)))
+        value = value if len(value) == 2 else value[0]
+    if isinstance(value, (tuple, list)) and len(value) == 2 and None not in value:
+        return as_count(option, value[0]) or 0, as_count(option, value[1]) or 0
+    return as_count(option, value)
+
+
+def as_name(option: str, value: object) -> str | None:
+    if value is not None and not isinstance(value, str):
+        _refuse(option, "a name", value)
+    return value
 
 
 def as_seconds(option: str, value: object) -> float | None:

@@ -8,15 +8,17 @@ from typing import Any
 import click
 
 import protofit
-from protofit.cli import options, output, report
+from protofit.cli import options, outcome, output, report
 from protofit.machine import find_target
 from protofit.model import Model
-from protofit.plan.estimating import estimate_on
+from protofit.plan.estimating import as_asked, estimate_on
 from protofit.sizes import format_size
 
 
 @click.command("estimate")
 @options.model
+@outcome.tests
+@outcome.freeze_to
 @options.engine
 @options.profile
 @options.overhead
@@ -28,9 +30,16 @@ from protofit.sizes import format_size
 @click.option(
     "--plot", type=options.PATH, metavar="FILE", help="Draw it, as PNG or SVG. Needs matplotlib."
 )
+@options.verbose
 @options.as_json
 def command(
-    model: Model, memory: str | None, headroom: str, plot: Path | None, as_json: bool, **how: Any
+    model: Model,
+    memory: str | None,
+    headroom: str,
+    plot: Path | None,
+    verbose: bool,
+    as_json: bool,
+    **how: Any,
 ) -> None:
     """Say how much memory a model needs, and where it goes.
 
@@ -40,6 +49,7 @@ def command(
     Example:
       protofit estimate solver.prototxt --engine cudnn --plot memory.png
     """
+    model = as_asked(model, how.pop("tests"), how.pop("freeze_to"))
     target = find_target(model, "estimate", memory=memory, headroom=headroom, **how)
     found = estimate_on(model, target)
     if plot:
@@ -48,7 +58,7 @@ def command(
         output.print_json(report.as_json(found))
         return
     report.show(found)
-    if memory or (plot and target.memory_bytes):
+    if report.is_worth_a_bar(found) and (memory or (plot and target.memory_bytes)):
         budget = target.budget_bytes
         over = found.total_bytes - budget
         output.paragraph(
@@ -56,6 +66,6 @@ def command(
             f"{'over' if over > 0 else 'under'} it.",
             label="Budget: ",
         )
-    output.warnings(found.warnings)
+    output.warnings(found.warnings, verbose)
     if plot:
         output.line(f"Wrote {plot}")

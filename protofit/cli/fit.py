@@ -8,25 +8,10 @@ from typing import Any
 import click
 
 from protofit.cli import options, outcome, output
+from protofit.cli.outcome import Verdict
 from protofit.cli.output import Exit
-from protofit.model import Model, Written
+from protofit.model import Model
 from protofit.plan import Plan, fit
-
-# What `check` needs to be told again. The written solver leads to its nets by itself.
-_FOR_CHECK = (
-    "memory",
-    "headroom",
-    "gpu",
-    "device",
-    "weights",
-    "mode",
-    "define",
-    "data_shape",
-    "stage",
-    "level",
-)
-_FOR_UNWRITTEN = ("net", "test_net")
-_SUGGESTED_FOLDER = "fitted"
 
 
 @click.command("fit", short_help="Choose the settings that fit, write them, and test-run them.")
@@ -36,7 +21,6 @@ _SUGGESTED_FOLDER = "fitted"
 @click.option(
     "--min-batch",
     type=int,
-    default=1,
     metavar="N",
     help="Keep the training batch at N or more.",
 )
@@ -45,6 +29,13 @@ _SUGGESTED_FOLDER = "fitted"
     type=int,
     metavar="N",
     help="Allow a smaller crop, down to N. This changes what is learned.",
+)
+@click.option("--max-batch", type=int, metavar="N", help="In inference, raise the batch up to N.")
+@click.option(
+    "--max-crop",
+    type=int,
+    metavar="N",
+    help="In inference, raise the input's shorter side up to N.",
 )
 @click.option(
     "--prefer",
@@ -62,6 +53,8 @@ _SUGGESTED_FOLDER = "fitted"
     "never. Default: engine: CAFFE where it helps much.",
 )
 @options.effective_batch
+@outcome.tests
+@outcome.freeze_to
 @options.model
 @options.gpu
 @options.trained_on
@@ -102,69 +95,22 @@ def command(
             {**outcome.as_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show_changes(plan, written, verbose)
-        output.line()
-        _show_verdict(plan, written)
+        outcome.show(plan, written, verbose, _verdict(plan))
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
 
 
-def _show_verdict(plan: Plan, written: Written | None) -> None:
+def _verdict(plan: Plan) -> Verdict:
     fits = "It fits" + ("" if plan.changes else " as it is")
     runs = f"{plan.trials} test-run{'s' * (plan.trials != 1)}"
     if plan.fits is False:
         basis = f"{runs.capitalize()} showed that" if plan.trials else "This is a prediction"
-        output.paragraph(
-            f"{basis}, and nothing was written.",
-            "bold red",
-            "It does not fit. ",
-        )
-    elif plan.verified == "gpu":
-        output.paragraph(f"Confirmed on the GPU, in {runs}.", "bold green", f"{fits}. ")
-    elif plan.verified:
-        output.paragraph(
-            f"Confirmed under a cap on host memory, in {runs}. That is no proof for a GPU.",
-            "bold green",
-            f"{fits}, on the CPU. ",
-        )
-    elif plan.fits:
-        output.paragraph(f"This is a prediction: {plan.unverified}.", "bold green", f"{fits}. ")
-    else:
-        output.paragraph(
-            f"The prediction is incomplete, and {plan.unverified}.",
-            "bold yellow",
-            "It is not known whether it fits. ",
-        )
-    for advice in plan.advice:
-        output.paragraph(advice)
-    if plan.fits is not False:
-        if not plan.verified:
-            _show_confirmation(plan, written)
-        outcome.show_ending(plan, written)
-
-
-def _show_confirmation(plan: Plan, written: Written | None) -> None:
-    context = click.get_current_context()
-    file = plan.model.files[0].path
-    when = "Confirm it, where Caffe will run, with:"
-    if written:
-        file = written.paths[0]
-    elif plan.changes:
-        file = Path(_SUGGESTED_FOLDER, file.name)
-        when = f"After -o {_SUGGESTED_FOLDER}, confirm it, where Caffe will run, with:"
-    words: list[object] = ["protofit", "check", file]
-    for parameter in context.command.params:
-        name = str(parameter.name)
-        wanted = name in _FOR_CHECK or (name in _FOR_UNWRITTEN and file == plan.model.files[0].path)
-        if wanted and context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
-            for value in _as_typed(context.params[name]):
-                words += parameter.opts[0], value
-    if plan.model.root != Path.cwd().resolve():
-        words += "--root", plan.model.root
-    output.line(when)
-    output.line(f"  {output.shell(words)}")
-
-
-def _as_typed(value: object) -> list[object]:
-    if isinstance(value, dict):
-        return [f"{name}={text}" for name, text in value.items()]
-    return list(value) if isinstance(value, tuple) else [value]
+        return Verdict("It does not fit", "bold red", f"{basis}, and nothing was written.")
+    if plan.verified == "gpu":
+        return Verdict(fits, "bold green", f"Confirmed on the GPU, in {runs}.")
+    if plan.verified:
+        basis = f"Confirmed under a cap on RAM, in {runs}. That is no proof for a GPU."
+        return Verdict(f"{fits}, on the CPU", "bold green", basis)
+    if plan.fits:
+        return Verdict(fits, "bold green", f"This is a prediction: {plan.unverified}.")
+    basis = f"Some of the model cannot be counted, and {plan.unverified}. See below."
+    return Verdict("It is not known whether it fits", "bold yellow", basis)

@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import click
 
-from protofit.arguments import as_card_numbers, as_file
-from protofit.cli import options, output, report
+from protofit.cli import next_steps, options, output, report
 from protofit.cli.report import Row
 from protofit.errors import Notice, OptionError
-from protofit.machine import Caffe, find_caffe
 from protofit.memory import Estimate
-from protofit.model import Model, Written, changes
-from protofit.model.locating import short
+from protofit.model import Written, changes
 from protofit.plan import Plan, wording
 
 _TRAINING = {
     "identical": ("green", "the same weights, up to rounding and random draws."),
-    "approximate": ("yellow", "the same effective batch, but see the warnings."),
-    "changed": ("red", "the model will learn something else; see the warnings."),
-    "unknown": ("yellow", "protofit cannot vouch for it; see the warnings."),
+    "approximate": ("yellow", "the same effective batch, but see below."),
+    "changed": ("red", "the model will learn something else. See below."),
+    "unknown": ("yellow", "protofit cannot tell if it stays the same. See below."),
 }
+_SUGGESTED_FOLDER = "fitted"
+_ALSO_NAMED = ("clip_gradients", "loss_weight", "prefetch")
+_RESIZED = ("crop_cuts", "resized")
 _DIFF_STYLES = {"---": "bold", "+++": "bold", "@@": "cyan", "-": "red", "+": "green"}
+
+
+class Verdict(NamedTuple):
+    """The first words of the answer, and what it rests on."""
+
+    headline: str
+    style: str = "bold"
+    basis: str = ""
+
+
+tests = click.option(
+    "--tests",
+    type=click.Choice(["run", "skip"]),
+    help="Count the test nets even if the solver never runs them, or take them out of it.",
+)
+freeze_to = click.option(
+    "--freeze-to", metavar="LAYER", help="Stop the layers up to this one from learning."
+)
 
 
 def destination(command: options.Command) -> options.Command:
@@ -73,77 +92,100 @@ def as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     }
 
 
-def show_changes(plan: Plan, written: Written | None, verbose: bool) -> None:
-    """The diff, the memory, and what it means."""
-    files = (written or plan).model.files
-    if plan.brief and not verbose:
-        versions = zip(files, plan.model.files, plan.brief.files)
-        files = tuple(
-            file if whole.data == brief.data else brief for file, whole, brief in versions
-        )
-    diff = changes.diff(files)
-    for line in diff.replace("\r\n", "\n").splitlines():
-        styles = (style for start, style in _DIFF_STYLES.items() if line.startswith(start))
-        output.line(line, next(styles, ""))
-    if plan.brief and not verbose:
-        more = len(plan.settings.plain_layers) - 1
-        output.line(f"... and engine: CAFFE in {more} more layers. -v shows them.", "green")
-    if diff:
-        output.line()
+def show(plan: Plan, written: Written | None, verbose: bool, verdict: Verdict) -> None:
+    """The diff, the answer, the next command, and then what asks something of the user."""
+    _show_diff(plan, written, verbose)
+    values = f": {', '.join(_plain_values(plan))}" if plan.changes else ""
+    output.paragraph(f"{values}.", verdict.style, verdict.headline)
+    if verdict.basis:
+        output.paragraph(verdict.basis)
+    advice = [each for each in plan.advice if verbose or not wording.is_an_aside(each)]
+    if plan.fits is False:
+        output.items(advice)
     _show_memory(plan)
     if plan.changes and plan.model.mode == "train":
         style, meaning = _TRAINING[plan.training]
         output.paragraph(meaning, style, label=f"Training is {plan.training}: ")
-    output.warnings(_warnings(plan, written))
+    if plan.fits is not False:
+        _show_next_steps(plan, written)
+        output.items(advice)
+    output.warnings(_warnings(plan, written), verbose)
 
 
-def show_ending(plan: Plan, written: Written | None) -> None:
-    """The plain values, where the files are, and the command that trains them."""
-    if plan.changes:
-        output.paragraph(", ".join(_plain_values(plan)), "bold", label="Values: ")
-    if written is None:
-        if plan.diff():
-            output.line("Nothing was written: add -o DIR or --in-place.")
-        return
-    if written.backups:
-        output.paragraph(
-            ", ".join(map(str, written.backups)), "bold", label="Changed in place, with backups: "
-        )
-    elif written.paths != tuple(file.path for file in plan.model.files):
-        output.paragraph(", ".join(map(str, written.paths)), "bold", label="Wrote: ")
-    if plan.model.solver and plan.model.mode == "train":
-        how = "Fill its placeholders, then train" if plan.model.defines else "Train"
-        output.line(f"{how} it with:", "bold")
-        output.line(f"  {_train_command(plan.model, written.paths[0])}")
-
-
-def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
-    return plan.warnings + written.warnings if written else plan.warnings
+def _show_diff(plan: Plan, written: Written | None, verbose: bool) -> None:
+    files, brief = (written or plan).model.files, None if verbose else plan.brief
+    if brief:
+        versions = zip(files, plan.model.files, brief.files)
+        files = tuple(file if whole.data == part.data else part for file, whole, part in versions)
+    diff = changes.diff(files) if plan.fits is not False else ""
+    for line in diff.replace("\r\n", "\n").splitlines():
+        styles = (style for start, style in _DIFF_STYLES.items() if line.startswith(start))
+        output.line(line, next(styles, ""))
+    if brief:
+        more = len(plan.settings.plain_layers) - 1
+        output.line(f"... and engine: CAFFE in {more} more layers. -v shows them.", "green")
+    if diff:
+        output.line()
 
 
 def _show_memory(plan: Plan) -> None:
-    budget = plan.budget_bytes
+    budget, last = plan.budget_bytes, plan.after or plan.before
+    bound = "" if last.complete else "or more; "
 
     def row(label: str, estimate: Estimate) -> Row:
         style = "cyan" if budget is None else "green" if estimate.total_bytes <= budget else "red"
-        return Row(label, estimate.total_bytes, wording.batches(estimate), style)
+        return Row(label, estimate.total_bytes, f"{bound}{wording.batches(estimate)}", style)
 
-    if plan.changes and plan.after:
-        rows = [row("before", plan.before), row("after", plan.after)]
-    else:
-        rows = [row("needs", plan.before)]
-    if plan.peak_bytes:
-        rows.append(
-            Row("peak", plan.peak_bytes, f"measured on the {str(plan.verified).upper()}", "green")
-        )
-    if budget is not None:
-        rows.append(Row("budget", budget, "memory less headroom", "blue"))
-    output.line(
-        "Predicted memory" + ("" if plan.before.complete else " (incomplete: lower bounds)"), "bold"
+    rows = (
+        [row("before", plan.before), row("after", last)] if plan.changes else [row("needs", last)]
     )
-    report.bars(rows, max(row.size for row in rows), label_width=6)
-    output.line()
-    report.basis(plan.after or plan.before)
+    rows = rows if report.is_worth_a_bar(last) else []
+    if plan.peak_bytes:
+        device = str(plan.verified).upper()
+        rows.append(Row("peak", plan.peak_bytes, f"measured on the {device}", "green"))
+    if rows and budget is not None:
+        rows.append(Row("budget", budget, "memory less headroom", "blue"))
+    if rows:
+        report.bars(rows, max(row.size for row in rows), label_width=6)
+        report.basis(last, plan.warnings)
+
+
+def _show_next_steps(plan: Plan, written: Written | None) -> None:
+    model, first = plan.model, plan.model.files[0].path
+    is_real = all(notice.code != "stand_in_size" for notice in plan.warnings)
+    unconfirmed = plan.budget_bytes is not None and not plan.verified and is_real
+    if written is None:
+        pending = bool(plan.diff())
+        done = "Nothing was written: add -o DIR or --in-place. " * pending
+        file = Path(_SUGGESTED_FOLDER, first.name) if pending else first
+        steps = {
+            "then confirm it" if pending else "confirm it": next_steps.check_command(model, file)
+        }
+        steps = steps if unconfirmed else {}
+    else:
+        in_place = written.paths[0] == first
+        done = "" if in_place else f"Wrote {written.paths[0].parent}{os.sep}. "
+        if written.backups:
+            done += f"Backups: {', '.join(map(str, written.backups))}. "
+        steps = (
+            {"confirm it": next_steps.check_command(model, written.paths[0])} if unconfirmed else {}
+        )
+        if model.solver and model.mode == "train":
+            command = next_steps.train_command(model, written.paths[0])
+            done += "Train it with its own script. " * (command is None)
+            steps.update({"train it": command} if command else {})
+    todo = f"{', then '.join(steps).capitalize()} with:" if steps else ""
+    if done or todo:
+        output.paragraph(done + todo, "bold")
+    for command in steps.values():
+        output.line(f"  {command}")
+
+
+def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
+    """Writing tells some of them again, with the new paths."""
+    later = written.warnings if written else ()
+    told_again = {notice.code for notice in later}
+    return (*(notice for notice in plan.warnings if notice.code not in told_again), *later)
 
 
 def _plain_values(plan: Plan) -> Iterator[str]:
@@ -151,28 +193,12 @@ def _plain_values(plan: Plan) -> Iterator[str]:
     factor = "" if model.solver else "×"
     if settings.batch_size:
         yield f"batch_size {settings.batch_size}"
-    if model.mode == "train":
+    if settings.batch_size and model.mode == "train":
         yield f"iter_size {factor}{settings.iter_size}"
     for size, count in zip(settings.test_batch_sizes, settings.test_iters):
-        yield f"test batch_size {size or '?'} with test_iter {factor}{count}"
-    if settings.crop_size and plan.training == "changed":
-        yield f"crop_size {settings.crop_size}"
-    others = (
-        change
-        for change in plan.changes
-        if change.field in ("clip_gradients", "loss_weight", "prefetch")
-    )
+        yield from [f"test batch_size {size}, test_iter {factor}{count}"] if size else ()
+    if settings.crop_size and plan.after and any(each.code in _RESIZED for each in plan.warnings):
+        image = next(shape for shape in plan.after.nets[0].blobs.values() if len(shape) > 2)
+        yield f"input size {image[-2]}×{image[-1]}"
+    others = (change for change in plan.changes if change.field in _ALSO_NAMED)
     yield from dict.fromkeys(f"{change.field} {change.new}" for change in others)
-
-
-def _train_command(model: Model, solver: Path) -> str:
-    given = click.get_current_context().params
-    weights = as_file("--weights", given["weights"], model.root)
-    caffe = find_caffe(given["caffe"], model.root) or Caffe(Path("caffe"))
-    from_root = short(solver, model.root), weights and short(weights, model.root)
-    words = caffe.train_command(*from_root, as_card_numbers(given["gpu"]))
-    level = model.nets[0].state.level
-    if level and caffe.binary:  # The binary overrides the solver's level with its own option.
-        words += ["--level", str(level)]
-    here = model.root == Path.cwd().resolve()
-    return " && ".join(map(output.shell, [words] if here else [["cd", str(model.root)], words]))

@@ -18,6 +18,7 @@ from unicodedata import east_asian_width
 import click
 
 from protofit.errors import Notice
+from protofit.notices import GRAVEST_FIRST
 from protofit.plan.wording import printable
 
 if TYPE_CHECKING:
@@ -69,9 +70,28 @@ def paragraph(text: str, style: str = "", label: str = "") -> None:
     show(styled(folded[:end], style), folded[end:])
 
 
-def warnings(notices: Iterable[Notice]) -> None:
-    for notice in notices:
-        paragraph(notice.message, "yellow", label="warning: ")
+def items(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        _with_its_command(sentence, "", "- ")
+
+
+def warnings(notices: Iterable[Notice], verbose: bool = True) -> None:
+    """The gravest first. Those that ask nothing of the user are only for `verbose`."""
+    distinct = dict.fromkeys(notices)
+    for notice in sorted(distinct, key=lambda notice: GRAVEST_FIRST.index(notice.gravity)):
+        if notice.gravity != "note":
+            _with_its_command(notice.message, "yellow", "warning: ")
+        elif verbose and notice.code != "assumed_profile":  # That one stands under the bars.
+            _with_its_command(notice.message, "dim", "note: ")
+
+
+def _with_its_command(text: str, style: str, label: str) -> None:
+    """A command that ends the text gets a line of its own, so that it can be copied."""
+    lead, mark, command = text.rpartition(": `")
+    is_command = bool(mark) and command.endswith("`") and "`" not in command[:-1]
+    paragraph(f"{lead}:" if is_command else text, style, label)
+    if is_command:
+        line(f"  {command[:-1]}", "cyan")
 
 
 def error(message: str) -> None:

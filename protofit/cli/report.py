@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 from protofit.cli import output
+from protofit.errors import Notice
 from protofit.memory import Estimate
 from protofit.plan import wording
 from protofit.plan.wording import BUILDS, batches, printable
-from protofit.sizes import format_size
+from protofit.sizes import MIB, format_size
 
+_NOTABLY_LESS = 0.95
 _BAR_WIDTH = 24
 _LARGEST_LAYERS = 5
 _LONGEST_LABEL = 24
@@ -55,6 +57,9 @@ def as_json(estimate: Estimate) -> dict[str, Any]:
 
 
 def show(estimate: Estimate) -> None:
+    if not is_worth_a_bar(estimate):
+        output.paragraph("The memory cannot be predicted. See below.", "bold")
+        return
     build = f"on a GPU, {BUILDS[estimate.engine]}" if estimate.profile else "on the CPU"
     bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
     output.paragraph(f"Predicted memory {build}, at {batches(estimate)}{bound}", "bold")
@@ -82,22 +87,26 @@ def show(estimate: Estimate) -> None:
     if "given" not in estimate.overhead_parts:
         output.paragraph(f"{allowed}.", label="Overhead: ")
     output.paragraph(f"about {format_size(estimate.host_bytes)}.", label="Host memory: ")
-    basis(estimate)
+    basis(estimate, estimate.warnings, share=1)
 
 
-def basis(estimate: Estimate) -> None:
-    """The profile that the figures rest on, and the other build's if the build is not known."""
+def is_worth_a_bar(estimate: Estimate) -> bool:
+    """A lower bound that has none of the net's blobs says nothing."""
+    stand_in = any(notice.code == "stand_in_size" for notice in estimate.warnings)
+    return estimate.complete or (estimate.parts["activations"] > MIB and not stand_in)
+
+
+def basis(estimate: Estimate, warnings: Iterable[Notice], share: float = _NOTABLY_LESS) -> None:
+    """The profile that the figures rest on, and another build that would need under `share`."""
     if estimate.profile and "given" not in estimate.overhead_parts:
         output.paragraph(f"{wording.profile(estimate.profile)}.", label="Profile: ")
+    for notice in warnings:
+        if notice.code == "assumed_profile":
+            output.paragraph(f"{notice.message.replace('the card is ', '')}.", label="Card: ")
     other = estimate.other_engine
-    if other and format_size(other.total_bytes) != format_size(estimate.total_bytes):
-        figures = " and ".join(
-            f"{format_size(each.total_bytes)} {BUILDS[each.engine]}" for each in (estimate, other)
-        )
-        output.paragraph(
-            f"not known, so the larger counts: {figures}. --engine says which you have.",
-            label="Build: ",
-        )
+    if other and other.total_bytes < share * estimate.total_bytes:
+        need = f"{format_size(other.total_bytes)} {BUILDS[other.engine]} (--engine {other.engine})"
+        output.paragraph(f"not known. This needs only {need}.", label="Build: ")
 
 
 def bars(rows: Sequence[Row], whole: int, label_width: int) -> None:

@@ -12,7 +12,16 @@ from protofit.errors import OptionError
 from protofit.model import Model
 from protofit.plan import set_values
 
-_VALUES = ("batch_size", "test_batch_size", "crop_size", "effective_batch", "trained_on", "gpu")
+_VALUES = (
+    "batch_size",
+    "test_batch_size",
+    "crop_size",
+    "effective_batch",
+    "trained_on",
+    "gpu",
+    "tests",
+    "freeze_to",
+)
 
 
 @click.command("set")
@@ -20,11 +29,12 @@ _VALUES = ("batch_size", "test_batch_size", "crop_size", "effective_batch", "tra
 @click.option("--test-batch-size", type=int, metavar="N", help="The test batch; test_iter follows.")
 @click.option(
     "--crop-size",
-    type=int,
-    metavar="N",
-    help="The crop, in the training, test and deploy nets.",
+    metavar="N|HxW",
+    help="The crop or the input's size, in the training, test and deploy nets.",
 )
 @options.effective_batch
+@outcome.tests
+@outcome.freeze_to
 @outcome.destination
 @options.model
 @options.gpu
@@ -54,14 +64,13 @@ def command(
     if all(values[name] is None for name in _VALUES):
         raise OptionError(
             "nothing to set: give --batch-size, --test-batch-size, --crop-size, "
-            "--effective-batch or --trained-on"
+            "--effective-batch, --trained-on, --tests or --freeze-to"
         )
     plan = set_values(model, **values)
     written = outcome.write(plan, folder, in_place)
     if as_json:
         output.print_json(outcome.as_json(plan, written))
         return
-    outcome.show_changes(plan, written, verbose)
-    if not plan.changes:
-        output.line("The files have these values already.")
-    outcome.show_ending(plan, written)
+    headline = "New values" if plan.changes else "The files have these values already"
+    basis = "The memory is a prediction." if plan.before.complete else ""
+    outcome.show(plan, written, verbose, outcome.Verdict(headline, basis=basis))

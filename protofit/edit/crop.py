@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from fractions import Fraction
 from functools import cached_property
-from itertools import combinations, count
+from itertools import combinations, count, cycle
 from math import prod
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator, Sequence, Tuple, Union
 
 from protofit.edit.learning import Effect, effect
 from protofit.errors import EditError, NetError
@@ -19,6 +19,10 @@ from protofit.memory.samples import pins_size
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.weights import layer_names
 from protofit.text import Edit, distinct
+
+Sides = Tuple[int, int]
+NewSize = Union[int, Sides]
+"""The shorter side, which keeps the proportions, or the height and the width."""
 
 LONGEST_GAP = 128  # Between two sizes that a net accepts.
 
@@ -38,7 +42,7 @@ class Cropping:
         self.weights = weights
         self.size = _size_of(graphs[0])
         self._trained = layer_names(weights) if weights else set()
-        self._outcomes: dict[int, tuple[list[Edit], Graph] | NetError] = {}
+        self._outcomes: dict[NewSize, tuple[list[Edit], Graph] | NetError] = {}
 
     @property
     def largest(self) -> int:
@@ -47,7 +51,14 @@ class Cropping:
         stored = lead.stored if lead.crops else None
         return min(stored[1:]) if stored else _MOST_GROWTH * (self.size or 0)
 
-    def edits(self, size: int) -> list[Edit]:
+    @property
+    def is_an_example(self) -> bool:
+        """Whether a script feeds images of any size: the output has the size of the input."""
+        graph = self.graphs[0]
+        fed = bool(self.size) and graph.complete and graph.data_rules[0].fed_by_script
+        return fed and bool(_outputs_of_input_size(graph))
+
+    def edits(self, size: NewSize) -> list[Edit]:
         """Raises NetError if a net does not accept the size."""
         return [] if size == self.size else self._outcome(size)[0]
 
@@ -58,20 +69,28 @@ class Cropping:
             return False
         return True
 
-    def lost_weights(self, size: int) -> list[str]:
+    def graph_at(self, size: NewSize | None) -> Graph:
+        """The first net."""
+        return self.graphs[0] if not size or size == self.size else self._outcome(size)[1]
+
+    def keeps_proportions(self, size: int) -> bool:
+        """Whether each output that is a map is as many times smaller than the input as before."""
+        old, new = _reductions(self.graphs[0]), _reductions(self.graph_at(size))
+        return all(ways & new.get(name, ways) for name, ways in old.items() if ways)
+
+    def lost_weights(self, size: NewSize) -> list[str]:
         """The layers whose weights no longer load at a size that the net accepts.
 
         Without a `.caffemodel` to look into, every layer is taken to have weights in it.
         """
-        old = self.graphs[0].weight_shapes()
-        new = old if size == self.size else self._outcome(size)[1].weight_shapes()
+        old, new = self.graphs[0].weight_shapes(), self.graph_at(size).weight_shapes()
         return [
             name
             for name, shapes in old.items()
             if new.get(name, shapes) != shapes and (name in self._trained or not self._trained)
         ]
 
-    def weights_effect(self, size: int) -> Effect | None:
+    def weights_effect(self, size: NewSize) -> Effect | None:
         lost = self.lost_weights(size)
         if not lost:
             return None
@@ -106,7 +125,7 @@ class Cropping:
                 )
         return None
 
-    def effects(self, size: int) -> Iterator[Effect]:
+    def effects(self, size: NewSize) -> Iterator[Effect]:
         lead = _resizable(self.graphs[0])[0]
         if lead.crops:
             yield effect("changed", "crop_cuts", size=size)
@@ -120,7 +139,7 @@ class Cropping:
         for name in _outputs_of_input_size(self.graphs[0]):
             if name not in kept:
                 yield effect("changed", "output_size", blob=name, size=size)
-        if not all(graph.complete for graph in self.graphs):
+        if not all(graph.complete for graph in (self.graph_at(size), *self.graphs[1:])):
             yield effect("changed", "crop_unchecked")
         for graph in self._deploys:
             if graph not in self._following:
@@ -148,7 +167,7 @@ class Cropping:
         sizes = {_size_of(graph) for graph in self.graphs}
         return [graph for graph in self._deploys if _size_of(graph) in sizes or pins_size(graph)]
 
-    def _outcome(self, size: int) -> tuple[list[Edit], Graph]:
+    def _outcome(self, size: NewSize) -> tuple[list[Edit], Graph]:
         if size not in self._outcomes:
             try:
                 self._outcomes[size] = self._resize(size)
@@ -159,7 +178,7 @@ class Cropping:
             raise outcome
         return outcome
 
-    def _resize(self, size: int) -> tuple[list[Edit], Graph]:
+    def _resize(self, size: NewSize) -> tuple[list[Edit], Graph]:
         edits = [
             edit
             for graph in (*self.graphs, *self._following)
@@ -177,7 +196,7 @@ class Cropping:
             share_weights(test, first.weight_shapes())
         return distinct(edits), first
 
-    def _input_edits(self, graph: Graph, size: int) -> Iterator[Edit]:
+    def _input_edits(self, graph: Graph, size: NewSize) -> Iterator[Edit]:
         """Every net keeps the difference between its own size and the first net's."""
         own = _size_of(graph)
         if own is None:
@@ -186,10 +205,17 @@ class Cropping:
         sees_whole_images = not rules[0].size_slots()[0].written and own not in (0, self.size)
         if sees_whole_images and _resizable(self.graphs[0])[0].size_slots()[0].written:
             return
-        new = size + own - self.size if own and self.size else size
-        rules[0].require(new > 0, f"would be left with a size of {new}")
-        for slot in (slot for rule in rules for slot in rule.size_slots()):
-            yield from slot.write(round(Fraction(slot.value * new, own)) if own else new)
+        difference = own - self.size if own and self.size else 0
+        sides = [side + difference for side in ((size,) if isinstance(size, int) else size)]
+        rules[0].require(min(sides) > 0, f"would be left with a size of {min(sides)}")
+        for rule in rules:
+            slots = rule.size_slots()
+            rule.require(len(slots) > 1 or len(set(sides)) == 1, "can only give squares")
+            for slot, side in zip(slots, cycle(sides)):
+                in_proportion = own and len(sides) == 1
+                yield from slot.write(
+                    round(Fraction(slot.value * side, own)) if in_proportion else side
+                )
 
 
 def _deploy_nets(model: Model) -> tuple[Net, ...]:
@@ -253,6 +279,27 @@ def _outputs_of_input_size(graph: Graph) -> list[str]:
         for name, blob in graph.blobs.items()
         if size and blob not in graph.read_blobs and blob.shape[2:] == size
     ]
+
+
+def _reductions(graph: Graph) -> dict[str, set[tuple[int, int]]]:
+    """For each output map, the offsets and strides by which both its sides follow the input's.
+
+    An offset of 1 is for nets that keep the corners, and so take sizes such as 8n + 1.
+    """
+
+    def ways(outer: int, inner: int) -> set[tuple[int, int]]:
+        return {
+            (offset, (outer - offset) // (inner - offset))
+            for offset in (0, 1)
+            if inner > offset and (outer - offset) % (inner - offset) == 0
+        }
+
+    size = graph.data_rules[0].top[0].shape[-2:]
+    return {
+        name: set.intersection(*map(ways, size, blob.shape[-2:]))
+        for name, blob in graph.blobs.items()
+        if blob not in graph.read_blobs and len(blob.shape) > 3 and min(blob.shape[-2:]) > 1
+    }
 
 
 def _reached(graph: Graph, start: Blob) -> dict[Blob, bool]:

@@ -11,11 +11,13 @@ from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from protofit.edit.batches import find_batches, linked_groups
 from protofit.edit.crop import Cropping
+from protofit.edit.groundwork import Groundwork
 from protofit.edit.learning import Learning, scaled
 from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import INT_MAX, Slot
-from protofit.memory import build_nets
+from protofit.layers.sources import mixes_sizes
+from protofit.memory import build_nets, lacks_loss
 from protofit.model import Layer, Model, Solver
 from protofit.text import Edit, distinct
 
@@ -64,21 +66,23 @@ class Recipe:
 
     def __init__(
         self,
-        model: Model,
+        start: Model | Groundwork,
         gpu: Sequence[int] = (),
         trained_on: int | None = None,
         effective_batch: int | None = None,
         weights: Path | None = None,
     ) -> None:
-        self.model = model
+        self.groundwork = start if isinstance(start, Groundwork) else Groundwork(start, start)
+        self.model = model = self.groundwork.model
         self.trains = model.mode == "train"
         self.solver = model.solver if self.trains else None
         self.sharing = Sharing.of(model, gpu, trained_on)
         self.graphs = build_nets(model)
         self.batches = find_batches(model, self.graphs)
         self.groups = {group[0]: group for group in linked_groups(self.batches)}
+        learns = self.trains and not lacks_loss(model)
         self.learning = [
-            Learning(batch, self.trains and index == 0) for index, batch in enumerate(self.batches)
+            Learning(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
         self.crop = Cropping(model, self.graphs, weights)
         self._engine_previews: dict[frozenset[str], Model] = {}
@@ -120,6 +124,11 @@ class Recipe:
                     max(rank, slot.rank), handles + rule.handles, (*edits, *slot.write())
                 )
         return users
+
+    @cached_property
+    def may_mix_sizes(self) -> bool:
+        """Whether a larger batch could hold images of several sizes, at which Caffe stops."""
+        return any(mixes_sizes(rule) is not False for rule in self.graphs[0].data_rules)
 
     def with_plain(self, settings: Settings, names: Sequence[str]) -> Settings:
         """These settings, with `engine: CAFFE` in just these layers."""

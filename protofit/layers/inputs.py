@@ -11,6 +11,8 @@ from protofit.model import Shape
 from protofit.text import Node
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
+_LARGEST_STAND_IN = 16
+_DEEP = 20  # Convolutions: more than any image that small could use.
 
 
 class Literal(Rule):
@@ -68,6 +70,13 @@ class Input(Literal):
         if given is None:
             if written is None:
                 self.ask_for_shape(name, "it has no shape")
+            elif name == self.layer.tops[0] and self._is_a_stand_in(written):
+                self.give_up(
+                    "stand_in_size",
+                    f"gives '{name}' a size of {show(written[2:])}. That is a stand-in, which a "
+                    "program replaces with the image's size. Give the real size, as in "
+                    f"--data-shape {written[1]},480,640",
+                )
             return written
         shape = ((written or (1,))[0], *given)
         if shape != written:
@@ -75,6 +84,16 @@ class Input(Literal):
                 "given_shape", f"is counted with '{name}' at {show(shape)}, as --data-shape says"
             )
         return shape
+
+    def _is_a_stand_in(self, shape: Shape) -> bool:
+        """A tiny image before a net of convolutions that takes any size, as OpenPose's are."""
+        if len(shape) != 4 or max(shape[2:]) > _LARGEST_STAND_IN:
+            return False
+        layers = self.context.net.layers
+        wide = [each for each in layers if max(each.param.convolution_param.kernel_size or [0]) > 1]
+        feeds_one = any(each.bottoms[:1] == self.layer.tops[:1] for each in wide)
+        takes_any_size = all(each.type != "InnerProduct" for each in layers)
+        return feeds_one and takes_any_size and (shape[2:] == (1, 1) or len(wide) >= _DEEP)
 
     def size_slots(self) -> list[Slot]:
         return [] if self.layer.tops[0] in self.context.given else super().size_slots()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from math import prod
+from typing import Mapping
 
 from protofit.layers.blob import show, touch
 from protofit.layers.convolution import Window
@@ -109,36 +111,52 @@ class Pooling(Rule):
             return []
         if all(window.kernel >= size for window, size in zip(self.windows, old_map)):
             return (
-                self._with_bins(bottom[2:]) if self.layer.dialect == "V0" else self._made_global()
+                self._with_bins(bottom[2:])
+                if self.layer.dialect == "V0"
+                else self._with_geometry({"global_pooling": True})
             )
         tiles = all(
-            w.kernel == w.stride and size % w.kernel == 0 for w, size in zip(self.windows, old_map)
+            window.kernel == window.stride == self._kernel_for(size, bins)
+            for window, size, bins in zip(self.windows, old_map, self.output_map)
         )
         return self._with_bins(bottom[2:]) if tiles and self._in_pyramid() else []
 
     def _in_pyramid(self) -> bool:
-        layers = self.context.net.layers
-        return (
-            sum(layer.type == "Pooling" and layer.bottoms == self.layer.bottoms for layer in layers)
-            > 1
+        pools = (
+            layer
+            for layer in self.context.net.layers
+            if layer.type == "Pooling" and layer.param.pooling_param.pool == _AVE
         )
+        return sum(layer.bottoms == self.layer.bottoms for layer in pools) > 1
 
-    def _made_global(self) -> list[Edit]:
+    def _kernel_for(self, size: int, bins: int) -> int | None:
+        """The kernel and stride that cut a side into so many bins, with this layer's rounding."""
+        round_up = self.rounds_up()
+        kernel = max(-(-size // bins) if round_up else size // bins, 1)
+        cut = pooled(size, Window(kernel, kernel, 0), round_up=round_up, padded=False)
+        return kernel if cut == bins else None
+
+    def _with_geometry(self, fields: Mapping[str, int]) -> list[Edit]:
         geometry = [
             node for name in _GEOMETRY for node in self.layer.find_all(f"pooling_param.{name}")
         ]
-        return [
-            *map(Remove, geometry),
-            *self.layer.assign("pooling_param.global_pooling", True, after=geometry[0].name),
-        ]
+        added = (
+            self.layer.assign(f"pooling_param.{name}", value, after=geometry[0].name)
+            for name, value in fields.items()
+        )
+        return [*map(Remove, geometry), *chain.from_iterable(added)]
 
     def _with_bins(self, new_map: Shape) -> list[Edit]:
         """Keep the number of bins, which the layers that follow count on."""
-        self.require(
-            all(size % bins == 0 for size, bins in zip(new_map, self.output_map)),
-            f"cannot cut a {show(new_map)} map into its {show(self.output_map)} bins",
+        height, width = map(self._kernel_for, new_map, self.output_map)
+        if not (height and width):
+            self.reject(f"cannot cut a {show(new_map)} map into its {show(self.output_map)} bins")
+        square = self.layer.find("pooling_param.kernel_size") or self.layer.find(
+            "pooling_param.stride"
         )
-        height, width = (size // bins for size, bins in zip(new_map, self.output_map))
+        if height != width and square:
+            sides = {"kernel_h": height, "kernel_w": width, "stride_h": height, "stride_w": width}
+            return self._with_geometry(sides)
         return [
             edit
             for name in _GEOMETRY

@@ -10,10 +10,10 @@ from protofit.memory.estimate import (
     larger_of,
 )
 from protofit.memory.graph import Graph
-from protofit.memory.idle import is_idle
 from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import build_deploy, build_net, build_nets
+from protofit.memory.schedule import is_idle, lacks_loss
 from protofit.memory.tally import LayerEstimate, NetEstimate, NetTally, Trained, tally
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "estimate",
     "is_idle",
     "is_priced",
+    "lacks_loss",
     "larger_of",
     "tally",
 ]

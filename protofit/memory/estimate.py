@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, Mapping, Sequence, get_args
 
 from protofit.errors import Notice
-from protofit.memory import allowance
+from protofit.memory import allowance, schedule
 from protofit.memory.caveats import caveats, many_handles
 from protofit.memory.demand import Demand
 from protofit.memory.profile import PROFILES, Profile
@@ -63,6 +63,12 @@ class Estimate:
             sizes[layer.name, layer.type] += layer.buffer_bytes
         return sizes
 
+    def in_one_memory(self) -> Estimate:
+        """For a machine whose GPU has no memory but the host's, such as a Jetson."""
+        parts = ReadOnlyDict({**self.overhead_parts, "host": self.host_bytes})
+        other = self.other_engine
+        return replace(self, overhead_parts=parts, other_engine=other and other.in_one_memory())
+
     def under(self, profile: Profile) -> Estimate:
         """The same model's figures under another profile, without building its nets again.
 
@@ -76,7 +82,7 @@ class Estimate:
         kept = (notice for notice in self.warnings if notice.code != "many_handles")
         own = replace(
             self,
-            overhead_parts=ReadOnlyDict(costs),
+            overhead_parts=ReadOnlyDict({**self.overhead_parts, **costs}),
             cudnn_handles=handles,
             warnings=(*kept, *many_handles(handles, costs["handles"])),
             other_engine=None,
@@ -123,7 +129,8 @@ def add_up(
         overhead_parts = allowance.on_cpu(nets, model.solver, parts["test_nets"])
     loaded = (file for net in nets for file in net.whole_files)
     doubts = caveats(model, [net.doubts for net in nets], first.fork)
-    warnings = [*model.warnings, *doubts, *many_handles(handles, costs["handles"])]
+    warnings = [*model.warnings, *doubts, *schedule.notices(model)]
+    warnings += many_handles(handles, costs["handles"])
     return Estimate(
         engine="cudnn" if first.cudnn else "caffe",
         parts=ReadOnlyDict(parts),

@@ -29,6 +29,29 @@ def forward(graph: Graph) -> None:
                     touch(top.data, top.diff)
 
 
+def set_up_only(graph: Graph) -> None:
+    """A net that never runs has only the batches that its data layers prefetch.
+
+    Where their number can be set, the top is one of them. In older Caffes it is a copy.
+    """
+    for buffer in (buffer for rule in graph.steps for buffer in rule.buffers):
+        buffer.touched = False
+    for rule in graph.data_rules:
+        if rule in graph.ready:
+            rule.forward()
+            for top in rule.top:
+                top.data.touched = rule.prefetch_slot() is not None
+
+
+def assume_loss(graph: Graph) -> None:
+    """Put a loss on every output, as training a deploy net would."""
+    read_later: set[Blob] = set()
+    for rule in reversed(graph.steps):
+        if rule.bottom:
+            rule.loss_weights = [float(top not in read_later) for top in rule.top]
+        read_later.update(rule.bottom)
+
+
 def plan_backward(graph: Graph) -> list[Rule]:
     """The layers that run backward, each told which of its bottoms and weights get a gradient."""
     needed: list[Rule] = []

@@ -14,6 +14,7 @@ from protofit.memory.graph import Graph
 from protofit.memory.profile import Profile
 from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import Hints, training_hints
+from protofit.memory.schedule import is_idle, lacks_loss
 from protofit.model import Layer, Model, Phase, Shape
 
 
@@ -75,10 +76,12 @@ def tally(
     """Run the passes over a newly built net, which can be done once. A test net is `beside` one."""
     trains = model.mode == "train" and beside is None
     if trains:
+        if lacks_loss(model):
+            passes.assume_loss(graph)
         passes.train(graph, model.solver)
     else:
         passes.share_weights(graph, dict(beside.weight_shapes) if beside else {})
-        passes.forward(graph)
+        (passes.set_up_only if is_idle(model, graph.net) else passes.forward)(graph)
     forks.adjust(graph, trains)
     rules, estimate = graph.steps, _net_estimate(graph, prices)
     parts = dict.fromkeys(get_args(Kind), 0)

@@ -4,7 +4,7 @@ from protofit.model.changes import Change
 from protofit.model.data import DataFiles, Shape
 from protofit.model.files import File, Input
 from protofit.model.loading import load
-from protofit.model.model import Mode, Model
+from protofit.model.model import Mode, Model, Tests
 from protofit.model.net import Layer, Net, Phase
 from protofit.model.section import Section
 from protofit.model.solver import Solver
@@ -23,6 +23,7 @@ __all__ = [
     "Section",
     "Shape",
     "Solver",
+    "Tests",
     "Written",
     "load",
 ]

@@ -80,7 +80,7 @@ class Model:
         """The nets that are on the card together: a training net and its test nets, or one."""
         nets = self._nets_of(self.solver) if self.solver else self._nets_without_solver()
         if self.mode == "train":
-            return nets
+            return nets[:1] if self.tests == "skip" else nets
         if self.solver and len(nets) > 1:
             return nets[1:2]
         return (nets[0].definition.select("test", self._state(phase=PHASES.index("test"))),)

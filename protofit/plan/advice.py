@@ -1,31 +1,30 @@
-"""Works out what would make a model fit, and what more a card has room for."""
+"""Works out what to tell the user about a choice: why it is so, and what more there is room for."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from math import ceil
-from typing import Any, Iterator, get_args
+from typing import Iterator
 
 from protofit.edit import Effect, Settings
 from protofit.edit.learning import effect
-from protofit.memory import Engine
-from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.cures import ways_to_a_steady_batch, ways_to_fit
+from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.plan.wording import Advice, tip
-from protofit.sizes import GIB, MIB, parse_share
+from protofit.sizes import GIB
 
 _CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
-_SMALLEST_USEFUL_CROP = 16
 _MOST_GROWTH = 4096
-_WORTH_A_REBUILD = 0.9
 _WORTH_A_WORD = 1.25  # Times the batch.
 
 
 def about(search: Search, chosen: Settings | None) -> list[Advice]:
+    """The most useful first."""
     predictor = search.predictor
     if chosen is None:
-        return [*_when_nothing_fits(search), *_card_for_unchanged(predictor)]
-    found: list[Advice] = []
+        return [*ways_to_fit(search), *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
+    found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search)]
     if not predictor.fits(search.recipe.current):
         found += _card_for_unchanged(predictor)
     elif search.freedom.grow and predictor.before.complete:
@@ -36,7 +35,7 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
 def warnings(search: Search, chosen: Settings | None) -> list[Effect]:
     found = list(_try_squeeze(search, chosen)) if chosen else []
     crop = search.recipe.crop
-    if search.freedom.min_crop and (crop.obstacle or not crop.size):
+    if (search.freedom.min_crop or search.freedom.max_crop) and (crop.obstacle or not crop.size):
         found.append(effect("identical", "crop_impossible", obstacle=crop.obstacle))
     for run in search.predictor.runs:
         if run.trial.outcome != "fits":
@@ -56,10 +55,9 @@ def long_shot(search: Search) -> Settings | None:
     return None if hopeless else smallest
 
 
-def _when_nothing_fits(search: Search) -> Iterator[Advice]:
+def _why_nothing_fits(search: Search) -> Iterator[Advice]:
     predictor, smallest = search.predictor, search.smallest()
     least = predictor.estimate(smallest) if smallest else predictor.before
-    yield tip("fixed_costs", least=least)
     died = any(run.settings == smallest and not run.peak for run in predictor.runs)
     if least.blob_too_large:
         yield tip("blob_too_large")
@@ -68,54 +66,27 @@ def _when_nothing_fits(search: Search) -> Iterator[Advice]:
     elif smallest:
         need = predictor.need(smallest)
         exact = predictor.before.complete or any(run.peak for run in predictor.runs)
-        memory = _memory_for(need, predictor)
+        memory = predictor.memory_for(need)
         yield tip("least", settings=smallest, need=need, exact=exact, memory=memory)
     for rule, dependence in search.recipe.learning[0].fixed_by[:1]:
         yield tip("fixed_batch", layer=rule.layer, reason=dependence.reason)
-    if not predictor.runs:
-        if long_shot(search):
-            yield tip("long_shot")
-        yield from _other_builds(search)
-        yield from _cures(search)
+    if not predictor.runs and long_shot(search):
+        yield tip("long_shot")
+    yield tip("fixed_costs", least=least)
 
 
-def _other_builds(search: Search) -> Iterator[Advice]:
-    target, smallest = search.predictor.target, search.smallest()
-    for engine in get_args(Engine)[::-1]:
-        if target.device == "cpu" or engine == target.engine:
-            continue
-        other = _on(search, engine=engine)
-        if chosen := other.choose():
-            yield tip("other_build", engine=engine, settings=chosen)
-        elif smallest and (its_smallest := other.smallest()):
-            least = other.predictor.estimate(its_smallest)
-            if least.total_bytes < search.predictor.need(smallest) * _WORTH_A_REBUILD:
-                memory = _memory_for(least.total_bytes, search.predictor)
-                yield tip("other_build_least", engine=engine, least=least, memory=memory)
-
-
-def _cures(search: Search) -> Iterator[Advice]:
-    freedom = search.freedom
-    if not freedom.squeeze and (chosen := _freer(search, squeeze=True).choose()):
-        yield tip("squeeze", settings=chosen)
-    if freedom.min_batch > 1 and (chosen := _freer(search, min_batch=1).choose()):
-        yield tip("min_batch", batch=chosen.batch_size)
-    if not freedom.may_add_iter_size and (
-        chosen := _freer(search, may_add_iter_size=True).choose()
-    ):
-        effective = (chosen.batch_size or 1) * search.recipe.sharing.batches_after
-        yield tip("without_iter_size", effective=effective)
-    if chosen := _freer(search, min_crop=_SMALLEST_USEFUL_CROP, prefer="batch").choose():
-        yield tip("min_crop", crop=chosen.crop_size)
-    if chosen := _on(search, headroom=0).choose():
-        yield tip("no_headroom", settings=chosen)
+def _about_the_size(search: Search) -> Iterator[Advice]:
+    recipe, freedom = search.recipe, search.freedom
+    sized_by_user = recipe.model.data_shapes or freedom.min_crop or freedom.max_crop
+    if not (recipe.trains or sized_by_user) and recipe.crop.is_an_example:
+        yield tip("example_size", shape=recipe.graphs[0].data_rules[0].top[0].shape[1:])
 
 
 def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
     before = predictor.before
     failed = any(run.trial.outcome != "fits" for run in predictor.runs)
     if predictor.target.device == "gpu" and not before.blob_too_large and not failed:
-        memory = _memory_for(before.total_bytes, predictor)
+        memory = predictor.memory_for(before.total_bytes)
         size = next((size for size in _CARD_SIZES if size * GIB >= memory), None)
         yield tip("card", gib=size, largest=_CARD_SIZES[-1], exact=before.complete)
 
@@ -126,7 +97,7 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Effect]:
     if freedom.squeeze is not None or freedom.grow or not 0 < worth_it <= search.batches[-1]:
         return
     if search.recipe.prefetch_slots or not chosen.plain_layers:
-        _, pick = _freer(search, squeeze=True).best(least_batch=worth_it)
+        _, pick = search.freer(squeeze=True).best(least_batch=worth_it)
         if pick and pick.batch >= worth_it and pick.crop >= (chosen.crop_size or 0):
             yield effect("identical", "try_squeeze", batch=pick.batch)
 
@@ -138,7 +109,9 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
     tests = {
         group: size for group in list(recipe.groups)[1:] if (size := chosen.batch_sizes[group])
     }
-    if batch and not recipe.learning[0].fixed_by:
+    if recipe.may_mix_sizes:
+        yield tip("mixed_sizes")
+    elif batch and not recipe.learning[0].fixed_by:
         sizes = range(batch + 1, batch * _MOST_GROWTH)
         if most := predictor.largest(sizes, lambda size: recipe.settings({**tests, 0: size})):
             effective = most * recipe.sharing.batches_after if recipe.trains else None
@@ -159,18 +132,3 @@ def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[Advice]:
         overhead = max((runs[0].peak or 0) - search.predictor.estimate(chosen).buffer_bytes, 0)
         on_card = search.predictor.target.uses_profile
         yield tip("light_run", settings=larger, overhead=overhead, on_card=on_card)
-
-
-def _freer(search: Search, **freedom: Any) -> Search:
-    return replace(search, freedom=replace(search.freedom, **freedom))
-
-
-def _on(search: Search, **target: Any) -> Search:
-    predictor = search.predictor
-    return replace(search, predictor=replace(predictor, target=replace(predictor.target, **target)))
-
-
-def _memory_for(need: int, predictor: Predictor) -> int:
-    """The least whole number of MiB that leaves `need` after the headroom."""
-    sizes, headroom = range(2**40 * MIB, 0, -MIB), predictor.target.headroom
-    return last_that(lambda size: size - parse_share(headroom, size) >= need, sizes) or sizes[0]

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterator
+from typing import Iterator, get_args
 
 from protofit import memory
-from protofit.edit import Effect, Recipe
+from protofit.arguments import as_choice, as_name
+from protofit.edit import Effect, Recipe, lay_groundwork
 from protofit.edit.learning import effect
 from protofit.edit.sharing import Sharing
+from protofit.layers import rules_of
+from protofit.layers.sources import count_samples
 from protofit.machine import Cards, PathLike, Target, find_target
-from protofit.memory import PROFILES, Device, Engine, Estimate, Profile
-from protofit.model import Input, Model, load
+from protofit.memory import PROFILES, Device, Engine, Estimate, Profile, is_idle
+from protofit.model import Input, Model, Tests, load
 from protofit.plan import wording
 from protofit.sizes import MIB, Size
 
 _SURELY_IN_RAM = 256 * MIB
+_NEARLY_ALL = 0.98
 
 
 def estimate(
@@ -27,9 +31,11 @@ def estimate(
     gpu: Cards | None = None,
     device: Device = "gpu",
     caffe: PathLike | None = None,
+    tests: Tests | None = None,
+    freeze_to: str | None = None,
 ) -> Estimate:
     """Predict the memory that the model needs as it is, on each card. Nothing is run."""
-    model = load(model)
+    model = as_asked(load(model), tests, freeze_to)
     target = find_target(
         model,
         "estimate",
@@ -43,6 +49,14 @@ def estimate(
     return estimate_on(model, target)
 
 
+def as_asked(model: Model, tests: Tests | None, freeze_to: str | None) -> Model:
+    return lay_groundwork(
+        model,
+        tests=as_choice("--tests", tests, get_args(Tests)),
+        freeze_to=as_name("--freeze-to", freeze_to),
+    ).model
+
+
 def estimate_on(model: Model, target: Target) -> Estimate:
     model = target.reading(model)
     sharing = Sharing.of(model, target.gpu, None)
@@ -50,15 +64,31 @@ def estimate_on(model: Model, target: Target) -> Estimate:
         recipe = Recipe(model, target.gpu)
         model = recipe.on_one_card(recipe.current)
     found = memory.estimate(model, target.engine, target.device, target.overhead, target.profile)
-    told = map(wording.notice, (*sharing.effects(), *about_the_machine(found, target)))
+    found = found.in_one_memory() if target.shares_host_memory else found
+    effects = (*sharing.effects(), *about_the_data(model, found), *about_the_machine(found, target))
+    told = map(wording.notice, effects)
     return replace(found, warnings=(*found.warnings, *told, *target.profile_warnings))
+
+
+def about_the_data(model: Model, found: Estimate) -> Iterator[Effect]:
+    """Tests that score only a part of their data, or go round it many times."""
+    for net, estimated in list(zip(model.nets, found.nets))[1:] if model.solver else ():
+        rules = (rule for rule in rules_of(model, net) if rule.layer in net.data_layers)
+        stored = next(filter(None, map(count_samples, rules)), None)
+        if model.solver and stored and estimated.batch_size and not is_idle(model, net):
+            scored = model.solver.count(net.test_iter) * estimated.batch_size
+            right = -(-stored // estimated.batch_size)
+            if scored < _NEARLY_ALL * stored or scored >= 2 * right * estimated.batch_size:
+                yield effect(
+                    "identical", "test_coverage", scored=scored, stored=stored, right=right
+                )
 
 
 def about_the_machine(found: Estimate, target: Target) -> Iterator[Effect]:
     if target.assumed and target.uses_profile:
         newest = PROFILES["hopper"]
         need = found.under(newest).total_bytes
-        yield effect("identical", "assumed_profile", used=target.profile, other=newest, need=need)
+        yield effect("identical", "assumed_profile", other=newest, need=need)
     if found.host_bytes >= _SURELY_IN_RAM:
         import psutil
 

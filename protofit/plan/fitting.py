@@ -5,12 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Callable, get_args
 
-from protofit.arguments import as_choice, as_count, as_file, as_flag, as_listener, as_seconds
-from protofit.edit import Recipe
+from protofit.arguments import (
+    as_choice,
+    as_count,
+    as_file,
+    as_flag,
+    as_listener,
+    as_name,
+    as_seconds,
+)
+from protofit.edit import Recipe, lay_groundwork, write_given_size
+from protofit.edit.pretrained import require_loadable
 from protofit.errors import EditError
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Device, Engine, Profile
-from protofit.model import Input, Model, load
+from protofit.model import Input, Model, Tests, load
 from protofit.plan import advice
 from protofit.plan.plan import Plan, Verdict, make_plan
 from protofit.plan.predictor import Predictor
@@ -29,11 +38,15 @@ def fit(
     engine: Engine | None = None,
     profile: Profile | PathLike | None = None,
     effective_batch: int | None = None,
-    min_batch: int = 1,
+    min_batch: int | None = None,
     min_crop: int | None = None,
+    max_batch: int | None = None,
+    max_crop: int | None = None,
     prefer: Prefer = "batch",
     grow: bool = False,
     squeeze: bool | None = None,
+    tests: Tests | None = None,
+    freeze_to: str | None = None,
     weights: PathLike | None = None,
     caffe: PathLike | None = None,
     device: Device = "gpu",
@@ -54,8 +67,10 @@ def fit(
             "edit it"
         )
     freedom = Freedom(
-        min_batch=as_count("--min-batch", min_batch) or 1,
+        min_batch=as_count("--min-batch", min_batch),
         min_crop=as_count("--min-crop", min_crop),
+        max_batch=as_count("--max-batch", max_batch),
+        max_crop=as_count("--max-crop", max_crop),
         prefer=as_choice("--prefer", prefer, get_args(Prefer)) or "batch",
         grow=bool(as_flag("--grow", grow)),
         squeeze=as_flag("--squeeze", squeeze),
@@ -71,13 +86,24 @@ def fit(
         profile=profile,
         overhead=overhead,
     )
+    model, weights = target.reading(model), as_file("--weights", weights, model.root)
+    start = lay_groundwork(
+        model,
+        tests=as_choice("--tests", tests, get_args(Tests)),
+        freeze_to=as_name("--freeze-to", freeze_to),
+        weights=weights,
+    )
+    if model.mode == "inference" and (freedom.min_crop or freedom.max_crop):
+        start = write_given_size(model)
     recipe = Recipe(
-        target.reading(model),
+        start,
         target.gpu,
         as_count("--trained-on", trained_on),
         as_count("--effective-batch", effective_batch),
-        as_file("--weights", weights, model.root),
+        weights,
     )
+    if weights:
+        require_loadable(recipe.graphs[0], weights)
     return fit_recipe(
         recipe,
         target,
@@ -102,7 +128,9 @@ def fit_recipe(
     freedom = replace(freedom, may_add_iter_size=target.has_iter_size)
     search = Search(Predictor(recipe, target), freedom)
     settings = search.choose()
-    first = (settings or advice.long_shot(search)) if verify else None
+    # A run at a stand-in size would pass, and prove nothing.
+    is_real = all(notice.code != "stand_in_size" for notice in search.predictor.before.warnings)
+    first = (settings or advice.long_shot(search)) if verify and is_real else None
     unverified = target.why_not_runnable() if first else "no test-run was made"
     if first and not unverified:
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.

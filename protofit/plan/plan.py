@@ -12,15 +12,23 @@ from protofit.edit.learning import effect
 from protofit.edit.siblings import Siblings
 from protofit.errors import EditError, Notice
 from protofit.layers import Training
-from protofit.machine import PathLike
-from protofit.memory import Device, Estimate
+from protofit.machine import PathLike, Target
+from protofit.memory import Device, Estimate, build_nets
 from protofit.model import Change, Model, Written, changes, writing
+from protofit.model.locating import short
 from protofit.plan import wording
-from protofit.plan.estimating import about_the_machine
+from protofit.plan.estimating import about_the_data, about_the_machine, estimate_on
 from protofit.plan.predictor import Predictor
 from protofit.plan.wording import Advice
 
 _ENGINE_EDITS_SHOWN = 3
+
+
+class Scoring(NamedTuple):
+    """How to run a test net by itself. `file` is None for a net that was inside the solver."""
+
+    file: int | None
+    options: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Plan:
     peak_bytes: int | None = None
     advice: tuple[str, ...] = ()
     brief: Model | None = field(default=None, repr=False)
+    _skipped: tuple[Scoring, ...] = field(default=(), repr=False)
 
     def diff(self) -> str:
         return changes.diff(self.model.files)
@@ -55,14 +64,18 @@ class Plan:
     def write(self, folder: PathLike) -> Written:
         """Write the whole set of files into `folder`, the solver leading to the new nets."""
         self._require_fit()
-        return writing.write_to(self.model, Path(as_path("the folder", folder)))
+        return self._told(writing.write_to(self.model, Path(as_path("the folder", folder))))
 
     def write_in_place(self) -> Written:
         """Overwrite the files that changed, all or none, and keep a backup beside each."""
         self._require_fit()
         siblings = Siblings(self.model)
         written = writing.write_in_place(self.model)
-        return replace(written, warnings=(*written.warnings, *siblings.warnings()))
+        return self._told(written, *siblings.warnings())
+
+    def _told(self, written: Written, *more: Notice) -> Written:
+        scoring = _how_to_score(self._skipped, written.paths, self.model.root)
+        return replace(written, warnings=(*written.warnings, *more, *scoring))
 
     def _require_fit(self) -> None:
         if self.fits is False:
@@ -81,25 +94,39 @@ def make_plan(
     predictor: Predictor, settings: Settings | None, verdict: Verdict | None = None
 ) -> Plan:
     """`settings` is None when nothing fits."""
-    recipe, target, before = predictor.recipe, predictor.target, predictor.before
+    recipe, target, start = predictor.recipe, predictor.target, predictor.recipe.groundwork
+    before = (
+        estimate_on(start.before, target) if start.before and start.changes else predictor.before
+    )
     after = predictor.estimate(settings) if settings else None
     effects = list(_effects(predictor, settings) if settings else recipe.sharing.effects())
     edits = recipe.edits(settings) if settings else []
+    model = recipe.model.edited(edits) if settings else start.original
     passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
-    told = [*effects, *about_the_machine(after or before, target)]
-    warnings = [*(after or before).warnings, *map(wording.notice, told), *target.profile_warnings]
+    data = about_the_data(model if after else recipe.model, after or predictor.before)
+    told = [*effects, *data, *about_the_machine(after or predictor.before, target)]
+    warnings = [
+        *(after or predictor.before).warnings,
+        *map(wording.notice, told),
+        *target.profile_warnings,
+    ]
+    skipped = tuple(_skipped_tests(recipe, settings, target)) if settings else ()
+    warnings += _how_to_score(
+        skipped, [file.path for file in recipe.model.files], recipe.model.root
+    )
     if verdict:
         warnings += (*map(wording.notice, verdict.effects), *target.budget_warnings)
         warnings += passed.warnings if passed else _of_the_last_run(predictor)
     return Plan(
-        model=recipe.model.edited(edits),
+        model=model,
         settings=settings or recipe.current,
-        changes=changes.describe(edits),
-        before=before,
+        changes=start.followed_by(changes.describe(edits)) if settings else (),
+        before=before if settings else predictor.before,
         after=after,
         training=worst(each.training for each in effects if settings),
         warnings=tuple(dict.fromkeys(warnings)),
-        fits=verdict and (settings is not None and (bool(passed) or before.complete or None)),
+        fits=verdict
+        and (settings is not None and (bool(passed) or predictor.before.complete or None)),
         budget_bytes=target.budget_bytes if verdict else None,
         verified=target.device if passed else None,
         unverified=verdict.unverified if verdict else None,
@@ -107,7 +134,33 @@ def make_plan(
         peak_bytes=passed.peak_bytes if passed else None,
         advice=tuple(map(wording.advice, verdict.advice)) if verdict else (),
         brief=_brief(recipe, settings) if settings else None,
+        _skipped=skipped,
     )
+
+
+def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterator[Scoring]:
+    original = recipe.groundwork.original
+    if recipe.model.tests != "skip" or not original.solver:
+        return
+    sources = [file.document.source for file in original.files]
+    for graph in build_nets(original)[1:]:
+        net, passes = graph.net, original.solver.count(graph.net.test_iter)
+        same_file = net.definition is original.nets[0].definition
+        if same_file and any(layer in original.nets[0].layers for layer in net.data_layers):
+            passes = -(-passes * (recipe.current.batch_size or 1) // (settings.batch_size or 1))
+        options = ["--iterations", str(passes)]
+        options += ["--stage", ",".join(net.state.stage)] * bool(net.state.stage)
+        options += ["--level", str(net.state.level)] * bool(net.state.level)
+        options += ["--gpu", str((*target.gpu, 0)[0])] * (target.device == "gpu")
+        yield Scoring(sources.index(net.definition.node.source) or None, tuple(options))
+
+
+def _how_to_score(skipped: Sequence[Scoring], paths: Sequence[Path], root: Path) -> list[Notice]:
+    files = (None if each.file is None else short(paths[each.file], root) for each in skipped)
+    return [
+        wording.notice(effect("identical", "tests_skipped", net=file, options=each.options))
+        for each, file in zip(skipped, files)
+    ]
 
 
 def _brief(recipe: Recipe, settings: Settings) -> Model | None:
@@ -132,6 +185,7 @@ def _effects(predictor: Predictor, settings: Settings) -> Iterator[Effect]:
 
     uncropped = replace(settings, crop_size=recipe.current.crop_size)
     first_nets = before.nets[0], predictor.under(before.engine, uncropped).nets[0]
+    yield from recipe.groundwork.effects
     yield from effects_of(recipe, settings, *first_nets, predictor.target.caffe)
     if settings.prefetch:
         saved = saving(replace(settings, prefetch=None))

@@ -23,7 +23,7 @@ from protofit.memory import (
     tally,
 )
 from protofit.plan.corrections import Correction, Run, corrections
-from protofit.sizes import MIB
+from protofit.sizes import MIB, parse_share
 
 if TYPE_CHECKING:
     from protofit.run import Trial
@@ -89,6 +89,11 @@ class Predictor:
     def fits(self, settings: Settings) -> bool:
         return all(self._fits(engine, settings) for engine in self._engines)
 
+    def memory_for(self, need: int) -> int:
+        """The least whole number of MiB that leaves `need` after the headroom."""
+        sizes, headroom = range(2**40 * MIB, 0, -MIB), self.target.headroom
+        return last_that(lambda size: size - parse_share(headroom, size) >= need, sizes) or sizes[0]
+
     def may_grow_without_cudnn(self, settings: Settings, batch: int) -> bool:
         """Whether the buffers alone leave room to go on from these settings to a larger batch.
 
@@ -103,7 +108,7 @@ class Predictor:
             growth = sum(far.parts[kind] - near.parts[kind] for kind in ("activations", "scratch"))
             return near.buffer_bytes + growth * (batch - start) // (end - start)
 
-        room = self.target.budget_bytes - self.target.profile.context
+        room = self.target.budget_bytes - self.before.overhead_parts.get("context", 0)
         return all(buffers(engine) <= room for engine in self._engines)
 
     def within_reach(
@@ -169,7 +174,8 @@ class Predictor:
         first = self._tally(0, engine, settings, None)
         tests = range(1, len(settings.batch_sizes))
         nets = [first, *(self._tally(net, engine, settings, first.trained) for net in tests)]
-        return add_up(self.recipe.model, nets, target.device, target.overhead, target.profile)
+        found = add_up(self.recipe.model, nets, target.device, target.overhead, target.profile)
+        return found.in_one_memory() if target.shares_host_memory else found
 
     def _tally(
         self, net: int, engine: Engine, settings: Settings, beside: Trained | None

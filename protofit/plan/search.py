@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal, Mapping, NamedTuple, Sequence
+from typing import Any, Literal, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Recipe, Settings
 from protofit.edit.learning import STEADY_STATISTICS
@@ -18,6 +18,7 @@ Prefer = Literal["batch", "crop"]
 
 _TEST_BATCH_SHARE = 8
 _MOST_PREFETCH_TRIED = 16
+_NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 
 
@@ -25,18 +26,31 @@ _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 class Freedom:
     """What `fit` may change. `squeeze` is None when the user said neither yes nor no."""
 
-    min_batch: int = 1
+    min_batch: int | None = None
     min_crop: int | None = None
+    max_batch: int | None = None
+    max_crop: int | None = None
     prefer: Prefer = "batch"
     grow: bool = False
     squeeze: bool | None = None
     may_add_iter_size: bool = True
+    any_batch: bool = False  # Even one that changes the effective batch.
     most_batch: int = INT_MAX
     most_test_batch: int = INT_MAX
 
     def check(self, recipe: Recipe) -> None:
         """Raise OptionError where these contradict each other, or the model."""
-        if self.prefer == "crop" and not self.min_crop:
+        if recipe.trains and (self.max_batch or self.max_crop):
+            raise OptionError(
+                "--max-batch and --max-crop are for inference; in training, use --grow"
+            )
+        for what, least, most in (
+            ("batch", self.min_batch, self.max_batch),
+            ("crop", self.min_crop, self.max_crop),
+        ):
+            if least and most and least > most:
+                raise OptionError(f"--min-{what} {least} is more than --max-{what} {most}")
+        if self.prefer == "crop" and not (self.min_crop or self.max_crop):
             raise OptionError(
                 "--prefer crop needs --min-crop N, which says how far the crop may go"
             )
@@ -44,11 +58,11 @@ class Freedom:
             other = "--squeeze" if self.squeeze else "--prefer crop"
             raise OptionError(f"--grow uses spare room, and contradicts {other}, which makes room")
         batch, crop, most = recipe.current.batch_size, recipe.current.crop_size, recipe.samples(0)
-        if batch and self.min_batch > most:
+        if batch and not self.max_batch and (self.min_batch or 1) > most:
             raise OptionError(
                 f"--min-batch {self.min_batch} is more than the whole batch of {most}"
             )
-        if self.min_crop and crop and self.min_crop > crop:
+        if self.min_crop and crop and not self.max_crop and self.min_crop > crop:
             raise OptionError(f"--min-crop {self.min_crop} is more than the current crop of {crop}")
 
 
@@ -99,7 +113,7 @@ class Search:
         wanted = search._worth_engine_edits(pick, least_batch) if self.may_edit_engines else None
         if wanted is None:
             return search, pick
-        if pick and pick.crop == self._crops[-1]:  # Only the batch can gain.
+        if pick and wanted.crop == INT_MAX:  # Only the batch can gain.
             better = lean._largest_batch(pick.crop, least=wanted.batch)
         else:
             better = lean._best_pick()
@@ -120,6 +134,9 @@ class Search:
         count = max(bisect_right(self.batches, (settings.batch_size or 0) // factor), 1)
         search = replace(self._squeezed, plain=settings.plain_layers)
         return search._first_accepted(self.batches[:count][::-1], settings.crop_size or 0)
+
+    def freer(self, **freedom: Any) -> Search:
+        return replace(self, freedom=replace(self.freedom, **freedom))
 
     def allows_crop(self, size: int) -> bool:
         crop = self.recipe.crop
@@ -144,15 +161,19 @@ class Search:
         recipe, freedom, current = self.recipe, self.freedom, self.recipe.current.batch_size
         if current is None:
             return [0] if freedom.most_batch == INT_MAX else []
-        allowed, least = recipe.allowed_batches(0), freedom.min_batch
+        allowed, least = recipe.allowed_batches(0), freedom.min_batch or 1
         if self._is_fixed(0):
             return [current] if current in allowed and current <= freedom.most_batch else []
         if recipe.trains:
-            least = max(least, min(recipe.learning[0].least_batch, recipe.samples(0)))
+            least = freedom.min_batch or min(recipe.learning[0].least_batch, recipe.samples(0))
             if not freedom.may_add_iter_size:
                 allowed = [size for size in allowed if size == recipe.samples(0)]
-        most = min(freedom.most_batch, INT_MAX if freedom.grow else current)
-        return allowed[bisect_left(allowed, min(least, current)) : bisect_right(allowed, most)]
+        if freedom.max_batch or freedom.any_batch:
+            allowed = range(1, (freedom.max_batch or current) + 1)
+        may_rise = (freedom.grow or freedom.max_batch) and not recipe.may_mix_sizes
+        most = min(freedom.most_batch, INT_MAX if may_rise else current)
+        least = least if freedom.max_batch else min(least, current)
+        return allowed[bisect_left(allowed, least) : bisect_right(allowed, most)]
 
     @cached_property
     def _test_batches(self) -> dict[int, list[int]]:
@@ -168,8 +189,17 @@ class Search:
     @property
     def _crops(self) -> range:
         current = self.recipe.current.crop_size or 0
-        least = current if self.recipe.crop.obstacle else self.freedom.min_crop or current
-        return range(min(least, current), current + 1)
+        if self.recipe.crop.obstacle or not current:
+            return range(current, current + 1)
+        most = self.freedom.max_crop or current
+        return range(min(self.freedom.min_crop or current, most), most + 1)
+
+    @property
+    def _home(self) -> Pick:
+        """What is given up only for lack of memory. Going above it is a bonus."""
+        current, crops = self.recipe.current, self._crops
+        batch = self.batches[max(bisect_right(self.batches, current.batch_size or 0) - 1, 0)]
+        return Pick(batch, min(max(current.crop_size or 0, crops[0]), crops[-1]))
 
     def _tests_beside(self, group: int, batch: int) -> list[int]:
         """None so small that the tests would crawl."""
@@ -181,7 +211,7 @@ class Search:
 
     def _may_stay(self, settings: Settings) -> bool:
         return (
-            not self.freedom.grow
+            not (self.freedom.grow or self.freedom.max_batch or self.freedom.max_crop)
             and (settings.batch_size or 0) in self.batches
             and max(filter(None, settings.test_batch_sizes), default=0)
             <= self.freedom.most_test_batch
@@ -193,7 +223,11 @@ class Search:
         if self.freedom.prefer == "crop":
             cropped = self._largest_crop(self.batches[-1])
             return cropped or self._largest_batch(self._smallest_crop())
-        uncropped = self._largest_batch(self._crops[-1])
+        home = self._home
+        uncropped = self._largest_batch(home.crop) if self.allows_crop(home.crop) else None
+        if uncropped and home.crop < self._crops[-1] and uncropped.batch >= home.batch:
+            enlarged = self._largest_crop(home.batch)
+            return self._largest_batch(enlarged.crop) if enlarged else uncropped
         if uncropped or len(self._crops) == 1:
             return uncropped
         smallest = self._first_accepted(self.batches, self._smallest_crop())
@@ -225,10 +259,20 @@ class Search:
             return self._with_least_tests(Pick(batch, crop)) if self.allows_crop(crop) else None
 
         crop = self.predictor.largest(self._crops, settings_for)
-        return None if crop is None else Pick(batch, crop)
+        if crop is None:
+            return None
+        near = self._crops[: self._crops.index(crop) + 1][::-1][:_NEAR_CROPS]
+        better = (
+            size
+            for size in near
+            if self.allows_crop(size)
+            and self.recipe.crop.keeps_proportions(size)
+            and self.predictor.fits(self._with_least_tests(Pick(batch, size)))
+        )
+        return Pick(batch, next(better, crop))
 
     def _smallest_crop(self) -> int:
-        return next(filter(self.allows_crop, self._crops))
+        return next(filter(self.allows_crop, self._crops), self.recipe.current.crop_size or 0)
 
     def _first_accepted(self, batches: Sequence[int], crop: int) -> Settings | None:
         if not all(self._test_batches.values()):
@@ -295,10 +339,10 @@ class Search:
         if noisy and pick.batch < STEADY_STATISTICS:
             factor = _WORTH_THEM_UNDER_BATCH_NORM
         batch = max(pick.batch + 1, least_batch if self.freedom.squeeze else factor * pick.batch)
-        if pick.crop < self._crops[-1]:  # A smaller crop changes training, and engines do not.
-            spares_crop = self.freedom.prefer == "batch" or self.freedom.squeeze
-            return Pick(batch, pick.crop + 1 if spares_crop else INT_MAX)
-        if pick.batch >= (self.recipe.current.batch_size or 0) or batch > self.batches[-1]:
+        most_crop = self._crops[-1] if self.freedom.squeeze else self._home.crop
+        if pick.crop < most_crop and (self.freedom.prefer == "batch" or self.freedom.squeeze):
+            return Pick(batch, pick.crop + 1)  # A smaller crop changes results, and engines do not.
+        if batch > self.batches[-1] or (self.freedom.grow and pick.batch >= self._home.batch):
             return None
         batch = self.batches[bisect_left(self.batches, batch)]
         hopeful = self.predictor.may_grow_without_cudnn(self._with_least_tests(pick), batch)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import islice
+from typing import get_args
 
-from protofit.arguments import as_count, as_file
-from protofit.edit import Recipe
+from protofit.arguments import as_choice, as_count, as_file, as_name, as_size
+from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
 from protofit.edit.crop import LONGEST_GAP, Cropping
+from protofit.edit.pretrained import require_loadable
 from protofit.errors import EditError, NetError, OptionError
-from protofit.machine import Cards, PathLike, find_target
+from protofit.layers.sources import mixes_sizes
+from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Engine, Profile
-from protofit.model import Input, Model, load
+from protofit.model import Input, Model, Tests, load
 from protofit.plan.plan import Plan, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.wording import nearest, notice
@@ -23,10 +26,12 @@ def set_values(
     *,
     batch_size: int | None = None,
     test_batch_size: int | None = None,
-    crop_size: int | None = None,
+    crop_size: int | tuple[int, int] | str | None = None,
     effective_batch: int | None = None,
     gpu: Cards | None = None,
     trained_on: int | None = None,
+    tests: Tests | None = None,
+    freeze_to: str | None = None,
     weights: PathLike | None = None,
     engine: Engine | None = None,
     profile: Profile | PathLike | None = None,
@@ -36,27 +41,60 @@ def set_values(
     """Set these values and whatever must change with them, or raise EditError."""
     model = load(model)
     batches = as_count("--batch-size", batch_size), as_count("--test-batch-size", test_batch_size)
-    crop = as_count("--crop-size", crop_size)
+    crop = as_size("--crop-size", crop_size)
     target = find_target(
         model, "estimate", gpu=gpu, caffe=caffe, engine=engine, profile=profile, overhead=overhead
     )
-    recipe = Recipe(
+    weights = as_file("--weights", weights, model.root)
+    start = lay_groundwork(
         target.reading(model),
+        tests=as_choice("--tests", tests, get_args(Tests)),
+        freeze_to=as_name("--freeze-to", freeze_to),
+        weights=weights,
+        sides=crop if isinstance(crop, tuple) else None,
+    )
+    if isinstance(crop, int) and model.mode == "inference" and model.data_shapes:
+        start = write_given_size(start.model)
+    recipe = Recipe(
+        start,
         target.gpu,
         as_count("--trained-on", trained_on),
         as_count("--effective-batch", effective_batch),
-        as_file("--weights", weights, model.root),
+        weights,
     )
     settings = recipe.settings(_batches(recipe, *batches))
-    if crop:
+    if isinstance(crop, int):
         _require_crop(recipe.crop, crop)
         settings = replace(settings, crop_size=crop)
+    if weights:
+        require_loadable(recipe.crop.graph_at(settings.crop_size), weights)
+    _require_what_caffe_accepts(recipe, settings, target)
     predictor = Predictor(recipe, target)
     predictor.estimate(recipe.current)  # A fault that the net has already is not the edit's.
     try:
         return make_plan(predictor, settings)
     except NetError as error:
         raise EditError(f"this edit would break the net: {error.message}", error.location) from None
+
+
+def _require_what_caffe_accepts(recipe: Recipe, settings: Settings, target: Target) -> None:
+    current = recipe.current
+    cropped = settings.crop_size != current.crop_size
+    for graph, old, new in zip(recipe.graphs, current.batch_sizes, settings.batch_sizes):
+        for rule in graph.data_rules if old and new and old % new and not cropped else ():
+            if mixes_sizes(rule):
+                raise EditError(
+                    f"{rule.layer} reads images of several sizes, and Caffe stops at the first "
+                    f"batch that mixes them. Keep its batch of {old}, or give the images one size "
+                    "with --crop-size, or with new_height and new_width",
+                    rule.layer.location,
+                )
+    if recipe.solver and settings.iter_size > current.iter_size and not target.has_iter_size:
+        effective = (settings.batch_size or 1) * recipe.sharing.batches_after
+        raise EditError(
+            f"this Caffe has no iter_size, and would refuse the solver. --effective-batch "
+            f"{effective} does without it, but changes training"
+        )
 
 
 def _batches(recipe: Recipe, batch: int | None, test_batch: int | None) -> dict[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 from protofit.edit import Effect, Settings
 from protofit.edit.learning import STEADY_STATISTICS
 from protofit.errors import Notice
+from protofit.layers import show
 from protofit.memory import Estimate, Profile
 from protofit.memory.caveats import listed
 from protofit.model import Change, Layer
@@ -22,7 +24,7 @@ _OTHER_BUILDS = {"cudnn": "a cuDNN build of Caffe", "caffe": "a Caffe built with
 _BASES = {
     "calibrated": "measured on this machine",
     "measured": "measured on another machine",
-    "fitted": "fitted to figures that were measured on other machines",
+    "fitted": "fitted to figures measured on other machines",
     "reported": "only reported by users, and not measured",
 }
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -49,6 +51,11 @@ def advice(tip: Advice) -> str:
 def printable(text: str) -> str:
     """`text` with terminal codes spelled out."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_an_aside(advice: str) -> bool:
+    """Whether it asks nothing of the user."""
+    return advice.startswith(("Unchanged, ", "What does not shrink"))
 
 
 def setting(estimate: Estimate) -> str:
@@ -135,14 +142,17 @@ def _effective_batch(old: int, new: int, base_lr: float | None, max_iter: int | 
 
 
 def _weights_reshaped(
-    size: int, names: Sequence[str], file: Path | None, kept: tuple[int, int]
+    size: int | tuple[int, int], names: Sequence[str], file: Path | None, kept: tuple[int, int]
 ) -> str:
     quoted = listed(f"'{name}'" for name in names)
-    renamed = listed(f"'{name}' to '{name}_{size}'" for name in names)
+    renamed = listed(
+        f"'{name}' to '{name}_{size if isinstance(size, int) else size[0]}'" for name in names
+    )
     return (
-        f"at a crop of {size}, the weights of {quoted} have another shape, so Caffe will not load "
-        f"{file or 'a .caffemodel trained at the old size'}. Crops from {kept[0]} to {kept[1]} "
-        f"keep them. To load the other layers and train these from the start, rename {renamed}"
+        f"at a crop of {_size(size)}, the weights of {quoted} have another shape, so Caffe will "
+        f"not load {file or 'a .caffemodel trained at the old size'}. Crops from {kept[0]} to "
+        f"{kept[1]} keep them. To load the other layers and train these from the start, rename "
+        f"{renamed}"
     )
 
 
@@ -168,6 +178,25 @@ def _squeezed_engine(settings: Settings, saved: int) -> str:
     )
 
 
+def _tests_skipped(net: Path | None, options: Sequence[str]) -> str:
+    if net is None:
+        return "a test net was written inside the solver, so only the old solver can run it"
+    words = ["caffe", "test", "--model", str(net), "--weights", "SNAPSHOT.caffemodel", *options]
+    return f"training no longer runs the tests. To score a snapshot: `{shlex.join(words)}`"
+
+
+def _steady_batch(freeze_to: str, tests: int | None, crop: bool, engine: str | None) -> str:
+    ways = [f"--freeze-to {shlex.quote(freeze_to)}, if you fine-tune"]
+    ways += [f"--tests skip, which frees {format_size(tests or 0)}"] * bool(tests)
+    ways += ["--prefer crop with --min-crop N"] * crop
+    ways += [f"{_OTHER_BUILDS[engine]}, which needs less"] if engine else []
+    return f"For steadier BatchNorm, try {'; or '.join(ways)}."
+
+
+def _size(size: int | tuple[int, int]) -> str:
+    return str(size) if isinstance(size, int) else show(size)
+
+
 def _fixed_costs(least: Estimate) -> str:
     fixed = {
         "weights": least.parts["weights"],
@@ -189,16 +218,26 @@ def _card(gib: int | None, largest: int, exact: bool) -> str:
 _WITHOUT_ITER_SIZE = "--effective-batch {} does without it, but changes training"
 
 _WARNINGS: Mapping[str, Callable[..., str]] = {
-    "assumed_profile": lambda used, other, need: (
-        f"the card is not known, so an old one ({used.name}) is assumed. With CUDA 12 or newer "
-        f"(--profile {other.name}) this needs {format_size(need)}"
+    "assumed_profile": lambda other, need: (
+        f"the card is not known. With CUDA 12 or newer (--profile {other.name}) this needs "
+        f"{format_size(need)}"
     ),
+    "frozen": lambda layer, has_weights: (
+        f"the layers up to '{layer}' no longer learn"
+        + ("" if has_weights else ". They need trained weights, so train with --weights FILE")
+    ),
+    "test_coverage": lambda scored, stored, right: (
+        f"a test scores {scored:,} samples, but its data has {stored:,}, so it "
+        + ("leaves some out" if scored < stored else "scores each several times")
+        + f". To score each once, set test_iter: {right}"
+    ),
+    "tests_skipped": _tests_skipped,
     "host_memory": _host_memory,
     "several_cards": _several_cards,
     # The batch.
     "small_batch_norm": lambda batch: (
         f"live batch statistics are noisy under {STEADY_STATISTICS} samples, and the batch is now "
-        f"{batch}. When fine-tuning, consider freezing them"
+        f"{batch}"
     ),
     "loss_weight": lambda layers: (
         f"{_named(layers)} gives a loss that is a sum over the batch, so its loss_weight is scaled"
@@ -223,16 +262,17 @@ _WARNINGS: Mapping[str, Callable[..., str]] = {
     ),
     # The crop.
     "crop_cuts": lambda size: (
-        f"a crop cuts a window and does not resize: the net now sees {size}×{size} of each image, "
-        "at the same scale"
+        f"a crop cuts a window and does not resize: the net now sees "
+        f"{show(size if isinstance(size, tuple) else (size, size))} "
+        "of each image, at the same scale"
     ),
-    "resized": lambda old, new: f"the input's size goes from {old} to {new}",
+    "resized": lambda old, new: f"the input's size goes from {old} to {_size(new)}",
     "scales_differ": lambda layer: (
         f"one net cuts its images and another resizes them ({layer}), so training and testing now "
         "see things at different scales"
     ),
     "output_size": lambda blob, size: (
-        f"'{blob}' had the input's height and width, and at {size} it no longer has"
+        f"'{blob}' had the input's height and width, and at {_size(size)} it no longer has"
     ),
     "crop_unchecked": lambda: (
         "some shapes are unknown, so the new size could not be followed and checked through every "
@@ -246,9 +286,9 @@ _WARNINGS: Mapping[str, Callable[..., str]] = {
     ),
     "weights_reshaped": _weights_reshaped,
     "crop_impossible": lambda obstacle: (
-        f"--min-crop is of no use: {obstacle.message}"
+        f"the crop cannot change: {obstacle.message}"
         if obstacle
-        else "--min-crop needs the images' size: give --data-shape"
+        else "the crop cannot change until the images' size is known: give --data-shape"
     ),
     # The savings, and the test-runs.
     "squeezed_prefetch": lambda prefetch, saved: (
@@ -291,13 +331,39 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         f"It would fit with --effective-batch {effective}, which changes training: this Caffe has "
         "no iter_size."
     ),
-    "min_crop": lambda crop: (
-        f"It would fit with --min-crop {crop}, which changes what the model learns."
+    "min_crop": lambda crop, trains, engine: (
+        f"It would fit with {f'{_OTHER_BUILDS[engine]} (--engine {engine}) and ' if engine else ''}"
+        f"--min-crop {crop}, which "
+        + ("changes what the model learns." if trains else "makes the input smaller.")
+    ),
+    "cudnn_3d": lambda settings, need, fits: (
+        f"It would {'fit' if fits else 'need less'} with a Caffe whose cuDNN convolution works in "
+        f"3D, such as faustomilletari/3D-Caffe: about {format_size(need)}, at {_at(settings)}."
+    ),
+    "skip_tests": lambda settings: (
+        f"It would fit with --tests skip, at {_at(settings)}. You then score snapshots yourself."
+    ),
+    "effective_batch": lambda effective, old, settings: (
+        f"--effective-batch {effective}, in place of {old}, would allow {_at(settings)}. That "
+        "changes training."
+    ),
+    "freeze": lambda layer: (
+        f"It would fit with --freeze-to {shlex.quote(layer)}, if you fine-tune. The layers up to "
+        "there then do not learn."
     ),
     "no_headroom": lambda settings: (
         f"It would fit with --headroom 0, at {_at(settings)}, if nothing else uses the memory."
     ),
     # When it fits.
+    "steady_batch": _steady_batch,
+    "example_size": lambda shape: (
+        f"This is for the input in the file, {show(shape)}. If your images have another size, give "
+        "--data-shape C,H,W."
+    ),
+    "mixed_sizes": lambda: (
+        "The batch cannot grow: the images may have several sizes, and Caffe stops at a batch that "
+        "mixes them. Crop or resize them first."
+    ),
     "card": _card,
     "room_for_batch": lambda batch, effective: (
         f"There is room for a batch of {batch}: protofit set --batch-size {batch}"

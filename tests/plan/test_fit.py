@@ -140,7 +140,9 @@ def test_a_caffe_without_iter_size_is_offered_another_effective_batch(monkeypatc
     assert plan.fits is False
     assert any("--effective-batch 4" in line for line in plan.advice)
     assert changed(fit(model, budget, effective_batch=4, **old)) == [("batch_size", 16, 4)]
-    assert "no_iter_size" in codes(protofit.set(model, batch_size=4, **old))
+    with pytest.raises(protofit.EditError, match=r"no iter_size.*--effective-batch 4"):
+        protofit.set(model, batch_size=4, **old)
+    assert "no_iter_size" in codes(protofit.set("net.prototxt", batch_size=4, **old))
 
 
 def test_min_batch():

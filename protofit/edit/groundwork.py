@@ -1,0 +1,169 @@
+"""The edits that the user asks for outright. They come first, and the search starts from them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+from protofit.edit.crop import Cropping, Sides
+from protofit.edit.learning import Effect, effect
+from protofit.errors import EditError, NetError, OptionError
+from protofit.layers import rules_of, show
+from protofit.layers.frozen import freezing_edits
+from protofit.memory import Graph, build_nets
+from protofit.model import Change, Model, Shape, Tests
+from protofit.model.changes import describe
+from protofit.text import Edit, Remove
+
+_TEST_FIELDS = ("test_net", "test_net_param", "test_iter", "test_state", "test_interval")
+
+
+class Groundwork(NamedTuple):
+    """`model` is the `original` after the `changes`. `before` is what to compare its need with."""
+
+    original: Model
+    model: Model
+    changes: tuple[Change, ...] = ()
+    effects: tuple[Effect, ...] = ()
+    before: Model | None = None
+
+    def followed_by(self, later: Sequence[Change]) -> tuple[Change, ...]:
+        """Its changes and later ones, all told against the original files."""
+        changes = list(self.changes)
+        for change in (replace(each, line=self._original_line(each)) for each in later):
+            same = (
+                place
+                for place, first in enumerate(self.changes)
+                if changes[place] is first
+                and (first.file, first.line, first.field, first.new)
+                == (change.file, change.line, change.field, change.old)
+            )
+            place = next(same, None)
+            if place is None:
+                changes.append(change)
+            else:
+                changes[place] = replace(changes[place], new=change.new)
+        made = (change for change in changes if change.old != change.new or change.old is None)
+        return tuple(sorted(made, key=lambda change: (change.file, change.line)))
+
+    def _original_line(self, change: Change) -> int:
+        from difflib import SequenceMatcher
+
+        for old, new in zip(self.original.files, self.model.files):
+            moved = old.data.count(b"\n") != new.data.count(b"\n")
+            if moved and new.document.source.name == change.file:
+                matcher = SequenceMatcher(None, old.data.split(b"\n"), new.data.split(b"\n"))
+                for _, start, end, new_start, new_end in matcher.get_opcodes():
+                    if new_start < change.line <= new_end:
+                        return min(start + change.line - new_start, max(end, start + 1))
+        return change.line
+
+
+def lay_groundwork(
+    model: Model,
+    *,
+    tests: Tests | None = None,
+    freeze_to: str | None = None,
+    weights: Path | None = None,
+    sides: Sides | None = None,
+) -> Groundwork:
+    """`sides` is a new height and width for the input."""
+    if model.mode != "train" and (tests or freeze_to is not None):
+        option = "--tests" if tests else "--freeze-to"
+        raise OptionError(f"{option} is about training, but the mode is inference")
+    model = replace(model, tests=tests) if tests == "run" else model
+    start = _at_its_written_size(model) if sides else model
+    edits: list[Edit] = []
+    effects: list[Effect] = []
+    if sides:
+        crop = Cropping(start, build_nets(start), weights)
+        edits += _resized(crop, sides)
+        effects += crop.effects(sides) if edits else ()
+    if freeze_to is not None:
+        edits += _frozen(build_nets(start)[0], freeze_to)
+        effects.append(effect("changed", "frozen", layer=freeze_to, has_weights=bool(weights)))
+    if tests == "skip" and start.solver and len(start.nets) > 1:
+        edits += (Remove(node) for node in start.solver.node.children if node.name in _TEST_FIELDS)
+    edited = start.edited(edits)
+    if tests == "skip":
+        paths = zip(start.solver.net_paths if start.solver else (), start.net_files)
+        kept = tuple(index for node, index in paths if node.name not in _TEST_FIELDS)
+        edited = replace(edited, net_files=kept, tests=tests)
+    return Groundwork(model, edited, describe(edits), tuple(effects), before=model)
+
+
+def write_given_size(model: Model) -> Groundwork:
+    """Put the size that `--data-shape` gives a written-out input into the files."""
+    start, shape = _at_its_written_size(model), _given_sample(model)
+    if shape is None:
+        return Groundwork(model, model)
+    graphs = build_nets(start)
+    lead, sides = graphs[0].data_rules[0], (shape[-2], shape[-1])
+    if lead.top[0].shape[1:-2] != shape[:-2]:
+        raise OptionError(f"--data-shape can change the height and width of {lead.layer}, no more")
+    try:
+        build_nets(model)
+    except NetError:  # Other layers have the size written in them.
+        edits = _resized(Cropping(start, graphs, None), sides)
+    else:
+        slots = zip(lead.size_slots(), cycle(sides))
+        edits = [edit for slot, side in slots for edit in slot.write(side)]
+    return Groundwork(model, start.edited(edits), describe(edits))
+
+
+def _resized(crop: Cropping, sides: Sides) -> list[Edit]:
+    if crop.obstacle:
+        raise crop.obstacle
+    try:
+        return crop.edits(sides)
+    except NetError as error:
+        message = f"the net does not accept a size of {show(sides)}: {error.message}"
+        raise EditError(message, error.location) from None
+
+
+def _given_sample(model: Model) -> Shape | None:
+    """What `--data-shape` says of the first input, if that is an image whose size is written."""
+    net = model.nets[0]
+    rules = [rule for rule in rules_of(model, net) if rule.layer in net.data_layers]
+    if not (model.data_shapes and rules and all(rule.is_written_out for rule in rules)):
+        return None
+    shape = model.data_shapes.get(rules[0].layer.tops[0], model.data_shapes.get(""))
+    return shape if shape and len(shape) > 2 and rules[0].size_slots() else None
+
+
+def _at_its_written_size(model: Model) -> Model:
+    if _given_sample(model) is None:
+        return model
+    own = ("", model.nets[0].data_layers[0].tops[0])
+    shapes = {name: shape for name, shape in model.data_shapes.items() if name not in own}
+    return replace(model, data_shapes=shapes)
+
+
+def _frozen(graph: Graph, last: str) -> Iterator[Edit]:
+    names = [rule.layer.name for rule in graph.rules]
+    if last not in names:
+        from difflib import get_close_matches
+
+        meant = "".join(f"; did you mean '{name}'?" for name in get_close_matches(last, names, 1))
+        raise OptionError(f"--freeze-to names '{last}', but no layer has that name{meant}")
+    count = len(names) - names[::-1].index(last)
+    trunk, head = graph.rules[:count], graph.rules[count:]
+    learning = {spec.name for rule in head for spec in rule.layer.specs if spec.name}
+    for rule in trunk:
+        if rule.bottom and rule not in graph.ready:
+            raise NetError(
+                f"the weights of {rule.layer} are not known, so it cannot be frozen; give the "
+                "input's size with --data-shape",
+                rule.layer.location,
+            )
+        for name in learning.intersection(spec.name for spec in rule.layer.specs):
+            raise EditError(
+                f"{rule.layer} shares the weights '{name}' with a layer after '{last}'; give "
+                "--freeze-to a layer after both",
+                rule.layer.location,
+            )
+        yield from freezing_edits(rule)
+    if all(rule in graph.ready and not rule.weights for rule in head):
+        raise EditError(f"no layer after '{last}' has weights, so nothing would learn")

@@ -1,0 +1,192 @@
+"""The ways out, when nothing fits or live BatchNorm is left with too few samples."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Iterator, get_args
+
+from protofit.edit import Groundwork, Recipe, Settings, lay_groundwork, write_given_size
+from protofit.edit.learning import STEADY_STATISTICS
+from protofit.errors import ProtofitError
+from protofit.layers import LIVE_STATISTICS
+from protofit.memory import Engine
+from protofit.memory.volumes import estimate_with_3d_cudnn
+from protofit.model import Model
+from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.search import Search
+from protofit.plan.wording import Advice, tip
+
+_SMALLEST_USEFUL_CROP = 16
+_WORTH_A_REBUILD = 0.9
+_WORTH_SKIPPING = 0.1  # The share of the need that the test nets take.
+_WORTH_ANOTHER_BATCH = 1.25
+_NEAR = 0.1  # Of the effective batch.
+
+
+def ways_to_fit(search: Search) -> Iterator[Advice]:
+    """Each is tried. Those that leave training as it is come first."""
+    if search.predictor.runs:
+        search = replace(search, predictor=replace(search.predictor, runs=()))
+        if search.choose():
+            return  # Test-runs have shown that the prediction cannot be relied on.
+    freedom, recipe = search.freedom, search.recipe
+    if not freedom.squeeze and (chosen := search.freer(squeeze=True, grow=False).choose()):
+        yield tip("squeeze", settings=chosen)
+    if len(recipe.graphs) > 1 and (
+        chosen := _after(search, lay_groundwork(recipe.model, tests="skip")).choose()
+    ):
+        yield tip("skip_tests", settings=chosen)
+    if chosen := _on(search, headroom=0).choose():
+        yield tip("no_headroom", settings=chosen)
+    others = {each: _on(search, engine=each) for each in _other_engines(search)}
+    fitting = {engine: other.choose() for engine, other in others.items()}
+    for engine, chosen in fitting.items():
+        yield from [tip("other_build", engine=engine, settings=chosen)] if chosen else ()
+    yield from _with_3d_cudnn(search)
+    if search.batches[:1] != [1] and (chosen := search.freer(min_batch=1).choose()):
+        yield tip("min_batch", batch=chosen.batch_size)
+    if not freedom.may_add_iter_size and (chosen := search.freer(may_add_iter_size=True).choose()):
+        effective = (chosen.batch_size or 1) * recipe.sharing.batches_after
+        yield tip("without_iter_size", effective=effective)
+    else:
+        yield from _nearby_effective_batch(search, 0)
+    yield from _freezing(search)
+    crop = _largest_crop(search)
+    if crop:
+        yield tip("min_crop", crop=crop, trains=recipe.trains, engine=None)
+    for engine in (engine for engine, chosen in fitting.items() if not chosen):
+        yield from _less_with(others[engine], search, crop)
+
+
+def ways_to_a_steady_batch(search: Search, chosen: Settings) -> Iterator[Advice]:
+    """These are named from the figures at hand, since a plan that fits should come quickly."""
+    recipe, predictor, batch = search.recipe, search.predictor, chosen.batch_size or 0
+    live = [rule for rule, it in recipe.learning[0].dependences if it.code == LIVE_STATISTICS.code]
+    lowered = batch < min(recipe.current.batch_size or 0, STEADY_STATISTICS)
+    if not (recipe.trains and live and lowered):
+        return
+    after = predictor.estimate(chosen)
+    larger = max(batch + 1, round(batch * _WORTH_ANOTHER_BATCH))
+    tight = replace(search.shrunk(chosen, 1) or chosen, prefetch=chosen.prefetch)
+    if larger not in search.batches and predictor.may_grow_without_cudnn(tight, larger):
+        yield from _nearby_effective_batch(search, larger)
+    tests = after.parts["test_nets"]
+    other = next(each for each in get_args(Engine) if each != after.engine)
+    smaller_build = predictor.target.engine and _on(search, engine=other).predictor.need(chosen)
+    yield tip(
+        "steady_batch",
+        freeze_to=_with_its_followers(recipe, live[-1].layer.name),
+        tests=tests if tests >= _WORTH_SKIPPING * after.total_bytes else None,
+        crop=not (recipe.crop.obstacle or search.freedom.prefer == "crop"),
+        engine=other if 0 < (smaller_build or 0) < _WORTH_A_REBUILD * after.total_bytes else None,
+    )
+
+
+def _nearby_effective_batch(search: Search, least: int) -> Iterator[Advice]:
+    """One with a divisor of `least` or more that fits. When nothing fits, it need not be near."""
+    recipe = search.recipe
+    if not recipe.trains or not recipe.current.batch_size:
+        return
+    free = search.freer(any_batch=True, grow=False)
+    _, pick = free.best()
+    sizes = range(pick.batch, max(least, free.batches[0]) - 1, -1) if pick else range(0)
+
+    def nearest_multiple(batch: int) -> int:
+        step = batch * recipe.sharing.batches_after
+        return max((2 * recipe.effective + step) // (2 * step), 1) * step
+
+    def distance(effective: int) -> float:
+        return max(abs(effective / recipe.effective - 1), _NEAR)
+
+    effective = min(map(nearest_multiple, sizes), key=distance, default=recipe.effective)
+    if effective != recipe.effective and (not least or distance(effective) == _NEAR):
+        with suppress(ProtofitError):
+            chosen = _after(search, recipe.groundwork, effective).choose()
+            if chosen and (chosen.batch_size or 0) >= least:
+                old = recipe.effective
+                yield tip("effective_batch", effective=effective, old=old, settings=chosen)
+
+
+def _freezing(search: Search) -> Iterator[Advice]:
+    """The earliest layer that will do."""
+    recipe = search.recipe
+    if not (recipe.trains and recipe.graphs[0].complete):
+        return
+    names = (rule.layer.name for rule in recipe.graphs[0].rules if rule.weights)
+    ends = list(dict.fromkeys(_with_its_followers(recipe, name) for name in names))[:-1]
+
+    def fits(name: str) -> bool | None:
+        try:
+            frozen = _after(search, lay_groundwork(recipe.model, freeze_to=name))
+        except ProtofitError:
+            return None
+        smallest = frozen.smallest()
+        return bool(smallest and frozen.predictor.fits(smallest))
+
+    if ends and fits(ends[-1]):
+        yield tip("freeze", layer=last_that(fits, ends[::-1]))
+
+
+def _with_its_followers(recipe: Recipe, name: str) -> str:
+    """The last layer that has weights, of this one and those that go on in place after it."""
+    rules = recipe.graphs[0].rules
+    for rule in rules[[rule.layer.name for rule in rules].index(name) + 1 :]:
+        if not rule.in_place:
+            break
+        name = rule.layer.name if rule.weights else name
+    return name
+
+
+def _other_engines(search: Search) -> list[Engine]:
+    target = search.predictor.target
+    engines = get_args(Engine)[::-1] if target.device == "gpu" else ()
+    return [engine for engine in engines if engine != target.engine]
+
+
+def _less_with(other: Search, own: Search, own_crop: int) -> Iterator[Advice]:
+    """A build with which it still does not fit, but comes much nearer."""
+    smallest, own_smallest, engine = other.smallest(), own.smallest(), other.predictor.target.engine
+    if smallest and own_smallest:
+        least = other.predictor.estimate(smallest)
+        if least.total_bytes < own.predictor.need(own_smallest) * _WORTH_A_REBUILD:
+            if (crop := _largest_crop(other)) > own_crop:
+                yield tip("min_crop", crop=crop, trains=own.recipe.trains, engine=engine)
+            memory = own.predictor.memory_for(least.total_bytes)
+            yield tip("other_build_least", engine=engine, least=least, memory=memory)
+
+
+def _with_3d_cudnn(search: Search) -> Iterator[Advice]:
+    target, smallest = search.predictor.target, search.smallest(lean=False)
+    if target.device == "gpu" and smallest:
+        model = search.recipe.on_one_card(smallest)
+        found = estimate_with_3d_cudnn(model, target.overhead, target.profile)
+        if found and not found.blob_too_large:
+            fits = found.total_bytes <= target.budget_bytes
+            yield tip("cudnn_3d", settings=smallest, need=found.total_bytes, fits=fits)
+
+
+def _largest_crop(search: Search) -> int:
+    """That fits, or else 0."""
+    model = search.recipe.model
+    with suppress(ProtofitError):
+        if model.mode == "inference" and model.data_shapes:
+            search = _after(search, write_given_size(model))
+        chosen = search.freer(min_crop=_SMALLEST_USEFUL_CROP, prefer="batch").choose()
+        return (chosen and chosen.crop_size) or 0
+    return 0
+
+
+def _on(search: Search, **target: Any) -> Search:
+    predictor = search.predictor
+    return replace(search, predictor=replace(predictor, target=replace(predictor.target, **target)))
+
+
+def _after(search: Search, start: Model | Groundwork, effective: int | None = None) -> Search:
+    """The same search, from other files or for another effective batch."""
+    recipe, target = search.recipe, search.predictor.target
+    trained_on = recipe.sharing.before if recipe.trains else None
+    if recipe.effective != recipe.current_effective:
+        effective = effective or recipe.effective
+    other = Recipe(start, target.gpu, trained_on, effective, recipe.crop.weights)
+    return Search(Predictor(other, target), search.freedom)
