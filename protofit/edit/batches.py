@@ -3,111 +3,151 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import Collection, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
-from protofit.errors import EditError, NetError
-from protofit.layers import Blob, Rule, Slot
-from protofit.memory import Graph, build_nets
+from protofit.edit.other_phases import IdleNet, idle_nets
+from protofit.edit.tracking import Tracking, constants_of
+from protofit.errors import NetError
+from protofit.memory import Graph
 from protofit.model import Layer, Model
-from protofit.text import Edit
+from protofit.text import Edit, distinct
 
 
 class NetBatch:
-    """One net's batch, the numbers that are in proportion to it, and the blobs that carry it."""
+    """The batch of a net that runs, and the numbers that are in proportion to it.
+
+    Nets of one `group` share a layer that holds the batch. The first of them takes along the
+    group's `idle` nets, which the solver doesn't run. `clash` says why no other batch is possible.
+    """
 
     def __init__(
-        self, graph: Graph, multiples_follow: bool, constants: Collection[Layer] = ()
+        self,
+        model: Model,
+        tracking: Tracking,
+        group: int,
+        idle: Sequence[tuple[IdleNet, Tracking]],
+        clash: NetError | None,
     ) -> None:
-        self.graph = graph
-        self.size = graph.batch_size
-        self.slots: dict[Layer, list[Slot]] = {}
-        self.carriers: set[Blob] = set()
-        self._multiples_follow = multiples_follow
-        self._read = {
-            slot.value
-            for rule in graph.data_rules
-            if not rule.is_written_out
-            for slot in rule.batch_slots()
-        }
-        for rule in graph.steps:
-            if rule.layer in constants:
-                continue
-            fed = not self.carriers.isdisjoint(rule.bottom)
-            slots = self._slots_of(rule) if fed or not rule.bottom else []
-            if slots:
-                self.slots[rule.layer] = slots
-            if fed or slots or (rule in graph.data_rules and not rule.is_written_out):
-                self.carriers.update(rule.top)
+        self.tracking = tracking
+        self.graph, self.size, self.slots = tracking.graph, tracking.size, tracking.slots
+        self.group = group
+        self.idle = idle
+        self._model = model
+        self._clash = clash
+        self._edits: dict[int, list[Edit]] = {}
 
-    @property
-    def doubtful(self) -> list[Layer]:
-        """The layers with a written-out dim that is only taken for the batch."""
-        return [
-            rule.layer
-            for place, rule in enumerate(self.graph.data_rules)
-            if rule.is_written_out
-            and any(place or slot.value != self.size for slot in self.slots.get(rule.layer, ()))
-        ]
-
-    def edits(self, size: int | None) -> Iterator[Edit]:
+    def edits(self, size: int | None) -> list[Edit]:
+        """Raises NetError for a batch that would change a blob's shape for one sample."""
         if size is None or self.size is None or size == self.size:
-            return
-        for layer, slots in self.slots.items():
-            for slot in slots:
-                value = Fraction(slot.value * size, self.size)
-                if value.denominator != 1:
-                    raise NetError(
-                        f"{layer} has {slot.value} where the batch is {self.size}, and at a batch "
-                        f"of {size} that is no whole number",
-                        layer.location,
-                    )
-                yield from slot.write(int(value))
-
-    def _slots_of(self, rule: Rule) -> list[Slot]:
-        if not self.size or (rule.bottom and rule.layer.placeholders):
             return []
-        slots = rule.batch_slots()
-        if not rule.is_written_out:
-            return slots
-        multiples = self._multiples_follow and self.size > 1
-        return [
-            slot
-            for slot in slots
-            if slot.value in (self.size, *self._read) or (multiples and slot.value % self.size == 0)
-        ]
+        if self._clash:
+            raise self._clash
+        if size not in self._edits:
+            self._edits[size] = self._scaled(Fraction(size, self.size))
+        return self._edits[size]
+
+    def _scaled(self, factor: Fraction) -> list[Edit]:
+        edits = list(_scaled(self.tracking, factor))
+        for net, tracking in self.idle:
+            with net.blamed():
+                edits += _scaled(tracking, factor)
+        edits = distinct(edits)
+        # No estimate builds the idle nets, so the search would not see them break.
+        for net, tracking in self.idle:
+            if tracking.is_delicate:
+                with net.blamed():
+                    tracking.change_to(net.build(self._model.previewed(edits)))
+        return edits
+
+
+def _scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
+    old, new = tracking.size, (tracking.size or 0) * factor
+    for layer, slots in tracking.slots.items():
+        for slot in slots:
+            if (slot.value * factor).denominator != 1:
+                raise NetError(
+                    f"{layer} has {slot.value} where the batch is {old}, and at a batch of {new} "
+                    "that is no whole number",
+                    layer.location,
+                )
+            yield from slot.write(int(slot.value * factor))
+    for rule, groups in tracking.groupings:
+        if (groups * factor).denominator != 1:
+            raise NetError(
+                f"{rule.layer} makes {groups} group(s) of a batch of {old}, and a batch of {new} "
+                "would cut through a group",
+                rule.layer.location,
+            )
 
 
 def find_batches(model: Model, graphs: Sequence[Graph]) -> list[NetBatch]:
-    """A constant's first dim may be the batch, or a multiple, by chance: then doubling fails."""
-    batches = [NetBatch(graph, multiples_follow=True) for graph in graphs]
-    doubtful = list(dict.fromkeys(layer for batch in batches for layer in batch.doubtful))
-    if not doubtful or _can_double(model, batches):
-        return batches
-    for constants in ([], *([layer] for layer in doubtful), doubtful):
-        batches = [NetBatch(graph, multiples_follow=False, constants=constants) for graph in graphs]
-        if _can_double(model, batches):
-            return batches
-    return [NetBatch(graph, multiples_follow=False) for graph in graphs]
-
-
-def _can_double(model: Model, batches: Sequence[NetBatch]) -> bool:
-    try:
-        doubling = [edit for batch in batches for edit in batch.edits(2 * (batch.size or 0))]
-        build_nets(model.previewed(doubling))
-    except (NetError, EditError):
-        return False
-    return True
+    """One for each of the nets that run."""
+    running = _track(graphs)
+    holders = {layer for tracking in running for layer in tracking.slots}
+    idle = list(idle_nets(model, graphs, holders))
+    trackings = [*running, *_track([graph for _, graph in idle], beside=graphs)]
+    groups = _groups(trackings)
+    clashes = dict(_clashes(trackings, groups))
+    followers: dict[int, list[tuple[IdleNet, Tracking]]] = {}
+    for index, (net, _) in enumerate(idle, len(running)):
+        followers.setdefault(groups[index], []).append((net, trackings[index]))
+    return [
+        NetBatch(model, tracking, group, followers.get(index, ()), clashes.get(group))
+        for index, (tracking, group) in enumerate(zip(running, groups))
+    ]
 
 
 def linked_groups(batches: Sequence[NetBatch]) -> list[list[int]]:
     """The nets' indices, in order, grouped where they share a layer that holds the batch."""
-    groups: list[list[int]] = []
+    groups: dict[int, list[int]] = {}
     for index, batch in enumerate(batches):
-        linked = [
-            group
-            for group in groups
-            if any(batch.slots.keys() & batches[other].slots.keys() for other in group)
-        ]
-        groups = [group for group in groups if group not in linked]
-        groups.append(sorted([index, *(other for group in linked for other in group)]))
-    return sorted(groups)
+        groups.setdefault(batch.group, []).append(index)
+    return list(groups.values())
+
+
+def _track(graphs: Sequence[Graph], beside: Sequence[Graph] = ()) -> list[Tracking]:
+    """What is a constant in one net is so in all, unless a net needs it to be the batch."""
+    if not graphs:
+        return []
+    found = [constants_of(graph) for graph in (*graphs, *beside)]
+    constants = {source for doubted, _ in found for source in doubted}
+    constants.difference_update(*(certain for _, certain in found))
+    return [Tracking(graph, constants) for graph in graphs]
+
+
+def _groups(trackings: Sequence[Tracking]) -> list[int]:
+    """For each net, the first of those that it is linked to."""
+    holders: dict[Layer, list[int]] = {}
+    for index, tracking in enumerate(trackings):
+        for layer in tracking.slots:
+            holders.setdefault(layer, []).append(index)
+    groups: dict[int, int] = {}
+    for first in range(len(trackings)):
+        waiting = [first]
+        while waiting:
+            index = waiting.pop()
+            if index not in groups:
+                groups[index] = first
+                for layer in trackings[index].slots:
+                    waiting += holders.pop(layer, ())
+    return [groups[index] for index in range(len(trackings))]
+
+
+def _clashes(
+    trackings: Sequence[Tracking], groups: Iterable[int]
+) -> Iterator[tuple[int, NetError]]:
+    """The groups with a number that is the batch in one net, and something else in another."""
+    held = {
+        layer: (group, [slot.value for slot in slots])
+        for tracking, group in zip(trackings, groups)
+        for layer, slots in tracking.slots.items()
+    }
+    for tracking in trackings:
+        for layer in filter(held.__contains__, tracking.graph.net.layers):
+            group, values = held[layer]
+            if values != [slot.value for slot in tracking.slots.get(layer, ())]:
+                message = (
+                    f"{layer} has a number that is the batch in one net but not in another; give "
+                    "each phase or stage a layer of its own"
+                )
+                yield group, NetError(message, layer.location)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Iterator
 
-from protofit.edit.learning import Effect, effect
+from protofit.edit.learning import Effect, Learning, effect
 from protofit.edit.recipe import Recipe, Settings
-from protofit.errors import EditError
+from protofit.edit.tracking import ShapeChange, other_weights
 from protofit.machine import Caffe
-from protofit.memory import NetEstimate
+from protofit.memory import NetEstimate, build_net
+from protofit.memory.samples import training_hints
 from protofit.model import Model
+from protofit.text import distinct
 
 
 def effects_of(
@@ -29,23 +31,19 @@ def effects_of(
 def _require_same_weights(recipe: Recipe, before: NetEstimate, after: NetEstimate) -> None:
     for layer, old, new in zip(recipe.model.nets[0].layers, before.layers, after.layers):
         if old.parts.get("weights") != new.parts.get("weights"):
-            raise EditError(
-                f"{layer} has weights whose shape depends on the batch, so another batch would be "
-                "another model",
-                layer.location,
-            )
+            raise other_weights(layer)
 
 
 def _of_the_batches(
     recipe: Recipe, settings: Settings, before: NetEstimate, after: NetEstimate
 ) -> Iterator[Effect]:
     current = recipe.current
+    first = ShapeChange(before.batch_size, after.batch_size, before.blobs, after.blobs)
     if recipe.trains:
-        more_passes = settings.iter_size != current.iter_size
-        yield from recipe.learning[0].effects(before, after, more_passes)
-    for net, (old, new) in enumerate(zip(current.batch_sizes, settings.batch_sizes)):
-        if old != new and not (recipe.trains and net == 0):
-            yield from recipe.learning[net].effects_on_results()
+        yield from recipe.learning[0].effects(first, settings.iter_size != current.iter_size)
+    elif settings.batch_size != current.batch_size:
+        yield from recipe.learning[0].effects_on_results(first)
+    yield from _of_the_other_nets(recipe, settings)
     if recipe.trains and not recipe.solver:
         test_iters = [count for count in settings.test_iters if count != 1]
         if test_iters or settings.iter_size != 1:
@@ -68,6 +66,33 @@ def _of_the_batches(
             base_lr=param and param.base_lr,
             max_iter=param and param.max_iter,
         )
+
+
+def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
+    """Builds the test nets, and those that the solver doesn't run, as they will be written."""
+    changed = [
+        (index, batch, size)
+        for index, (batch, size) in enumerate(zip(recipe.batches, settings.batch_sizes))
+        if size and size != batch.size
+    ]
+    edits = [edit for _, batch, size in changed for edit in batch.edits(size)]
+    model, hints = recipe.model.previewed(distinct(edits)), training_hints(recipe.graphs[0])
+    running = {layer for graph in recipe.graphs for layer in graph.net.data_layers}
+    for index, batch, size in changed:
+        if index:
+            change = batch.tracking.change_to(build_net(model, index, False, hints))
+            yield from recipe.learning[index].effects_on_results(change)
+        for net, tracking in batch.idle:
+            with net.blamed():
+                change = tracking.change_to(net.build(model))
+            yield from Learning(tracking, trains=False).effects_on_results(change)
+            own = (rule for rule in tracking.graph.data_rules if rule.layer not in running)
+            if tracking.graph.net.phase == "test" and not all(rule.fed_by_script for rule in own):
+                factor = Fraction(batch.size or 1, size)
+                yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
+    if recipe.trains and settings.batch_size != recipe.current.batch_size:
+        tested = {layer for graph in recipe.graphs[1:] for layer in graph.net.layers}
+        yield from recipe.learning[0].effects_of_loss_edits(tested)
 
 
 def _of_the_crop(recipe: Recipe, settings: Settings) -> Iterator[Effect]:

@@ -3,29 +3,51 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from fractions import Fraction
-from typing import Iterable, Iterator, Mapping, NamedTuple
+from functools import cached_property
+from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
 
 from protofit.edit.batches import NetBatch
-from protofit.layers import LIVE_STATISTICS, MIXES_SAMPLES, Blob, Dependence, Rule, Training
-from protofit.memory import Graph, NetEstimate
+from protofit.edit.tracking import ShapeChange, Tracking
+from protofit.layers import (
+    LIVE_STATISTICS,
+    MIXES_SAMPLES,
+    Blob,
+    Dependence,
+    Rule,
+    Samples,
+    Total,
+    Training,
+)
+from protofit.memory import Graph
 from protofit.model import Layer, Section
 from protofit.text import Edit, Node, Word
 
 _WORST_FIRST: tuple[Training, ...] = ("changed", "unknown", "approximate", "identical")
 STEADY_STATISTICS = 16
-_ACROSS_SAMPLES = (LIVE_STATISTICS.code, MIXES_SAMPLES.code)
 _UNSCALABLE = Dependence(
     "approximate",
     "unscalable_loss",
     "gives a summed loss in a blob that another layer uses too, so no loss_weight makes up for "
     "the batch exactly",
+    per_pass=True,
 )
-_FEEDS_ON = Dependence(
+_SCRIBBLES = Dependence(
     "approximate",
-    "mixes_samples",
-    "reduces the whole batch to one figure, which further layers turn into a loss",
+    "unscalable_loss",
+    "has no loss_weight, but leaves values of its own in a gradient (a bug in Caffe), and they "
+    "add up over the batch",
 )
+_WEARS_OUT = Dependence(
+    "approximate",
+    "counts_passes",
+    "works in place on a constant that Caffe fills only once, so each pass changes it further",
+    per_pass=True,
+)
+_SUMS = "gives a sum over the batch, which shrinks and grows with it"
+_LISTS = "gives a value for each place in the batch, and a test prints the mean of each place"
+_REWEIGHTED = "is in a test net too, so its scaled loss_weight changes the loss that a test prints"
 
 
 class Effect(NamedTuple):
@@ -45,39 +67,52 @@ def worst(verdicts: Iterable[Training]) -> Training:
 
 
 class Learning:
-    """How the layers on the way to a loss (all, in a net that doesn't train) meet the batch.
+    """How the layers on the way to a loss (all, in a net that doesn't train) meet the batch."""
 
-    `summed` has the losses that are sums over the batch, as a rule and the place of its top.
-    """
-
-    def __init__(self, batch: NetBatch, trains: bool) -> None:
+    def __init__(self, batch: NetBatch | Tracking, trains: bool) -> None:
         self.batch = batch
-        self.dependences: list[tuple[Rule, Dependence]] = []
-        self.summed: list[tuple[Rule, int]] = []
-        steps = _on_the_way_to_a_loss(batch.graph) if trains else batch.graph.rules
-        read = {blob for rule in steps for blob in rule.bottom}
-        self.rules = [rule for rule in steps if not rule.is_implicit]
-        for rule in self.rules:
-            carries = not batch.carriers.isdisjoint(rule.top)
-            feeds_on = carries and rule.top[0] in read and rule.collapses_batch()
-            dependence = rule.dependence() or (_FEEDS_ON if feeds_on else None)
-            if dependence:
-                self.dependences.append((rule, dependence))
-            understood = dependence is None or dependence.training != "unknown"
-            if carries and understood and not rule.averages_over_batch():
-                weights = rule.layer.loss_weights or rule.loss_weights
-                self.summed += ((rule, place) for place, weight in enumerate(weights) if weight)
-        # Caffe keeps a loss's weight in its top's gradient, where the other layer may overwrite it.
-        used = batch.graph.read_blobs
-        self.dependences += (
-            (rule, _UNSCALABLE)
-            for rule, place in self.summed
-            if rule.in_place or (rule.top[place] in used and not rule.layer.loss_weights)
-        )
+        self.trains = trains
+        self._graph = batch.graph
+        self._tracking = batch if isinstance(batch, Tracking) else batch.tracking
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        return _that_shape_weights(self._graph) if self.trains else self._graph.rules
+
+    @cached_property
+    def dependences(self) -> list[tuple[Rule, Dependence]]:
+        found = [(rule, each) for rule in self.rules for each in self._dependences_of(rule)]
+        if self.trains:
+            found += _misused_gradients(self._graph, self.summed)
+            return found
+        # A fault in a gradient changes no output, and an unknown data layer only feeds the net.
+        return [
+            (rule, each)
+            for rule, each in found
+            if not each.per_pass
+            or each is _WEARS_OUT
+            or (each.training == "unknown" and rule.bottom)
+        ]
+
+    @cached_property
+    def summed(self) -> list[tuple[Rule, int]]:
+        """The losses that are sums over the batch, each as a rule and the place of its top."""
+        return [
+            (rule, place)
+            for rule in self.rules
+            for place, weight in enumerate(rule.layer.loss_weights or rule.loss_weights)
+            if weight and self._tracking.top(rule, place) not in (None, Total.MEAN)
+            if not ((own := rule.dependence()) and own.training == "unknown")
+        ]
+
+    @property
+    def scores_depend_on_batch(self) -> bool:
+        """Of a net that doesn't train: whether another batch may give other scores or outputs."""
+        return not self.trains and bool(self._reasons_for_other_scores)
 
     @property
     def least_batch(self) -> int:
-        return max((dependence.least_batch for _, dependence in self.dependences), default=1)
+        return max((self._least(rule, each) for rule, each in self.dependences), default=1)
 
     @property
     def has_live_statistics(self) -> bool:
@@ -99,15 +134,13 @@ class Learning:
             else:
                 yield from rule.add_loss_weight(float(factor))
 
-    def effects(
-        self, before: NetEstimate, after: NetEstimate, more_passes: bool
-    ) -> Iterator[Effect]:
-        """`before` and `after` differ in the batch alone."""
-        old, new = before.batch_size or 1, after.batch_size or 1
+    def effects(self, change: ShapeChange, more_passes: bool) -> Iterator[Effect]:
+        old, new = change.old_batch or 1, change.new_batch or 1
         found: dict[Dependence, list[Rule]] = {}
-        for rule, each in dict.fromkeys([*self.dependences, *self._misshapen(before, after)]):
+        for rule, each in dict.fromkeys([*self.dependences, *self._misshapen(change)]):
             touched = old != new or (more_passes and each.per_pass)
-            harmless = each.only_below_least and min(old, new) >= each.least_batch
+            enough = min(old, new) >= self._least(rule, each)
+            harmless = each.only_below_least and enough and self._tracking.rows(rule)
             if touched and not harmless:
                 found.setdefault(each, []).append(rule)
         for each, rules in found.items():
@@ -118,29 +151,76 @@ class Learning:
             layers = _layers(rule for rule, _ in self.summed)
             yield effect("identical", "loss_weight", layers=layers)
 
-    def effects_on_results(self) -> Iterator[Effect]:
+    def effects_of_loss_edits(self, tested: Collection[Layer]) -> Iterator[Effect]:
+        """On the test nets, whose layers are `tested`."""
+        if layers := _layers(rule for rule, _ in self.summed if rule.layer in tested):
+            yield effect("identical", "results_depend_on_batch", layers=layers, reason=_REWEIGHTED)
+
+    def effects_on_results(self, change: ShapeChange) -> Iterator[Effect]:
         """What another batch does to a net that doesn't train, which leaves training as it is."""
         for rule, each in self.fixed_by:
             yield effect("identical", each.code, layers=[rule.layer], reason=each.reason)
-        mixing = [rule for rule, each in self.dependences if each.code in _ACROSS_SAMPLES]
-        if mixing:
-            yield effect("identical", "results_depend_on_batch", layers=_layers(mixing))
+        misshapen = [(rule, each.reason) for rule, each in self._misshapen(change)]
+        found: dict[str, list[Rule]] = {}
+        for rule, reason in [*self._reasons_for_other_scores, *misshapen]:
+            found.setdefault(reason, []).append(rule)
+        for reason, rules in found.items():
+            yield effect(
+                "identical", "results_depend_on_batch", layers=_layers(rules), reason=reason
+            )
 
-    def _misshapen(self, before: NetEstimate, after: NetEstimate) -> list[tuple[Rule, Dependence]]:
-        """A check on the rules: the batch must stay on every blob's first axis, and only there."""
-        factor = Fraction(after.batch_size or 1, before.batch_size or 1)
-        slots = (self.batch.slots.get(rule.layer, ()) for rule in self.batch.graph.data_rules)
-        fewest = min((slot.value for each in slots for slot in each), default=0)
-        stacked = False
-        for rule in self.rules:
-            if stacked and rule.merges_samples():
-                return [(rule, MIXES_SAMPLES)]
-            stacked = stacked or rule.stacks_samples()
-            for name in rule.layer.tops:
-                old, new = before.blobs.get(name, ()), after.blobs.get(name, ())
-                if old != new and (new != (old[0] * factor, *old[1:]) or old[0] < fewest):
-                    return [(rule, rule.dependence() or MIXES_SAMPLES)]
-        return []
+    def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
+        own, lost = rule.dependence(), self._tracking.lost_in(rule)
+        if own and own.only_below_least and self._tracking.groups_samples(rule):
+            yield replace(
+                own,
+                code=MIXES_SAMPLES.code,
+                reason=f"sees whole groups of samples as its batch, and {own.reason}",
+            )
+        elif own:
+            yield own
+        if lost and (not own or (own.training == "approximate" and own.code != lost.code)):
+            yield lost
+        if rule.in_place and rule.bottom[0] in self._filled_once:
+            yield _WEARS_OUT
+
+    @cached_property
+    def _filled_once(self) -> set[Blob]:
+        blobs: set[Blob] = set()
+        for rule in self._graph.steps:
+            is_filler = rule.is_written_out and not rule.fed_by_script
+            if is_filler or (rule.is_view and rule.bottom[0] in blobs):
+                blobs.update(rule.top)
+        return blobs
+
+    @cached_property
+    def _reasons_for_other_scores(self) -> list[tuple[Rule, str]]:
+        found = [(rule, each.reason) for rule, each in self.dependences]
+        found += ((rule, _SUMS) for rule, _ in self.summed)
+        is_averaged = self._graph.net.test_iter is not None
+        for rule, place in _outputs(self._graph):
+            layout = self._tracking.top(rule, place)
+            if layout is Total.SUM:
+                found.append((rule, _SUMS))
+            elif is_averaged and isinstance(layout, Samples) and rule.top[place].known:
+                found.append((rule, _LISTS))
+        return found
+
+    def _least(self, rule: Rule, dependence: Dependence) -> int:
+        """The net's batch at which this layer gets the rows that it needs."""
+        least, size = dependence.least_batch, self.batch.size or 1
+        if least == 1:
+            return 1
+        rows = self._tracking.rows(rule)
+        if rows is None:
+            return least
+        return max(least, math.ceil(least * size / rows))
+
+    def _misshapen(self, change: ShapeChange) -> list[tuple[Rule, Dependence]]:
+        """A check on the rules, by the shapes that the edited net really has."""
+        doubted = any(not each.only_below_least for _, each in self.dependences)
+        rule = self._tracking.first_misshapen(change, self.rules)
+        return [(rule, MIXES_SAMPLES)] if rule and not doubted else []
 
 
 def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:
@@ -152,15 +232,58 @@ def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:
     return section.replace(node, float(Fraction(str(value)) * factor))
 
 
-def _on_the_way_to_a_loss(graph: Graph) -> list[Rule]:
+def _that_shape_weights(graph: Graph) -> list[Rule]:
+    """The layers on the way to a loss, or to statistics that are saved with the weights."""
+    views = {top for rule in graph.steps if rule.is_view for top in rule.top}
     wanted: set[Blob] = set()
     rules = []
     for rule in reversed(graph.steps):
-        if any(rule.loss_weights) or not wanted.isdisjoint(rule.top) or rule.may_be_a_loss():
+        own = rule.dependence() if rule.weights else None
+        if (
+            any(rule.loss_weights)
+            or not wanted.isdisjoint(rule.top)
+            or rule.may_be_a_loss()
+            or (own and own.code == LIVE_STATISTICS.code)
+            or (rule.in_place and rule.bottom[0] in views)  # It changes what other layers read.
+        ):
             wanted.update(rule.bottom)
             rules.append(rule)
-    return rules[::-1]
+    return [rule for rule in reversed(rules) if not rule.is_implicit]
+
+
+def _misused_gradients(
+    graph: Graph, summed: Collection[tuple[Rule, int]]
+) -> Iterator[tuple[Rule, Dependence]]:
+    """Caffe keeps a loss's weight in its top's gradient, where another layer may overwrite it."""
+    overwritten: set[Blob] = set()
+    learned: set[Blob] = set()
+    for rule in graph.steps:
+        if rule.weights or not learned.isdisjoint(rule.bottom):
+            learned.update(rule.top)
+        shares = rule.is_view and len(rule.top) == 1 and rule.bottom[0] in overwritten
+        if rule.in_place or shares:
+            overwritten.add(rule.top[0])
+            if any(rule.layer.loss_weights) and not rule.is_implicit:
+                yield rule, _UNSCALABLE
+        if rule.scribbles and rule.bottom[0] in learned:
+            silent = rule.layer.loss_weights == (0,) or rule.layer.propagate_down[:1] == (False,)
+            if silent:
+                yield rule, _SCRIBBLES
+    for rule, place in summed:
+        if rule.top[place] in graph.read_blobs and not rule.layer.loss_weights:
+            yield rule, _UNSCALABLE
+
+
+def _outputs(graph: Graph) -> list[tuple[Rule, int]]:
+    """The tops that no layer reads, apart from a data layer's own."""
+    unread: dict[str, tuple[Rule, int]] = {}
+    for rule in graph.rules:
+        for name in rule.layer.bottoms:
+            unread.pop(name, None)
+        if rule.bottom:
+            unread.update((name, (rule, place)) for place, name in enumerate(rule.layer.tops))
+    return list(unread.values())
 
 
 def _layers(rules: Iterable[Rule]) -> list[Layer]:
-    return [rule.layer for rule in rules]
+    return list(dict.fromkeys(rule.layer for rule in rules))

@@ -21,9 +21,10 @@ from protofit.layers.context import Context, Hint
 from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, Dependence, Training
 from protofit.layers.frozen import frozen_at_zero
+from protofit.layers.layout import Layout, Samples, Total
 from protofit.layers.paths import missing_data, output_fields, source_fields
 from protofit.layers.routing import implicit_split
-from protofit.layers.rule import Convolved, EngineSlot, Rule, Sizes, Slot
+from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
 from protofit.layers.storage import solver_width
 from protofit.layers.trial_layers import IDLE_NET, silencer, stand_in_edits
 from protofit.layers.unknown import rule_for, rules_of
@@ -39,12 +40,16 @@ __all__ = [
     "Convolved",
     "Dependence",
     "EngineSlot",
+    "Flow",
     "Hint",
     "Kind",
     "LayerNeeds",
+    "Layout",
     "Rule",
+    "Samples",
     "Sizes",
     "Slot",
+    "Total",
     "Training",
     "frozen_at_zero",
     "implicit_split",

@@ -39,6 +39,7 @@ class InnerProduct(Rule):
 @rule("Embed")
 class Embed(Rule):
     filler_block = "embed_param"
+    elementwise = True
 
     def set_up(self) -> list[Shape]:
         settings = self.param.embed_param

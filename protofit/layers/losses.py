@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Sequence
 
 from protofit.layers import storage
 from protofit.layers.blob import touch
-from protofit.layers.dependence import NO_RULE, Dependence
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.layout import Samples, Total
 from protofit.layers.neurons import forward_inner_sigmoid
 from protofit.layers.normalization import set_up_softmax
-from protofit.layers.rule import Rule, rule
+from protofit.layers.rule import Flow, Rule, rule
 from protofit.model import Shape
+
+_IGNORES_LABELS = Dependence(
+    "approximate",
+    "ignore_label",
+    "divides by the number of labels that are not ignored, which differs from batch to batch",
+)
+_PER_CLASS = Dependence(
+    "approximate",
+    "mixes_samples",
+    "divides by the number of labels of each class, which differs from batch to batch",
+)
 
 
 class Loss(Rule):
@@ -63,18 +75,8 @@ class NormalizedLoss(Loss):
         return self.normalization() != "NONE"
 
     def dependence(self) -> Dependence | None:
-        inherited = super().dependence()
-        if (
-            not inherited
-            and self.normalization() == "VALID"
-            and self.param.loss_param.HasField("ignore_label")
-        ):
-            reason = (
-                "divides by the number of labels that are not ignored, which differs from batch "
-                "to batch"
-            )
-            return Dependence("approximate", "ignore_label", reason)
-        return inherited
+        ignores = self.normalization() == "VALID" and self.param.loss_param.HasField("ignore_label")
+        return super().dependence() or (_IGNORES_LABELS if ignores else None)
 
 
 def class_labels(scorer: Rule) -> Shape:
@@ -121,6 +123,13 @@ class InfogainLoss(SoftmaxWithLoss):
             f"needs a {classes}×{classes} matrix",
         )
         return super().set_up()
+
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        flow = super().follow(bottoms)
+        return flow._replace(dependence=MIXES_SAMPLES) if any(bottoms[2:]) else flow
+
+    def meets_at(self, place: int) -> int:
+        return int(place == 2)  # The matrix is over the classes.
 
     def forward(self) -> None:
         self.forward_softmax()
@@ -180,13 +189,24 @@ class ContrastiveLoss(Loss):
         touch(self.bottom[2].data)
 
 
-@rule("HingeLoss", "MultinomialLogisticLoss")
+@rule("MultinomialLogisticLoss")
 class LossOnHost(Loss):
     def forward(self) -> None:
         pass
 
     def backward(self) -> None:
         pass
+
+    def crosses(self, axis: int) -> Dependence | None:
+        # It reads one label for each row from the start of the blob, however many there are.
+        scores, labels = self.bottom
+        spare = scores.known and labels.known and labels.count != prod(self.shape[:1])
+        return MIXES_SAMPLES if spare else super().crosses(axis)
+
+
+@rule("HingeLoss")
+class HingeLoss(LossOnHost):
+    scribbles = True
 
 
 @rule("Accuracy")
@@ -219,8 +239,10 @@ class Accuracy(Rule):
     def backward(self) -> None:
         pass
 
-    def collapses_batch(self) -> bool:
-        return True
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        return super().follow(bottoms)._replace(tops=[Total.MEAN] * len(self.top))
 
-    def averages_over_batch(self) -> bool:
-        return True
+    def dependence(self) -> Dependence | None:
+        if self.param.accuracy_param.HasField("ignore_label"):
+            return _IGNORES_LABELS
+        return _PER_CLASS if len(self.layer.tops) > 1 else None

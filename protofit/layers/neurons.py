@@ -8,16 +8,19 @@ from protofit.layers.blob import touch
 from protofit.layers.rule import Rule, rule
 from protofit.model import Shape
 
-rule("BNLL", "Clip", "ELU", "Exp", "Log", "Power", "Threshold")(Rule)
+
+@rule("BNLL", "Clip", "ELU", "Exp", "Log", "Power", "Threshold")
+class Neuron(Rule):
+    elementwise = True
 
 
 @rule("AbsVal")
-class AbsVal(Rule):
+class AbsVal(Neuron):
     in_place_allowed = False
 
 
 @rule("ReLU", "Sigmoid", "TanH")
-class Activation(Rule):
+class Activation(Neuron):
     def set_up(self) -> list[Shape]:
         self.engine_block = f"{self.layer.type.lower()}_param"
         self.handles = int(self.uses_cudnn())
@@ -25,7 +28,7 @@ class Activation(Rule):
 
 
 @rule("Dropout")
-class Dropout(Rule):
+class Dropout(Neuron):
     def forward(self) -> None:
         super().forward()
         if self.training:
@@ -33,7 +36,7 @@ class Dropout(Rule):
 
 
 @rule("Swish")
-class Swish(Rule):
+class Swish(Neuron):
     def forward(self) -> None:
         super().forward()
         self.scratch(self.count)  # The sigmoid's input.

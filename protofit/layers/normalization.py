@@ -96,6 +96,10 @@ class Softmax(Rule):
         if self.propagates[0] or not self.handles:
             touch(self.top[0].diff, self.bottom[0].diff)
 
+    def crosses(self, axis: int) -> Dependence | None:
+        own = self.known_axis(self.param.softmax_param.axis)
+        return super().crosses(axis) if own in (None, axis) else None
+
 
 def set_up_softmax(owner: Rule, axis: int) -> None:
     """What a softmax over the first bottom takes, as a layer or inside a loss."""

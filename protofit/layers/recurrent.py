@@ -5,12 +5,14 @@ from __future__ import annotations
 from math import prod
 from typing import ClassVar
 
-from protofit.layers.blob import touch
+from protofit.layers.blob import Buffer, touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import Rule, rule
 from protofit.model import Shape
 
 MAX_STEPS = 100_000
+
+_GRAIN, _BLOCK = 512, 2 << 20  # CUDA rounds a small buffer up to one, and packs it into the other.
 
 _SEQUENCES = Dependence(
     "changed",
@@ -60,21 +62,31 @@ class Recurrent(Rule):
         self.units(1)  # The first step's masked state, which has no gradient.
         rows = self.steps * self.streams
         self.scratch(*[rows] * (rows > 1))  # Ones, to spread the bias with.
-        self.scratch(*[self.streams] * self.steps * (self.steps > 1))  # Slices of the markers.
+        self.copies(self.steps * (self.steps > 1), self.streams)  # Slices of the markers.
 
     def backward(self) -> None:
         touch(self.top[0].diff, self.bottom[0].diff, *(blob.diff for blob in self.static))
         self.every_step()
-        self.units(*[1, 1] * (self.steps - 1))  # Each state but the last is split in two.
+        self.copies(2 * (self.steps - 1), self.unit)  # Each state but the last is split in two.
         if self.static:
-            self.units(*[self.gates] * (self.steps + (self.steps > 1)))
+            self.copies(self.steps + (self.steps > 1), self.gates * self.unit)
 
     def every_step(self) -> None:
         """One side, data or gradient, of the blobs that the unrolled net has for its steps."""
-        self.units(self.gates * self.steps, *self.step_buffers * self.steps)
-        self.units(*[1] * (self.steps - 1))  # The masked states.
-        if self.steps > 1:  # With one step, the slices and the joined output are shared.
-            self.units(*(self.gates, 1) * self.steps)
+        self.units(self.gates * self.steps)
+        # With one step, the slices and the joined output are shared.
+        for count in (*self.step_buffers, *(self.gates, 1) * (self.steps > 1)):
+            self.copies(self.steps, count * self.unit)
+        self.copies(self.steps - 1, self.unit)  # The masked states.
+
+    def copies(self, times: int, count: int) -> None:
+        """As many as fill one of CUDA's blocks count as one buffer, so long sequences cost less."""
+        size = count * self.widths[0]
+        together = _BLOCK // max(size + -size % _GRAIN, _GRAIN)
+        if 2 * together * size > _BLOCK:
+            blocks, times = divmod(times, together)
+            self.buffers += [Buffer("scratch", together * size, touched=True)] * blocks
+        self.buffers += [Buffer("scratch", size, touched=True)] * times
 
     def units(self, *counts: int) -> None:
         self.scratch(*(count * self.unit for count in counts))
@@ -109,7 +121,7 @@ class Rnn(Recurrent):
 
     def forward(self) -> None:
         super().forward()
-        self.scratch(*[self.streams] * self.steps * (self.streams > 1))
+        self.copies(self.steps * (self.streams > 1), self.streams)
 
 
 @rule("LSTMUnit")

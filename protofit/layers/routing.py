@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from protofit.layers.blob import FLOAT, Blob, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
-from protofit.layers.rule import MANY, Rule, Slot, rule
+from protofit.layers.layout import MOST_RUNS, Samples
+from protofit.layers.rule import MANY, Flow, Rule, rule
 from protofit.model import Shape
 
 
@@ -19,6 +22,13 @@ class Fanout(Rule):
     def forward(self) -> None:
         for top in self.top:
             top.data = self.bottom[0].data
+
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        return Flow([bottoms[0]] * len(self.top))
+
+    @property
+    def is_view(self) -> bool:
+        return True
 
 
 class ImplicitSplit(Fanout):
@@ -43,21 +53,17 @@ class AlongAxis(Rule):
         )
 
     @property
-    def along_batch(self) -> bool:
-        return self.written_axis() in (0, -len(self.shape)) and not self.passes_through
-
-    @property
-    def passes_through(self) -> bool:
+    def is_view(self) -> bool:
         return len(self.bottom) == len(self.top) == 1
 
     def forward(self) -> None:
-        if self.passes_through:
+        if self.is_view:
             self.top[0].data, self.top[0].diff = self.bottom[0].data, self.bottom[0].diff
         else:
             super().forward()
 
     def backward(self) -> None:
-        if not self.passes_through:
+        if not self.is_view:
             super().backward()
 
 
@@ -66,7 +72,21 @@ class Concat(AlongAxis):
     bottom_range = (1, MANY)
 
     def stacks_samples(self) -> bool:
-        return self.along_batch
+        return self.known_axis(self.written_axis()) == 0 and not self.is_view
+
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        held = [samples for samples in bottoms if samples]
+        lead, axis = held[0], self.known_axis(self.written_axis())
+        if axis is None:
+            return Flow([lead], NO_RULE)
+        if axis != lead.axis:
+            return Flow([lead], MIXES_SAMPLES if len(set(held)) > 1 else None)
+        runs = tuple(run for samples in held for run in samples.runs)
+        stacked = all(samples and samples.axis == axis for samples in bottoms)
+        if stacked and len(runs) <= MOST_RUNS:
+            return Flow([Samples(axis, runs)])
+        rows = self.top[0].shape[axis] if self.top[0].known else sum(runs)
+        return Flow([Samples(axis, (rows,))], MIXES_SAMPLES)
 
     def set_up(self) -> list[Shape]:
         axis = self.axis(self.written_axis())
@@ -101,19 +121,26 @@ class Slice(AlongAxis):
             lengths = [length // parts] * parts
         return [(*self.shape[:axis], each, *self.shape[axis + 1 :]) for each in lengths]
 
-    def batch_slots(self) -> list[Slot]:
-        points = self.layer.find_all("slice_param.slice_point")
-        return [self.slot(node) for node in points] if self.along_batch else []
-
-    def dependence(self) -> Dependence | None:
-        if self.written_axis() < 0 and not self.bottom[0].known:
-            return NO_RULE
-        return MIXES_SAMPLES if self.along_batch else None
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        samples, axis, parts = bottoms[0], self.known_axis(self.written_axis()), len(self.top)
+        if axis is None or self.layer.placeholders:
+            return Flow([samples] * parts, NO_RULE if axis in (None, 0) else None)
+        if not samples or axis != samples.axis:
+            return Flow([samples] * parts)
+        slots = [self.slot(node) for node in self.layer.find_all("slice_param.slice_point")]
+        points = [slot.value for slot in slots]
+        points = points or [samples.length * part // parts for part in range(1, parts)]
+        if pieces := samples.cut(points):
+            return Flow(pieces, None, slots)
+        ends = zip([0, *points], [*points, samples.length])
+        guess = [Samples(axis, (max(end - start, 1),)) for start, end in ends]
+        return Flow(guess, MIXES_SAMPLES, slots)
 
 
 @rule("Eltwise")
 class Eltwise(Rule):
     bottom_range = (2, MANY)
+    elementwise = True
     _MAX = 2
 
     def set_up(self) -> list[Shape]:

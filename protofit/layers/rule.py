@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Callable, ClassVar, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
@@ -10,6 +11,7 @@ from protofit.errors import NetError, Notice
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.layout import Layout, Samples, Total
 from protofit.layers.storage import layer_widths
 from protofit.model import Layer, Shape
 from protofit.model.flavour import NVCAFFE
@@ -33,6 +35,18 @@ class Slot(NamedTuple):
     value: int
     write: Callable[[int], list[Edit]]
     written: bool = True
+
+
+class Flow(NamedTuple):
+    """Where a layer puts the samples that it is given.
+
+    With a `dependence` they are lost on the way, and `tops` is only the best guess. `slots` are
+    the layer's own numbers that must follow the batch.
+    """
+
+    tops: Sequence[Layout]
+    dependence: Dependence | None = None
+    slots: Sequence[Slot] = ()
 
 
 class EngineSlot(NamedTuple):
@@ -90,7 +104,9 @@ class Rule:
     is_loss: ClassVar[bool] = False
     label_bottom: ClassVar[int | None] = None  # The one that force_backward leaves out.
     backward_ignores_propagate: ClassVar[bool] = False
-    axis_field: ClassVar[str] = ""  # Of a layer that mixes values along one axis.
+    axis_field: ClassVar[str] = ""  # Names the first axis that it works across, if that is not 1.
+    elementwise: ClassVar[bool] = False  # It works across no axis.
+    scribbles: ClassVar[bool] = False  # Going forward, it writes in its first bottom's gradient.
     is_implicit: ClassVar[bool] = False  # A split that Caffe adds. Its `layer` wrote its bottom.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
     filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
@@ -188,14 +204,45 @@ class Rule:
 
     # How it depends on the batch.
 
-    def dependence(self) -> Dependence | None:
-        """None promises that a split batch gives the same gradients."""
-        if not self.axis_field:
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        """Asked if a bottom holds samples. The others are constants."""
+        held = [(blob, samples) for blob, samples in zip(self.bottom, bottoms) if samples]
+        lead = held[0][1]
+        orders = {(prod(blob.shape[: samples.axis]), samples.pattern) for blob, samples in held}
+        dependence = MIXES_SAMPLES if len(orders) > 1 else self.crosses(lead.axis)
+        tops: list[Layout] = [self._rows_of(top, lead, bool(dependence)) for top in self.top]
+        if tops and self.collapses_batch():
+            tops[0] = Total.MEAN if self.averages_over_batch() else Total.SUM
+        return Flow(tops, dependence, () if self.layer.placeholders else self.batch_slots())
+
+    def crosses(self, axis: int) -> Dependence | None:
+        """What follows if the samples are on this axis of its first bottom."""
+        if self.elementwise:
             return None
-        axis = self.layer.integer(self.axis_field, 1)
-        if axis < 0 and not self.bottom[0].known:
-            return NO_RULE
-        return MIXES_SAMPLES if axis in (0, -len(self.shape)) else None
+        first = self.known_axis(self.layer.integer(self.axis_field, 1) if self.axis_field else 1)
+        return NO_RULE if first is None else MIXES_SAMPLES if axis >= first else None
+
+    def meets_at(self, place: int) -> int:
+        """The axis of the first bottom that another bottom's first axis is laid against."""
+        return 0
+
+    def _rows_of(self, top: Blob, lead: Samples, mixed: bool) -> Samples | None:
+        """A top that has not as many rows for each of the bottom's is a constant, as priors are."""
+        rows = top.shape[lead.axis] if len(top.shape) > lead.axis else 0
+        if not top.known or rows == lead.length:
+            return lead
+        if rows and rows % lead.length == 0:
+            return Samples(lead.axis, tuple(run * rows // lead.length for run in lead.runs))
+        return Samples(lead.axis, (rows,)) if rows and (mixed or self.dependence()) else None
+
+    @property
+    def is_view(self) -> bool:
+        """Whether its tops are its bottom's own buffers under other names."""
+        return False
+
+    def dependence(self) -> Dependence | None:
+        """None promises that a split batch gives the same gradients, where `follow` agrees."""
+        return None
 
     def averages_over_batch(self) -> bool:
         """Whether a loss on its top is a mean over the samples, and not their sum."""
@@ -306,6 +353,12 @@ class Rule:
         if not -rank <= index < rank:
             self.reject(f"has no axis {index} to work on")
         return index % rank
+
+    def known_axis(self, index: int) -> int | None:
+        """None for one that counts from the end of a shape that is not known."""
+        if index >= 0:
+            return index
+        return index + len(self.shape) if self.bottom[0].known else None
 
     def nchw(self, blob: Blob) -> Shape:
         """A shape as Caffe's older layers see it: four axes, the missing ones 1."""

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, ClassVar, Sequence
 
 from protofit.layers.blob import show, touch
-from protofit.layers.dependence import Dependence
-from protofit.layers.rule import Rule, rule
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.layout import Samples
+from protofit.layers.rule import Flow, Rule, rule
 from protofit.model import Shape
 
 
 class Broadcast(Rule):
     bottom_range = (1, 2)
 
-    def set_up_operand(self, settings: Any) -> Shape:
+    block: ClassVar[str]
+
+    @property
+    def settings(self) -> Any:
+        return getattr(self.param, self.block)
+
+    def set_up_operand(self) -> Shape:
         """Split the first bottom into `outer`, the operand's axes, and `inner`."""
+        settings = self.settings
         if len(self.bottom) == 2:
             operand = self.bottom[1].shape
         else:
@@ -32,6 +40,22 @@ class Broadcast(Rule):
         self.outer, self.inner = prod(self.shape[:first]), prod(self.shape[last:])
         return operand
 
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        samples, first = bottoms[0], self.known_axis(self.settings.axis)
+        if first is None:
+            return Flow([samples], NO_RULE)
+        if len(bottoms) == 1:
+            mixes = bool(samples and self.settings.num_axes and samples.axis >= first)
+        elif operand := bottoms[1]:
+            laid = first + operand.axis, operand.pattern
+            mixes = not samples or laid != (samples.axis, samples.pattern)
+        else:
+            mixes = False
+        return Flow([samples], MIXES_SAMPLES if mixes else None)
+
+    def meets_at(self, place: int) -> int:
+        return (self.known_axis(self.settings.axis) or 0) if place else 0
+
     @property
     def operand_needs_gradient(self) -> bool:
         return self.propagates[1] if len(self.bottom) == 2 else self.learns[0]
@@ -39,8 +63,10 @@ class Broadcast(Rule):
 
 @rule("Bias")
 class Bias(Broadcast):
+    block = "bias_param"
+
     def set_up(self) -> list[Shape]:
-        self.set_up_operand(self.param.bias_param)
+        self.set_up_operand()
         return [self.shape]
 
     def backward(self) -> None:
@@ -51,8 +77,10 @@ class Bias(Broadcast):
 
 @rule("Scale")
 class Scale(Broadcast):
+    block = "scale_param"
+
     def set_up(self) -> list[Shape]:
-        self.operand = self.set_up_operand(self.param.scale_param)
+        self.operand = self.set_up_operand()
         self.add_weights(*[self.operand] * self.param.scale_param.bias_term)
         return [self.shape]
 

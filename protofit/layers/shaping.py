@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Sequence
 
 from protofit.layers.blob import show, touch
-from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
-from protofit.layers.rule import Rule, Sizes, Slot, rule
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE
+from protofit.layers.layout import Samples, Total
+from protofit.layers.rule import Flow, Rule, Sizes, rule
 from protofit.model import Shape
-from protofit.text import Edit, Node
+from protofit.text import Edit
 
 _DIMS = "reshape_param.shape.dim"
 
 
-@rule("Reshape")
-class Reshape(Rule):
+class View(Rule):
+    """Gives its bottom's values another shape, in the same order."""
+
     in_place_allowed = False
 
+    @property
+    def is_view(self) -> bool:
+        return True
+
+    def lost(self) -> Flow:
+        """The samples are scattered over several axes."""
+        return Flow([Samples(0, (max(prod(self.top[0].shape[:1]), 1),))], MIXES_SAMPLES)
+
+
+@rule("Reshape")
+class Reshape(View):
     def merges_samples(self) -> bool:
         return self.top[0].shape[:1] < self.shape[:1]
 
     def set_up(self) -> list[Shape]:
         settings, rank = self.param.reshape_param, len(self.shape)
-        first = settings.axis if settings.axis >= 0 else rank + settings.axis + 1
-        last = rank if settings.num_axes == -1 else first + settings.num_axes
+        first, last = self._replaced_axes()
         self.require(0 <= first <= last <= rank, "has an axis or num_axes out of range")
         written = tuple(settings.shape.dim)
         self.require(0 not in written[rank - first :], "has a dim of 0 with no axis to copy")
@@ -43,28 +56,43 @@ class Reshape(Rule):
     def backward(self) -> None:
         pass
 
-    def batch_slots(self) -> list[Slot]:
-        slots = [self.slot(node) for node in self._leading_dims()]
-        if not slots or slots[0].value <= 0:
-            return []
-        if not self.bottom[0].known:
-            return slots[:1] if slots[0].value > 1 else []
-        holding = [
-            slot
-            for slot in slots
-            if slot.value > 0 and slot.value % max(prod(self.shape[:1]), 1) == 0
-        ]
-        if all(slot.value != -1 for slot in slots):
-            return holding[:1] or slots[:1]
-        return slots[:1] if slots[0] in holding else []
+    def _replaced_axes(self) -> tuple[int, int]:
+        settings, rank = self.param.reshape_param, len(self.shape)
+        first = settings.axis if settings.axis >= 0 else rank + settings.axis + 1
+        return first, rank if settings.num_axes == -1 else first + settings.num_axes
 
-    def dependence(self) -> Dependence | None:
-        written = self._leading_dims()
-        folds_batch = written and self.layer.read(written[0]) == 1 and self.shape[:1] != (1,)
-        return MIXES_SAMPLES if folds_batch else None
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        (samples,) = filter(None, bottoms)
+        if not self.top[0].known:
+            return self._follow_blindly(samples)
+        first, last = self._replaced_axes()
+        slots = dict(enumerate(map(self.slot, self.layer.find_all(_DIMS)), first))
+        found = {each.axis: each for each in samples.reshaped(self.shape, self.top[0].shape)}
+        kept = samples.axis + (first + len(slots) - last) * (samples.axis >= last)
+        is_copied = kept in slots and slots[kept].value == 0
+        if is_copied or not first <= samples.axis < last:
+            return Flow([found[kept]]) if kept in found else self.lost()
+        axes = [axis for axis in found if axis in slots and slots[axis].value]
+        if not axes:
+            return self.lost()
+        # Dims of 1 may come first. They are the batch only if that is 1 too.
+        axis = axes[0 if samples.parts == 1 else -1]
+        return Flow([found[axis]], None, [slots[axis]] if slots[axis].value > 0 else [])
 
-    def _leading_dims(self) -> list[Node]:
-        return self.layer.find_all(_DIMS) if self.param.reshape_param.axis == 0 else []
+    def _follow_blindly(self, samples: Samples) -> Flow:
+        """Without shapes, only samples that stay where they are can be followed."""
+        axis, dims = self.param.reshape_param.axis, self.layer.find_all(_DIMS)
+        if samples.axis < axis:
+            return Flow([samples])
+        lead = self.layer.read(dims[0]) if dims and axis == samples.axis == 0 else None
+        if lead == 0 or (lead == -1 and len(samples.runs) == 1):
+            return Flow([samples])
+        if not isinstance(lead, int) or lead < 0 or self.layer.placeholders:
+            return Flow([samples], NO_RULE)
+        if lead == 1:
+            return Flow([samples], MIXES_SAMPLES)
+        doubt = NO_RULE if len(samples.runs) > 1 else None
+        return Flow([Samples(0, (lead,))], doubt, [self.slot(dims[0])])
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         slots = [self.slot(node) for node in self.layer.find_all(_DIMS)]
@@ -80,10 +108,7 @@ class Reshape(Rule):
 
 
 @rule("Flatten")
-class Flatten(Rule):
-    in_place_allowed = False
-    axis_field = "flatten_param.axis"
-
+class Flatten(View):
     def set_up(self) -> list[Shape]:
         first = self.axis(self.param.flatten_param.axis)
         last = self.axis(self.param.flatten_param.end_axis) + 1
@@ -96,15 +121,32 @@ class Flatten(Rule):
     def backward(self) -> None:
         self.bottom[0].diff = self.top[0].diff
 
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        (samples,) = filter(None, bottoms)
+        first = self.known_axis(self.param.flatten_param.axis)
+        if first is not None and samples.axis < first:
+            return Flow([samples])
+        if first is None or not self.top[0].known:
+            return Flow([samples], NO_RULE)
+        axis = max(first, samples.axis + len(self.top[0].shape) - len(self.shape))
+        found = samples.reshaped(self.shape, self.top[0].shape)
+        return next((Flow([each]) for each in found if each.axis == axis), self.lost())
+
 
 @rule("Tile")
 class Tile(Rule):
-    axis_field = "tile_param.axis"
-
     def set_up(self) -> list[Shape]:
         axis, tiles = self.axis(self.param.tile_param.axis), self.param.tile_param.tiles
         self.require(tiles > 0, "needs a number of tiles")
         return [(*self.shape[:axis], self.shape[axis] * tiles, *self.shape[axis + 1 :])]
+
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        (samples,) = filter(None, bottoms)
+        axis, tiles = self.known_axis(self.param.tile_param.axis), self.param.tile_param.tiles
+        if axis is None or (axis == samples.axis and tiles < 1):
+            return Flow([samples], NO_RULE)
+        tiled = samples.repeated(tiles) if axis == samples.axis else samples
+        return Flow([tiled]) if tiled else Flow([Samples(axis, (samples.length * tiles,))], NO_RULE)
 
 
 @rule("Crop")
@@ -135,9 +177,15 @@ class Crop(Rule):
     def backward(self) -> None:
         touch(self.top[0].diff, self.bottom[0].diff)
 
-    def dependence(self) -> Dependence | None:
-        settings = self.param.crop_param
-        return MIXES_SAMPLES if settings.axis == 0 and any(settings.offset[:1]) else None
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        (samples, reference), first = bottoms, self.known_axis(self.param.crop_param.axis)
+        if first is None:
+            return Flow([samples], NO_RULE)
+        cut, lent = (each if each and each.axis >= first else None for each in bottoms)
+        if not (cut or lent):
+            return Flow([samples])
+        keeps_all = cut and lent and (cut.axis, cut.length) == (lent.axis, lent.length)
+        return Flow([samples]) if keeps_all else Flow([reference or samples], MIXES_SAMPLES)
 
 
 @rule("ArgMax")
@@ -189,11 +237,10 @@ class Reduction(Rule):
         if self.propagates[0]:
             touch(self.bottom[0].diff)
 
-    def collapses_batch(self) -> bool:
-        return self.param.reduction_param.axis in (0, -len(self.shape))
-
-    def averages_over_batch(self) -> bool:
-        return self.collapses_batch() and self.param.reduction_param.operation == self._MEAN
-
-    def dependence(self) -> Dependence | None:
-        return NO_RULE if self.param.reduction_param.axis < 0 and not self.bottom[0].known else None
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        (samples,) = filter(None, bottoms)
+        settings = self.param.reduction_param
+        first = self.known_axis(settings.axis)
+        if first is None or samples.axis < first:
+            return Flow([samples], NO_RULE if first is None else None)
+        return Flow([Total.MEAN if settings.operation == self._MEAN else Total.SUM])

@@ -242,9 +242,8 @@ _WARNINGS: Mapping[str, Callable[..., str]] = {
     "loss_weight": lambda layers: (
         f"{_named(layers)} gives a loss that is a sum over the batch, so its loss_weight is scaled"
     ),
-    "results_depend_on_batch": lambda layers: (
-        f"{_named(layers)} works across the samples of a batch outside training too, so scores "
-        "and outputs change with this net's batch"
+    "results_depend_on_batch": lambda layers, reason: (
+        f"scores and outputs change with the batch: {_named(layers)} {reason}"
     ),
     "solver_factors": _solver_factors,
     "effective_batch": _effective_batch,

@@ -209,7 +209,7 @@ def test_a_layer_on_the_way_to_the_loss_decides(middle, training):
 
 
 def test_a_layer_off_the_way_to_the_loss_does_not():
-    aside = layer("BatchNorm", "norm", "hidden") + layer(
+    aside = layer("Softmax", "norm", "hidden", "softmax_param { axis: 0 }") + layer(
         "Python", "shown", "norm", 'python_param { layer: "L" }'
     )
     assert split(PLAIN + aside, "")[0].training == "identical"

@@ -1,0 +1,88 @@
+"""The phases and stages that are in the files, but that the solver doesn't run."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Collection, Iterator, NamedTuple, Sequence
+
+from protofit.errors import EditError, NetError, ProtofitError
+from protofit.layers import Context
+from protofit.memory import Graph
+from protofit.memory.samples import training_hints
+from protofit.model import Layer, Model, Net
+from protofit.model.net import PHASES
+from protofit.model.schema import message_class
+
+
+class IdleNet(NamedTuple):
+    """It is written with the model's net number `beside`, and `state` selects it."""
+
+    beside: int
+    state: Any
+    context: Context
+
+    def select(self, model: Model) -> Net:
+        return model.nets[self.beside].definition.select(PHASES[self.state.phase], self.state)
+
+    def build(self, model: Model) -> Graph:
+        return Graph(replace(self.context, net=self.select(model)))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Says which net an error is about, since the user may not have it in mind."""
+        try:
+            yield
+        except (NetError, EditError) as error:
+            stages = "".join(f", stage '{stage}'" for stage in self.state.stage)
+            name = f"the {PHASES[self.state.phase].upper()} phase{stages}"
+            message = f"{error.message} (in {name}, which is in the file but is not run here)"
+            raise NetError(message, error.location) from None
+
+
+def idle_nets(
+    model: Model, graphs: Sequence[Graph], holders: Collection[Layer]
+) -> Iterator[tuple[IdleNet, Graph]]:
+    """Those that have a layer of their own, and that Caffe can build as they are.
+
+    None are needed if no layer among the `holders` of a batch is in any of them.
+    """
+    used = {layer for net in model.nets for layer in net.layers}
+    places = {net.definition: index for index, net in enumerate(model.nets)}
+    found: dict[tuple[Layer, ...], IdleNet] = {}
+    for definition, index in places.items():
+        states = {
+            state.SerializeToString(): state
+            for layer in definition.layers
+            if layer not in used
+            for state in _states_for(layer)
+        }
+        for state in states.values():
+            context = graphs[index].context
+            hints = {**context.hints, **dict(training_hints(graphs[0]))}
+            net = IdleNet(index, state, replace(context, hints=hints))
+            with suppress(NetError):
+                layers = net.select(model).layers
+                if not used.issuperset(layers):
+                    found.setdefault(layers, net)
+    if any(layer in holders for layers in found for layer in layers):
+        for net in found.values():
+            try:
+                graph = net.build(model)
+                _ = graph.batch_size
+            except ProtofitError:
+                continue
+            yield net, graph
+
+
+def _states_for(layer: Layer) -> Iterator[Any]:
+    """The plainest states that may have this layer."""
+    state = message_class("NetState")
+    for rule in layer.param.include:
+        level = rule.min_level if rule.HasField("min_level") else min(rule.max_level, 0)
+        for phase in [rule.phase] if rule.HasField("phase") else range(len(PHASES)):
+            yield state(phase=phase, stage=rule.stage, level=level)
+    for rule in layer.param.exclude:
+        for phase in range(len(PHASES)):
+            yield state(phase=phase)
+            yield state(phase=phase, stage=rule.not_stage)
