@@ -6,13 +6,16 @@ import itertools
 import math
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Callable, Iterator, Sequence
+from typing import IO, Any, Callable, Iterator, Sequence, Union
 
 import h5py
 import numpy as np
 
 from protofit.errors import FileError
+from protofit.hdf5.sources import missing_values
 from protofit.sizes import MIB
+
+Name = Union[str, bytes]
 
 SLAB_BYTES = 16 * MIB
 _SLAB_OBJECTS = 256  # Values of variable length, each of which may be a whole image.
@@ -35,9 +38,9 @@ class Contents:
 
     def __init__(self, path: Path, file: Any) -> None:
         self.path = path
-        self._objects: dict[str, Any] = {}
-        self._aliases: dict[str, str] = {}
-        self._walk("/", file["/"], {})
+        self._objects: dict[Name, Any] = {}
+        self._aliases: dict[Name, Name] = {}
+        self._walk(b"/", file["/"], {})
         self.tables = {
             name: item
             for name, item in self._objects.items()
@@ -56,17 +59,19 @@ class Contents:
                 if name in self.tables:
                     _copy_rows(item, _create_like(item, file, name, len(rows)), rows, advance)
                 elif isinstance(item, h5py.Group):
-                    file.require_group(name)
+                    if name != "/":
+                        file.create_group(name)
                 else:
                     file.copy(item, name, without_attrs=True)
                 _copy_attributes(item, file[name])
             for alias, name in self._aliases.items():
                 file[alias] = file[name]
 
-    def _walk(self, name: str, item: Any, seen: dict[Any, str]) -> None:
+    def _walk(self, stored_name: bytes, item: Any, seen: dict[Any, Name]) -> None:
         """Links are followed, so that no part leads back to the whole."""
+        name, shown = _name(stored_name), _shown(stored_name)
         if item is None:
-            raise FileError(f"{self.path}: the link {name} leads nowhere")
+            raise FileError(f"{self.path}: the link {shown} leads nowhere")
         if seen.setdefault(item.id, name) != name:
             self._aliases[name] = seen[item.id]
             return
@@ -74,13 +79,15 @@ class Contents:
         types = [item.attrs.get_id(key).get_type() for key in item.attrs]
         types += [item.id.get_type()] if isinstance(item, h5py.Dataset) else []
         if any(each.detect_class(h5py.h5t.REFERENCE) for each in types):
-            raise FileError(f"{self.path}: {name} holds references, which a part would break")
+            raise FileError(f"{self.path}: {shown} holds references, which a part would break")
+        if isinstance(item, h5py.Dataset) and (lack := missing_values(item)):
+            raise FileError(f"{self.path}: {shown} takes its values from {lack}")
         if isinstance(item, h5py.Group):
-            for key in item:
-                self._walk(f"{name.rstrip('/')}/{key}", item.get(key), seen)
+            for key in item.id:
+                self._walk(stored_name.rstrip(b"/") + b"/" + key, _member(item, key), seen)
 
     def _common_length(self) -> int:
-        lengths = {table.shape[0]: name[1:] for name, table in self.tables.items()}
+        lengths = {table.shape[0]: _shown(name)[1:] for name, table in self.tables.items()}
         if not lengths:
             raise FileError(f"{self.path} has no data set with rows")
         if len(lengths) > 1:
@@ -89,7 +96,27 @@ class Contents:
         return int(next(iter(lengths)))
 
 
-def _create_like(table: Any, file: Any, name: str, rows: int) -> Any:
+def _name(stored: bytes) -> Name:
+    """h5py marks a name as UTF-8 if it is given as text, and takes any other only as bytes."""
+    try:
+        return stored.decode()
+    except UnicodeError:
+        return stored
+
+
+def _shown(name: Name) -> str:
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def _member(group: Any, key: bytes) -> Any:
+    """None for a link that leads nowhere. `Group.get` fails on some names that aren't UTF-8."""
+    try:
+        return group[key]
+    except (KeyError, UnicodeError):
+        return None
+
+
+def _create_like(table: Any, file: Any, name: Name, rows: int) -> Any:
     shape = (rows, *table.shape[1:])
     storage = {"fillvalue": table.fillvalue} if table.dtype.kind in "iuf" else {}
     # Only filters need chunks, and a part's last chunk would waste room without them.
@@ -101,7 +128,10 @@ def _create_like(table: Any, file: Any, name: str, rows: int) -> Any:
         )
         if table.compression in ("gzip", "lzf"):
             storage.update(compression=table.compression, compression_opts=table.compression_opts)
-    return file.create_dataset(name, shape, h5py.Datatype(table.id.get_type().copy()), **storage)
+    # It is named afterwards, since `create_dataset` fails on a group whose name isn't UTF-8.
+    created = file.create_dataset(None, shape, h5py.Datatype(table.id.get_type().copy()), **storage)
+    file[name] = created
+    return created
 
 
 def _copy_rows(source: Any, target: Any, rows: range, advance: Callable[[int], None]) -> None:
