@@ -1,3 +1,6 @@
+import errno
+import os
+from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -5,9 +8,12 @@ import lmdb
 import pytest
 from PIL import Image
 
+import protofit
 from protofit.errors import FileError
 from protofit.model import DataFiles, data, databases
 from protofit.model.schema import message_class
+from tests.nets import BODY
+from tests.support import pycaffe
 
 BACKENDS = pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
 
@@ -96,3 +102,59 @@ def test_rows_are_counted_over_all_files(files):
             file.create_dataset("x", (rows, 2), "f")
     Path("list").write_text("3.h5\n4.h5 3.h5\n")
     assert files.count_hdf5_rows("list", "x") == 10
+
+
+@pytest.fixture
+def no_links(monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EXDEV, "another drive")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(databases, "_COPIED_BYTES", 1)
+
+
+def net_on(backend):
+    return (
+        'layer { name: "data" type: "Data" top: "data" top: "label" data_param { source: "db" '
+        f"backend: {backend.upper()} batch_size: 3 }} }}\n{BODY}"
+    )
+
+
+@BACKENDS
+def test_a_database_that_the_script_has_open_is_read_and_test_run(backend, files, caffe_python):
+    with closing(opened_database(backend, [12] * 3)):
+        assert files.record("db").shape == (1, 12, 12)
+        assert files.count_records("db") == 3
+        assert files.listed_sizes("db").same
+        assert protofit.check(
+            protofit.load(net_on(backend)), caffe=caffe_python, device="cpu"
+        ).survived
+
+
+def test_the_first_records_of_an_lmdb_stand_in_where_links_fail(no_links, caffe_python):
+    with closing(opened_database("lmdb", [12] * 3)):
+        assert not databases.shadow_database(Path("db"), Path("shadow"))
+        assert DataFiles(Path.cwd()).count_records("shadow") == 1
+        assert protofit.check(
+            protofit.load(net_on("lmdb")), caffe=caffe_python, device="cpu"
+        ).survived
+
+
+def test_the_first_table_of_a_leveldb_stands_in_where_links_fail(no_links, files, caffe_python):
+    plyvel = pytest.importorskip("plyvel")
+    with closing(plyvel.DB("db", create_if_missing=True)) as database:
+        for label in range(3):
+            datum = message_class("Datum")(
+                channels=1, height=12, width=12, data=bytes(144), label=label
+            )
+            database.put(b"%d" % label, datum.SerializeToString())
+            database.compact_range(start=b"%d" % label, stop=b"%d" % label)
+    assert files.record("db").shape == (1, 12, 12)
+    for ask in (files.count_records, files.listed_sizes):
+        with pytest.raises(FileError, match="only one record is read"):
+            ask("db")
+    assert not databases.shadow_database(Path("db"), Path("shadow"))
+    Path("net").write_text(net_on("leveldb").replace('"db"', '"shadow"').replace(BODY, ""))
+    script = "net = caffe.Net('net', caffe.TRAIN); print(net.forward()['label'].tolist())"
+    assert pycaffe(caffe_python, script) == [0, 0, 0]
