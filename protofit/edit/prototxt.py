@@ -6,7 +6,7 @@ import os
 import textwrap
 from dataclasses import replace
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 from google.protobuf.message import Message
 
@@ -14,10 +14,13 @@ from protofit.arguments import as_path
 from protofit.errors import EditError, NetError, OptionError, ParseError
 from protofit.memory import build_nets
 from protofit.model import File, Input, Phase, Solver, changes, load, paths
+from protofit.model.arguments import wrong_type
 from protofit.model.net import NetDefinition
 from protofit.model.solver import is_net, is_solver
 from protofit.model.transaction import replace_files
 from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, encode
+
+_MOST_PARAMS = 100
 
 
 def read(source: Input) -> Prototxt:
@@ -60,12 +63,15 @@ class Prototxt(File):
         layer: str | None = None,
         phase: Phase | None = None,
     ) -> Prototxt:
-        """Change the field, or add it with the blocks that lead to it."""
+        """Change the field, or add it with the blocks that lead to it.
+
+        For `param[n]`, those include an empty `param` for each earlier one that is missing.
+        """
         node = paths.select_one(self._start(layer, phase), field)
         if node is None:
             return self.add(field, value, layer=layer, phase=phase)
         old = paths.scalar(node)
-        if old == value:
+        if old == _plain(value):
             return self
         kind = paths.stock_kind(field)
         is_old_or_foreign_enum = isinstance(old, Word) and (kind is None or node.name == "type")
@@ -80,11 +86,7 @@ class Prototxt(File):
         phase: Phase | None = None,
     ) -> Prototxt:
         """Add one more field of this name. A message, or text in `{ }`, adds a block."""
-        block, steps = self._start(layer, phase), field.split(".")
-        while len(steps) > 1 and (inner := paths.select_one(block, steps[0])):
-            block, steps = inner, steps[1:]
-        if not block.is_block or not all(step.isidentifier() for step in steps):
-            raise EditError(f"there is no {field}, and it cannot be added", block.location)
+        start = self._start(layer, phase)
         kind = paths.stock_kind(field)
         if isinstance(value, Message):
             raw = _braced(_bytes_of(value))
@@ -92,8 +94,7 @@ class Prototxt(File):
             raw = _bytes_of(value)
         else:
             raw = _raw(value, kind == "enum")
-        twins = block.find_all(steps[0])
-        return self._with([Add.nested(block, steps, raw, twins[-1] if twins else None)])
+        return self._with(_additions(start, field, raw))
 
     def remove(
         self, field: str, *, layer: str | None = None, phase: Phase | None = None
@@ -106,12 +107,33 @@ class Prototxt(File):
         return self._with([Remove(node) for node in nodes])
 
     def add_layer(
-        self, layer: str | Message, *, after: str | None = None, phase: Phase | None = None
+        self,
+        layer: str | Message,
+        *,
+        after: str | None = None,
+        before: str | None = None,
+        first: bool = False,
+        phase: Phase | None = None,
     ) -> Prototxt:
-        """Add a layer after the one named, or last. Text may have `layer { }` around it or not."""
-        root = self.document.root
-        places = [paths.find_layer(root, after, phase)] if after else list(paths.layers_in(root))
-        anchor, net = places[-1] if places else (None, root)
+        """Add a layer `after` or `before` the one named, or `first`, or else last.
+
+        Text may have `layer { }` around it or not.
+        """
+        if not isinstance(layer, (str, Message)):
+            raise wrong_type("layer", "prototxt text or a message", layer)
+        if not isinstance(first, bool):
+            raise wrong_type("first", "True or False", first)
+        if (after is not None) + (before is not None) + first > 1:
+            raise OptionError("give only one of after, before and first")
+        paths.check_phase(phase)
+        root, named = self.document.root, after if before is None else before
+        places = (
+            list(paths.layers_in(root)) if named is None else [paths.find_layer(root, named, phase)]
+        )
+        anchor, net = places[0 if first else -1] if places else (None, root)
+        name, goes_before = anchor.name if anchor else "layer", first or before is not None
+        if anchor and goes_before:
+            anchor = _field_before(anchor, net)
         text = _bytes_of(layer)
         fields = Document.parse(text, "the new layer").root.children
         if fields and all(node.name in paths.LAYER_FIELDS for node in fields):
@@ -119,11 +141,15 @@ class Prototxt(File):
         else:
             blocks = [_braced(text)]
         return self._with(
-            [Add(net, anchor.name if anchor else "layer", raw, anchor) for raw in blocks]
+            [
+                Add(net, name, raw, anchor, first=goes_before and bool(places) and not anchor)
+                for raw in blocks
+            ]
         )
 
     def remove_layer(self, name: str, *, phase: Phase | None = None) -> Prototxt:
-        return self._with([Remove(self._start(name, phase))])
+        paths.check_phase(phase)
+        return self._with([Remove(paths.find_layer(self.document.root, name, phase)[0])])
 
     def diff(self) -> str:
         return changes.diff([self])
@@ -138,6 +164,7 @@ class Prototxt(File):
         replace_files({target: self.document.mended().data}, based_on=[self] if in_place else [])
 
     def _start(self, layer: str | None, phase: Phase | None) -> Node:
+        paths.check_phase(phase)
         root = self.document.root
         return root if layer is None else paths.find_layer(root, layer, phase)[0]
 
@@ -161,10 +188,42 @@ def _fault(file: File) -> NetError | None:
     return None
 
 
-def _raw(value: object, is_enum: bool) -> bytes:
-    plain = value.item() if hasattr(value, "item") else value  # NumPy's numbers.
+def _additions(block: Node, field: str, raw: bytes) -> list[Edit]:
+    """The new field, inside whichever of the blocks that lead to it are missing."""
+    steps, written = paths.steps_of(field), field.split(".")
+    while len(steps) > 1 and (inner := paths.select_one(block, written[0])):
+        block, steps, written = inner, steps[1:], written[1:]
+    twins = block.find_all(steps[0][0])
+    raws = [raw]
+    for depth, (name, index) in reversed(list(enumerate(steps))):
+        skipped = 0 if index is None else index - (0 if depth else len(twins))
+        # An empty `param` changes nothing, but an empty `include` or `shape` does.
+        can_fill = name == "param" and raws[0].startswith(b"{")
+        if not block.is_block or not 0 <= skipped <= (_MOST_PARAMS if can_fill else 0):
+            raise EditError(f"there is no {field}, and it cannot be added", block.location)
+        raws = [b"{ }"] * skipped + raws
+        if depth:
+            colon = b"" if raws[0].startswith(b"{") else b":"
+            raws = [b"{ %s }" % b" ".join(name.encode() + colon + b" " + each for each in raws)]
+    return [Add(block, steps[0][0], each, twins[-1] if twins else None) for each in raws]
+
+
+def _field_before(layer: Node, net: Node) -> Node | None:
+    earlier = [node for node in net.children if node.value_start < layer.value_start]
+    if earlier and earlier[-1].start == layer.start:
+        raise EditError("a layer cannot be added inside a list in [ ]", layer.location)
+    return earlier[-1] if earlier else None
+
+
+def _plain(value: Any) -> Value | os.PathLike[str]:
+    plain = value.item() if getattr(value, "size", None) == 1 else value  # NumPy's numbers.
     if not isinstance(plain, (bool, int, float, str, os.PathLike)):
         raise OptionError(f"a field takes a number, a bool, a string or a path, not {plain!r}")
+    return plain
+
+
+def _raw(value: object, is_enum: bool) -> bytes:
+    plain = _plain(value)
     return encode(Word(plain) if is_enum and isinstance(plain, str) else plain)
 
 

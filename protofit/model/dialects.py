@@ -139,6 +139,8 @@ def view_of_inputs(net: Node) -> Node | None:
     anchor = inputs[0]
     dims = [node._replace(name="dim") for node in net.find_all("input_dim")]
     shapes = [node._replace(name="shape") for node in net.find_all("input_shape")]
+    if not shapes and not dims and not _reads_unmade(net, inputs):
+        return None  # Caffe drops an `input` that has no shape at all.
     if len(shapes) < len(inputs) and (shapes or len(dims) < 4 * len(inputs)):
         raise NetError("each `input` needs an `input_shape`, or four `input_dim`", anchor.location)
     shapes = shapes or [
@@ -151,6 +153,16 @@ def view_of_inputs(net: Node) -> Node | None:
         _block("input_param", shapes[: len(inputs)], anchor),
     ]
     return _block("layer", fields, anchor)
+
+
+def _reads_unmade(net: Node, blobs: list[Node]) -> bool:
+    """Whether a layer reads one of `blobs` before any layer has made it."""
+    unmade = set(map(_text, blobs))
+    for layer in net.find_all("layer") or net.find_all("layers"):
+        if not unmade.isdisjoint(map(_text, layer.find_all("bottom"))):
+            return True
+        unmade.difference_update(map(_text, layer.find_all("top")))
+    return False
 
 
 def _regrouped(kind: str, nodes: list[Node], layer: Node) -> list[Node]:
@@ -193,4 +205,4 @@ def _text(node: Node | None) -> str:
 
 
 def _block(name: str, children: Iterable[Node], anchor: Node) -> Node:
-    return anchor._replace(name=name, raw=None, children=tuple(children))
+    return anchor._replace(name=name, raw=None, children=tuple(children), empty_lists=())

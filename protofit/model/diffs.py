@@ -6,12 +6,17 @@ name. Such lines are matched first, and only the short gaps between them are com
 
 from __future__ import annotations
 
-import re
+import io
+import itertools
+import operator
 from bisect import bisect_left
 from collections import Counter
 from typing import Iterator, NamedTuple, Sequence
 
 _CONTEXT = 2
+_LONGEST_LINE = 1 << 18
+_LONGEST_DIFF = 1 << 22
+_MOST_PAIRS = 1 << 22  # Of lines, for difflib to compare.
 
 
 class _Gap(NamedTuple):
@@ -26,25 +31,36 @@ class _Gap(NamedTuple):
 def unified_diff(name: str, before: bytes, after: bytes) -> str:
     if before == after:
         return ""
-    old, new = _lines(before), _lines(after)
+    old, new = _lines(before, after)
     hunks: list[list[_Gap]] = []
     for change in _changes(old, new):
         if not hunks or change.start - hunks[-1][-1].end > 2 * _CONTEXT:
             hunks.append([])
         hunks[-1].append(change)
-    text = "".join(
-        line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
-        for hunk in hunks
-        for line in _hunk_lines(hunk, old, new)
-    )
-    return f"--- {name}\n+++ {name}\n{text}" if text else ""
+    shown, room = [f"--- {name}\n+++ {name}\n"], _LONGEST_DIFF
+    for mark, line in (pair for hunk in hunks for pair in _hunk_lines(hunk, old, new)):
+        shown.append(mark + _shown(line))
+        room -= len(shown[-1])
+        if room < 0:
+            shown.append("\\ The diff is too long, and the rest is left out\n")
+            break
+    return "".join(shown)
 
 
-def _lines(data: bytes) -> list[str]:
-    return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="replace"))
+def _lines(*texts: bytes) -> list[list[bytes]]:
+    """Equal lines are one object, which halves the memory of a large file."""
+    known: dict[bytes, bytes] = {}
+    return [[known.setdefault(line, line) for line in io.BytesIO(text)] for text in texts]
 
 
-def _changes(old: list[str], new: list[str]) -> Iterator[_Gap]:
+def _shown(line: bytes) -> str:
+    text = line[:_LONGEST_LINE].decode(errors="replace")
+    if len(line) > _LONGEST_LINE:
+        return text + "\n\\ This line is too long, and the rest is left out\n"
+    return text if text.endswith("\n") else text + "\n\\ No newline at end of file\n"
+
+
+def _changes(old: list[bytes], new: list[bytes]) -> Iterator[_Gap]:
     start = new_start = 0
     for end, new_end in (*_landmarks(old, new), (len(old), len(new))):
         if old[start:end] != new[new_start:new_end]:
@@ -52,7 +68,7 @@ def _changes(old: list[str], new: list[str]) -> Iterator[_Gap]:
         start, new_start = end + 1, new_end + 1
 
 
-def _landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+def _landmarks(old: list[bytes], new: list[bytes]) -> list[tuple[int, int]]:
     """The old and new places of the lines that each side has once, as many as keep their order."""
     old_places, new_places = _places_of_unique(old), _places_of_unique(new)
     pairs = [(place, new_places[line]) for line, place in old_places.items() if line in new_places]
@@ -70,12 +86,12 @@ def _landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     return kept[::-1]
 
 
-def _places_of_unique(lines: list[str]) -> dict[str, int]:
+def _places_of_unique(lines: list[bytes]) -> dict[bytes, int]:
     counts = Counter(lines)
     return {line: place for place, line in enumerate(lines) if counts[line] == 1}
 
 
-def _changes_in(gap: _Gap, old: list[str], new: list[str]) -> Iterator[_Gap]:
+def _changes_in(gap: _Gap, old: list[bytes], new: list[bytes]) -> Iterator[_Gap]:
     start, end, new_start, new_end = gap
     while start < end and new_start < new_end and old[start] == new[new_start]:
         start, new_start = start + 1, new_start + 1
@@ -87,6 +103,8 @@ def _changes_in(gap: _Gap, old: list[str], new: list[str]) -> Iterator[_Gap]:
         yield _Gap(start - back, end - back, new_start - back, new_end - back)
     elif set(removed).isdisjoint(added):
         yield _Gap(start, end, new_start, new_end)
+    elif len(removed) * len(added) > _MOST_PAIRS:
+        yield from _changes_in_step(_Gap(start, end, new_start, new_end), old, new)
     else:
         from difflib import SequenceMatcher
 
@@ -95,28 +113,43 @@ def _changes_in(gap: _Gap, old: list[str], new: list[str]) -> Iterator[_Gap]:
                 yield _Gap(start + a, start + b, new_start + c, new_start + d)
 
 
-def _openers_behind(changed: Sequence[str], above: Sequence[str]) -> int:
+def _changes_in_step(gap: _Gap, old: list[bytes], new: list[bytes]) -> Iterator[_Gap]:
+    """Line against line. So long a gap comes from repairs, which leave each line in its place."""
+    start, end, new_start, new_end = gap
+    same = map(operator.eq, old[start:end], new[new_start:new_end])
+    for is_same, lines in itertools.groupby(same):
+        count = sum(1 for _ in lines)
+        if not is_same:
+            yield _Gap(start, start + count, new_start, new_start + count)
+        start, new_start = start + count, new_start + count
+    if start < end or new_start < new_end:
+        yield _Gap(start, end, new_start, new_end)
+
+
+def _openers_behind(changed: Sequence[bytes], above: Sequence[bytes]) -> int:
     """How far to move whole blocks up, so that they start with `layer {` and do not end with it."""
     count = 0
     for line, earlier in zip(reversed(changed), reversed(above)):
-        if line != earlier or not line.rstrip().endswith("{"):
+        if line != earlier or not line.rstrip().endswith(b"{"):
             break
         count += 1
     return count
 
 
-def _hunk_lines(changes: list[_Gap], old: list[str], new: list[str]) -> Iterator[str]:
+def _hunk_lines(
+    changes: list[_Gap], old: list[bytes], new: list[bytes]
+) -> Iterator[tuple[str, bytes]]:
     first, last = changes[0], changes[-1]
     above, below = min(_CONTEXT, first.start), min(_CONTEXT, len(old) - last.end)
     old_range = _range(first.start - above, last.end + below)
-    yield f"@@ -{old_range} +{_range(first.new_start - above, last.new_end + below)} @@\n"
+    yield f"@@ -{old_range} +{_range(first.new_start - above, last.new_end + below)} @@", b"\n"
     place = first.start - above
     for change in changes:
-        yield from (" " + line for line in old[place : change.start])
-        yield from ("-" + line for line in old[change.start : change.end])
-        yield from ("+" + line for line in new[change.new_start : change.new_end])
+        yield from ((" ", line) for line in old[place : change.start])
+        yield from (("-", line) for line in old[change.start : change.end])
+        yield from (("+", line) for line in new[change.new_start : change.new_end])
         place = change.end
-    yield from (" " + line for line in old[place : place + below])
+    yield from ((" ", line) for line in old[place : place + below])
 
 
 def _range(start: int, end: int) -> str:

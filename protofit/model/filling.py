@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, Collection, NoReturn
 
 from protofit.errors import ParseError
@@ -12,6 +13,7 @@ from protofit.text import Node, Replace, Value, Word, decode, encode
 
 _RANGES = {"int32": range(-(2**31), 2**31), "uint32": range(2**32), "int64": range(-(2**63), 2**63)}
 _BOOLEANS: dict[Value, bool] = {0: False, 1: True, "f": False, "t": True}
+_OCTAL_OR_HEX = re.compile(rb"(?<![^\s-])0[\dxX][\da-fA-F]*\Z")
 _FLOAT32_MAX = 3.4e38
 _REPEATED_IN_FORKS = {
     ("SolverParameter", "device_id"),
@@ -56,6 +58,9 @@ class Filling:
     def _fill(self, message: Any, name: str, block: Node, skip: Collection[str] = ()) -> None:
         fields = fields_of(name)
         seen: dict[str, Node] = {}
+        for node in block.empty_lists:
+            if node.name in fields:
+                _check_list(node, name, fields[node.name])
         for node in block.children:
             field = fields.get(node.name)
             if field is None:
@@ -70,6 +75,8 @@ class Filling:
                 raise ParseError(
                     f"{node.name} is already given on line {first}; keep one of them", node.location
                 )
+            if node.end != node.value_end:
+                _check_list(node, name, field)
             is_block = node.raw is None
             if (field.kind == "message") != is_block:
                 _reject(node, "a value" if is_block else "a block in { }")
@@ -101,12 +108,14 @@ class Filling:
         if field.kind == "enum":
             return self._choice(node, field, value)
         if field.kind == "bool":
-            if type(value) is str or value not in _BOOLEANS:
+            if type(value) in (str, float) or value not in _BOOLEANS or _has_minus(node):
                 _reject(node, "true or false")
             return _BOOLEANS[value]
         if isinstance(value, (bool, str)):
             _reject(node, "a number")
         if field.kind == "float":
+            if isinstance(value, int) and _OCTAL_OR_HEX.search(node.raw or b""):
+                _reject(node, "a decimal number, without 0 or 0x in front")
             return math.copysign(math.inf, value) if abs(value) > _FLOAT32_MAX else value
         return self._integer(node, _RANGES.get(field.kind, range(0)), value)
 
@@ -116,7 +125,7 @@ class Filling:
                 _reject(node, "a whole number")
             if isinstance(decode(node.raw or b""), float):
                 self.mends.append(Replace(node, encode(int(value))))
-        if int(value) not in allowed:
+        if int(value) not in allowed or (value == allowed.start == 0 and _has_minus(node)):
             _reject(node, f"a number from {allowed[0]} to {allowed[-1]}")
         return int(value)
 
@@ -130,6 +139,20 @@ class Filling:
                 self.foreign.append(node)
                 return None
         return _reject(node, f"one of {', '.join(field.choices)}")
+
+
+def _check_list(node: Node, message: str, field: Field) -> None:
+    # A view of an old dialect renames a list's items, and gives each a block of its own.
+    is_as_written = node.source.data.startswith(node.name.encode(), node.start)
+    if not field.repeated and is_as_written and (message, node.name) not in _REPEATED_IN_FORKS:
+        _reject(node, "one value, not a list in [ ]")
+    if node.raw == b"[]" and field.kind != "message":
+        _reject(node, "a colon before its list")
+
+
+def _has_minus(node: Node) -> bool:
+    """Where no sign is allowed, protobuf rejects even -0."""
+    return (node.raw or b"").startswith(b"-")
 
 
 def _is_placeholder(word: Word, field: Field) -> bool:

@@ -6,7 +6,8 @@ import re
 from typing import Iterator
 
 from protofit.errors import EditError, OptionError
-from protofit.model.net import Phase
+from protofit.model.arguments import wrong_type
+from protofit.model.net import PHASES, Phase
 from protofit.model.schema import fields_of
 from protofit.model.solver import INLINE_NETS
 from protofit.text import Node, Value, decode
@@ -16,15 +17,21 @@ LAYER_FIELDS = ("layer", "layers")
 _STEP = re.compile(r"([A-Za-z_]\w*)(?:\[(-?\d{1,9})\])?")
 
 
+def steps_of(path: str) -> list[tuple[str, int | None]]:
+    """Each name on the path, with its index if it has one."""
+    if not isinstance(path, str):
+        raise wrong_type("field", "a path such as input_param.shape.dim[0]", path)
+    matches = [_STEP.fullmatch(step) for step in path.split(".")]
+    if not all(matches):
+        raise OptionError(f"{path!r} is not a path such as input_param.shape.dim[0]")
+    return [(match[1], int(match[2]) if match[2] else None) for match in matches if match]
+
+
 def select(start: Node, path: str) -> list[Node]:
     nodes = [start]
-    for step in path.split("."):
-        match = _STEP.fullmatch(step)
-        if match is None:
-            raise OptionError(f"{path!r} is not a path such as input_param.shape.dim[0]")
-        nodes = [child for node in nodes for child in node.find_all(match[1])]
-        if match[2]:
-            index = int(match[2])
+    for name, index in steps_of(path):
+        nodes = [child for node in nodes for child in node.find_all(name)]
+        if index is not None:
             nodes = [nodes[index]] if -len(nodes) <= index < len(nodes) else []
     return nodes
 
@@ -57,7 +64,14 @@ def name_of(layer: Node) -> str:
     return str(scalar(name)) if name else ""
 
 
+def check_phase(phase: object) -> None:
+    if phase is not None and not (isinstance(phase, str) and phase.lower() in PHASES):
+        raise OptionError(f"the phase is train or test, not {phase!r}")
+
+
 def find_layer(root: Node, name: str, phase: Phase | None) -> tuple[Node, Node]:
+    if not isinstance(name, str):
+        raise wrong_type("layer", "a layer's name", name)
     found = [pair for pair in layers_in(root) if name_of(pair[0]) == name]
     if phase:
         found = [pair for pair in found if phase.upper() in _phases_of(pair[0])]
@@ -75,7 +89,7 @@ def find_layer(root: Node, name: str, phase: Phase | None) -> tuple[Node, Node]:
 
 def stock_kind(path: str) -> str | None:
     """The kind of field that a path leads to from a stock layer, net or solver, if to any."""
-    names = [step.partition("[")[0] for step in path.split(".")]
+    names = [name for name, _ in steps_of(path)]
     kinds = (
         _kind_in(each, names) for each in ("LayerParameter", "NetParameter", "SolverParameter")
     )

@@ -24,7 +24,7 @@ class Remove(NamedTuple):
 
 
 class Add(NamedTuple):
-    """Add a field to the block `node`: after its child `after`, or last.
+    """Add a field to the block `node`: after its child `after`, or `first`, or last.
 
     `raw` is a scalar's text, or a block's with its braces.
     """
@@ -33,6 +33,7 @@ class Add(NamedTuple):
     name: str
     raw: bytes
     after: Node | None = None
+    first: bool = False
 
     @classmethod
     def nested(cls, block: Node, names: Sequence[str], raw: bytes, after: Node | None) -> Add:
@@ -91,8 +92,8 @@ def _with_additions(
     last: list[Node] = []
     for edit in edits:
         if isinstance(edit, Add):
-            place = places.get(edit.after.end) if edit.after else None
-            (added[place] if place else last).extend(edit.parsed())
+            place = 0 if edit.first else places.get(edit.after.end) if edit.after else None
+            (last if place is None else added[place]).extend(edit.parsed())
     result = [*children, *last]
     for place in sorted(added, reverse=True):
         result[place:place] = added[place]

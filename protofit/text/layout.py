@@ -79,6 +79,8 @@ def _removals_from_list(items: list[Node], removed: set[int]) -> Iterator[Splice
 def _addition(edit: Add) -> Splice:
     block, source = edit.node, edit.node.source
     newline = b"\r\n" if source.data[: source.next_line_start(0)].endswith(b"\r\n") else b"\n"
+    if edit.first and block.children:
+        return _addition_before(block.children[0], edit, newline)
     neighbour = edit.after or (block.children[-1] if block.children else None)
     field = edit.name.encode() + _colon(edit, neighbour) + edit.raw
     if neighbour:
@@ -99,6 +101,15 @@ def _addition(edit: Add) -> Splice:
     text = newline.join(indent + line if line else line for line in lines)
     ends_line = source.data[rest.end() - 1 : rest.end()] in (b"\n", b"")
     return Splice(rest.end(), rest.end(), text + newline if ends_line else newline + text)
+
+
+def _addition_before(node: Node, edit: Add, newline: bytes) -> Splice:
+    lines = _NEWLINE.split(edit.name.encode() + _colon(edit, node) + edit.raw)
+    indent = _indent(node)
+    if indent is None:
+        return Splice(node.start, node.start, newline.join(lines) + b" ")
+    start = node.source.line_start(node.start)
+    return Splice(start, start, b"".join((line and indent + line) + newline for line in lines))
 
 
 def _colon(edit: Add, neighbour: Node | None) -> bytes:

@@ -55,7 +55,7 @@ class Node(NamedTuple):
     """One value of one field: a scalar with its `raw` text, or a block with its `children`.
 
     `dim: [1, 2]` gives two nodes, which share `start` and `end`. `value_start` tells a node from
-    every other in its source.
+    every other in its source. `dim: []` gives no child, and is among the block's `empty_lists`.
     """
 
     name: str
@@ -66,6 +66,7 @@ class Node(NamedTuple):
     value_start: int
     value_end: int
     end: int
+    empty_lists: tuple[Node, ...] = ()
 
     @property
     def is_block(self) -> bool:

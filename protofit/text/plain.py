@@ -15,9 +15,9 @@ from protofit.text.nodes import Node, Source
 _STEP = re.compile(
     rb"""\s*(?:
         (?P<name>[A-Za-z_]\w*) \s*
-        (?: :\s*(?P<scalar>-?[\w.][\w.+\-]*|"[^"\\\n]*"|'[^'\\\n]*') | (?::\s*)?(?P<opener>\{) )
+        (?: :\s*(?P<scalar>-?[\w.][\w.+\-]*|"[^"\\\n\0]*"|'[^'\\\n\0]*') | (?::\s*)?(?P<opener>\{) )
       | (?P<closer>\})
-      | (?P<comment>\#[^\n]*)
+      | (?P<comment>\#[^\n\0]*)
       | (?P<other>)
     )""",
     re.VERBOSE,
@@ -37,7 +37,9 @@ def plain_block(source: Source, start: int) -> tuple[Node, int] | None:
         kind, end = step.lastgroup, step.end()
         if kind == "scalar" and around:
             name, raw = _name(step[1]), step[2]
-            fields.append(_node((name, raw, (), source, step.start(1), end - len(raw), end, end)))
+            fields.append(
+                _node((name, raw, (), source, step.start(1), end - len(raw), end, end, ()))
+            )
             count += 1
         elif kind == "opener" and len(around) < _DEEPEST:
             around.append((step, fields))
@@ -46,7 +48,7 @@ def plain_block(source: Source, start: int) -> tuple[Node, int] | None:
             children = tuple(fields)
             opener, fields = around.pop()
             name, first, brace = _name(opener[1]), opener.start(1), opener.end() - 1
-            fields.append(_node((name, None, children, source, first, brace, end, end)))
+            fields.append(_node((name, None, children, source, first, brace, end, end, ())))
             count += 1
             if not around:
                 return fields[0], count

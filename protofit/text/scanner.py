@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Iterator, NoReturn
+from typing import Iterator, NoReturn, Tuple
 
 from protofit.errors import ParseError
 from protofit.text.nodes import Flaw, Node, Source
 from protofit.text.plain import plain_block
 from protofit.text.values import MAX_ESCAPES, STRING, decode
 
+_Nodes = Tuple[Node, ...]
+
 MAX_DEPTH = 64
 MAX_FIELDS = 500_000
+MAX_LINES = 1_000_000  # A diff takes memory for each.
 MAX_VALUE_BYTES = 1 << 20
 _PLAIN_DEPTH = 1  # Layers lie here or above. Trying deeper would read odd text many times.
 
@@ -25,7 +28,8 @@ _CURLY = _any_of("\u2018\u2019\u201c\u201d\u201e\u2032\u2033\uff02")
 _LEGACY_SPACES = rb"|\xa0|\x81\x40|\xa1\xa1"  # In Latin-1, Shift-JIS, and GBK or EUC.
 _WIDE_MARKS = {chr(ord(mark) + 0xFEE0).encode(): mark.encode() for mark in "{}[]:;,"}
 _TOKENS = {
-    "word": rb"(?:-[ \t]+)?(?:[\w.+\-@%]+|\$\{\w+\}|\$|\{\{ *\w+ *\}\}){1,64}",
+    "word": rb"(?:-\s*(?:#[^\n\0]*\n\s*){0,1000})?"
+    rb"(?:[\w.+\-@%]+|\$\{\w+\}|\$|\{\{ *\w+ *\}\}){1,64}",
     "mark": rb"[{}<>\[\]:;,]",
     "string": STRING,
     "comments": rb"(?:#[^\n]*\s*){1,1000}",
@@ -43,6 +47,7 @@ _TOKEN = re.compile(
     rb"\s*(?:%s)" % b"|".join(b"(?P<%s>%s)" % (kind.encode(), rx) for kind, rx in _TOKENS.items())
 )
 _NAME = re.compile(rb"[A-Za-z_]\w*")
+_NULS = re.compile(rb"\0+")
 _CLOSERS = {b"{": b"}", b"<": b">"}
 _BLANK_FLAWS = {
     "bom": (b"", "a byte order mark"),
@@ -53,10 +58,14 @@ _BLANK_FLAWS = {
 
 def scan(source: Source) -> tuple[Node, tuple[Flaw, ...]]:
     """The whole file as a nameless block, and what would have to be mended for Caffe to load it."""
+    if len(source.data) > MAX_LINES and source.line(len(source.data) - 1) > MAX_LINES:
+        raise ParseError(
+            f"{source.name} has more than {MAX_LINES:,} lines, which is protofit's limit"
+        )
     scanner = _Scanner(source)
-    fields = scanner.fields(opened_at=None, depth=0)
+    fields, empty_lists = scanner.fields(opened_at=None, depth=0)
     size = len(source.data)
-    return Node("", None, fields, source, 0, -1, size, size), tuple(scanner.flaws)
+    return Node("", None, fields, source, 0, -1, size, size, empty_lists), tuple(scanner.flaws)
 
 
 class _Scanner:
@@ -75,8 +84,12 @@ class _Scanner:
     def advance(self) -> None:
         self.kind, self.text, self.start, self.end = next(self.tokens)
 
-    def fields(self, opened_at: int | None, depth: int, closer: bytes = b"") -> tuple[Node, ...]:
+    def fields(
+        self, opened_at: int | None, depth: int, closer: bytes = b""
+    ) -> tuple[_Nodes, _Nodes]:
+        """A block's children, and its empty lists."""
         nodes: list[Node] = []
+        empty_lists: list[Node] = []
         while self.text != closer:
             if self.kind == "end" and opened_at is not None:
                 self.fail(f"this block is never closed with {closer.decode()}", opened_at)
@@ -86,27 +99,35 @@ class _Scanner:
                 self.count += plain[1]
                 self.resume(plain[0].end)
             else:
-                nodes += self.field(depth)
+                nodes += self.field(depth, empty_lists)
             if self.text in (b";", b","):
                 self.advance()
-        return tuple(nodes)
+        return tuple(nodes), tuple(empty_lists)
 
-    def field(self, depth: int) -> list[Node]:
+    def field(self, depth: int, empty_lists: list[Node]) -> list[Node]:
         if not _NAME.fullmatch(self.text):
             self.expected("a field's name")
         name, start = sys.intern(self.text.decode()), self.start
         self.advance()
-        if self.text == b":":
+        has_colon = self.text == b":"
+        if has_colon:
             self.advance()
         elif self.text not in (b"{", b"<", b"["):
             self.expected(f"':' or '{{' after {name}")
-        if self.text == b"[":
-            return self.listed(name, start, depth)
-        return [self.value(name, start, depth)]
+        if self.text != b"[":
+            return [self.value(name, start, depth)]
+        bracket = self.start
+        self.advance()
+        if self.text == b"]":
+            self.count_field()
+            raw = b":[]" if has_colon else b"[]"
+            empty_lists.append(Node(name, raw, (), self.source, start, bracket, self.end, self.end))
+        elif not has_colon and self.text not in _CLOSERS:
+            self._flaw(start + len(name), start + len(name), b":", "a list without a colon")
+        return self.listed(name, start, depth)
 
     def listed(self, name: str, start: int, depth: int) -> list[Node]:
         items: list[Node] = []
-        self.advance()
         while self.text != b"]":
             if items:
                 if self.text != b",":
@@ -117,18 +138,23 @@ class _Scanner:
         self.advance()
         return [item._replace(end=end) for item in items]
 
-    def value(self, name: str, start: int, depth: int) -> Node:
+    def count_field(self) -> None:
         self.count += 1
         if self.count > MAX_FIELDS:
             self.fail(f"more than {MAX_FIELDS:,} fields, which is protofit's limit", self.start)
+
+    def value(self, name: str, start: int, depth: int) -> Node:
+        self.count_field()
         kind, text, value_start = self.kind, self.text, self.start
         raw: bytes | None = text
-        children: tuple[Node, ...] = ()
+        children: _Nodes = ()
+        empty_lists: _Nodes = ()
         if text in _CLOSERS:
             if depth == MAX_DEPTH:
                 self.fail(f"nested more than {MAX_DEPTH} deep, which is protofit's limit", start)
             self.advance()
-            raw, children = None, self.fields(start, depth + 1, _CLOSERS[text])
+            raw = None
+            children, empty_lists = self.fields(start, depth + 1, _CLOSERS[text])
         elif kind not in ("word", "string"):
             self.expected(f"a value for {name}")
         else:
@@ -143,16 +169,18 @@ class _Scanner:
                 end = self.end
                 self.advance()
             raw = b" ".join(parts)
-            self.check_escapes(raw, value_start)
+            self.check_string(raw, value_start)
         elif kind == "word" and self.text == b":":
             self.fail(f"{name} has no value", start)
-        return Node(name, raw, children, self.source, start, value_start, end, end)
+        return Node(name, raw, children, self.source, start, value_start, end, end, empty_lists)
 
     def check_length(self, start: int, end: int) -> None:
         if end - start > MAX_VALUE_BYTES:
             self.fail("this value is longer than 1 MiB, which is protofit's limit", start)
 
-    def check_escapes(self, raw: bytes, offset: int) -> None:
+    def check_string(self, raw: bytes, offset: int) -> None:
+        if b"\0" in raw:
+            self.fail("this string has a NUL byte in it, which Caffe rejects", offset)
         if b"\\" in raw:
             try:
                 decode(raw)
@@ -189,8 +217,11 @@ class _Scanner:
             elif kind == "wide":
                 mark = self._flaw(start, end, _WIDE_MARKS[match[kind]], "full-width punctuation")
                 yield "mark", mark, start, end
-            elif kind == "slashes":
-                self._flaw(start, start + 2, b"#", "a // comment")
+            elif kind in ("comments", "slashes"):
+                if kind == "slashes":
+                    self._flaw(start, start + 2, b"#", "a // comment")
+                for nuls in _NULS.finditer(self.source.data, start, end):
+                    self._flaw(*nuls.span(), b"", "a NUL byte in a comment")
             elif kind in _BLANK_FLAWS:
                 self._flaw(start, end, *_BLANK_FLAWS[kind])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from functools import lru_cache
 from typing import Union
 
@@ -21,8 +22,13 @@ STRING = b"|".join(
 )
 
 _STRINGS = re.compile(STRING + rb"|#[^\n]*")
+_GAPS = re.compile(rb"\s+|#[^\n]*")  # They may stand between a minus sign and its number.
 _ESCAPE = re.compile(
-    rb"\\(?:([0-7]{1,3})|[xX]([0-9a-fA-F]{1,2})|(u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})|(.))"
+    rb"""\\(?: ([0-7]{1,3}) | x([0-9a-fA-F]{1,2})
+      | ( u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}  # A pair of surrogates.
+        | u[0-9a-fA-F]{4} | U00[01][0-9a-fA-F]{5} )
+      | (.) )""",
+    re.VERBOSE,
 )
 _ESCAPED = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\""))
 _TO_ESCAPE = re.compile(rb'[\x00-\x1f\x7f\\"]')
@@ -47,7 +53,7 @@ def decode(raw: bytes) -> Value:
             return _text(raw[1:-1])
         parts = (part[1:-1] for part in _STRINGS.findall(raw) if part[0] != ord("#"))
         return _text(b"".join(_ESCAPE.sub(_unescape, part) for part in parts))
-    word = "".join(_text(raw).split())
+    word = _text(_GAPS.sub(b"", raw))
     integer = _INTEGER.fullmatch(word)
     if integer:
         return int(word, 8 if integer[1] else 0)
@@ -75,12 +81,21 @@ def _text(data: bytes) -> str:
 def _unescape(match: re.Match[bytes]) -> bytes:
     octal, hexadecimal, unicode, letter = match.groups()
     if unicode:
-        return chr(int(unicode[1:], 16)).encode(errors="surrogatepass")
+        return _utf8(*(int(digits, 16) for digits in unicode[1:].split(b"\\u")))
     if letter is None:
         return bytes([int(octal, 8) % 256 if octal else int(hexadecimal, 16)])
     if letter[0] not in _ESCAPED:
         raise ValueError(f"\\{_text(letter)} is not an escape")
     return bytes([_ESCAPED[letter[0]]])
+
+
+def _utf8(code: int, trail: int | None = None) -> bytes:
+    if trail is not None:
+        code = 0x10000 + (code - 0xD800 << 10) + trail - 0xDC00
+    if code > sys.maxunicode:
+        # Protobuf encodes these too, though they are no characters.
+        return bytes([0xF0 | code >> 18, *(0x80 | code >> shift & 0x3F for shift in (12, 6, 0))])
+    return chr(code).encode(errors="surrogatepass")
 
 
 def _escape(match: re.Match[bytes]) -> bytes:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import protofit
-from protofit import EditError, FileError
+from protofit import EditError, FileError, OptionError
 from protofit.model.schema import message_class
 from tests.nets import BODY, database, inputs, layer
 from tests.support import write
@@ -128,3 +128,70 @@ def test_pycaffes_own_objects_in_the_same_process():
         loaded = caffe.get_solver(str(written.paths[0]))
         assert (loaded.net.blobs["score"].num, loaded.param.max_iter) == (2, 0)
         assert protofit.read(written.paths[0]).get("iter_size") == 4
+
+
+@pytest.mark.parametrize(
+    ("place", "index"),
+    [({"first": True}, 0), ({"before": "data", "phase": "test"}, 1), ({"before": "score"}, 3)],
+)
+def test_a_layer_is_added_first_or_before_another(place, index):
+    names = list(NET.layer_names)
+    names[index:index] = ["a", "b"]
+    edited = NET.add_layer('layer { name: "a" } layer { name: "b" }', **place)
+    assert list(edited.layer_names) == names
+    assert str(edited.remove_layer("a").remove_layer("b")) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("# top\r\nOLD\r\n", "# top\r\nNEW\r\nOLD\r\n"),
+        ('name: "n"\n# on old\nOLD\n', 'name: "n"\nNEW\n# on old\nOLD\n'),
+        ("net_param { OLD }\n", "net_param { NEW OLD }\n"),
+        ('name: "n"\n', 'name: "n"\nNEW\n'),
+    ],
+)
+def test_the_first_layer_takes_its_place_in_any_layout(text, wanted):
+    old, new = 'layer { name: "old" }', 'layer { name: "new" }'
+    edited = protofit.read(text.replace("OLD", old)).add_layer(new, first=True)
+    assert str(edited) == wanted.replace("OLD", old).replace("NEW", new)
+
+
+def test_a_param_is_set_where_the_earlier_ones_are_missing():
+    net = protofit.read('layer {\n  name: "a"\n}\n').set("param[1].lr_mult", 0, layer="a")
+    assert str(net) == 'layer {\n  name: "a"\n  param { }\n  param { lr_mult: 0 }\n}\n'
+    net = net.set("layer[0].param[3].name", "w").set("param[0].lr_mult", 2, layer="a")
+    assert [net.get(f"param[{n}].lr_mult", layer="a") for n in range(4)] == [2, 0, None, None]
+    assert net.get("param[3].name", layer="a") == "w"
+
+
+@pytest.mark.parametrize(
+    "field", ["include[1].min_level", "param[-1].lr_mult", "param[9999].lr_mult", "loss_weight[1]"]
+)
+def test_only_params_are_filled_in(field):
+    with pytest.raises(EditError, match="cannot be added"):
+        NET.set(field, 1, layer="loss")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: NET.get(1),
+        lambda: NET.get("name", layer=1),
+        lambda: NET.get_all("name", layer="data", phase=0),
+        lambda: NET.get("name", phase="deploy"),
+        lambda: NET.set("name", np.zeros(2), layer="conv"),
+        lambda: NET.add(None, 1),
+        lambda: NET.add("name", None),
+        lambda: NET.remove(["name"]),
+        lambda: NET.add_layer({"name": "a"}),
+        lambda: NET.add_layer('name: "a"', before=0),
+        lambda: NET.add_layer('name: "a"', first="conv"),
+        lambda: NET.add_layer('name: "a"', first=True, after="conv"),
+        lambda: NET.remove_layer(None),
+        lambda: NET.write(None),
+    ],
+)
+def test_a_wrong_argument_is_an_option_error(call):
+    with pytest.raises(OptionError):
+        call()

@@ -8,7 +8,7 @@ import pytest
 
 import protofit
 from protofit import Word
-from protofit.model import changes
+from protofit.model import changes, diffs
 from protofit.model.diffs import unified_diff
 from tests.nets import inputs
 
@@ -82,3 +82,19 @@ def test_a_preview_shares_the_layers_that_it_leaves_alone():
     old = model.nets[0].layers
     new = model.previewed(old[1].assign("name", "other")).nets[0].layers
     assert [one is other for one, other in zip(old, new)] == [True, False, True]
+
+
+def test_a_long_run_of_repairs_is_compared_line_by_line(monkeypatch):
+    monkeypatch.delattr(difflib, "SequenceMatcher")
+    before, after = b"// c\n\n" * 2000, b"# c\n\n" * 2000 + b"end\n"
+    lines = unified_diff("f", before, after).splitlines()[3:]
+    assert lines == ["-// c", "+# c", " "] * 2000 + ["+end"]
+
+
+def test_a_diff_has_an_end_and_so_has_each_line(monkeypatch):
+    monkeypatch.setattr(diffs, "_LONGEST_LINE", 5)
+    monkeypatch.setattr(diffs, "_LONGEST_DIFF", 80)
+    lines = unified_diff("f", b"# a long line\n", b"# a long line\n" + b"a\n" * 99).splitlines()
+    assert lines[3:6] == [" # a l", "\\ This line is too long, and the rest is left out", "+a"]
+    assert lines[-1] == "\\ The diff is too long, and the rest is left out"
+    assert len(lines) < 12

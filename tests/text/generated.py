@@ -2,9 +2,8 @@
 
 from hypothesis import strategies as st
 
-# A NUL as a file's second byte marks it as UTF-16.
 _COMMENT = st.binary(max_size=12).map(
-    lambda data: b"#" + data.replace(b"\n", b"").lstrip(b"\0") + b"\n"
+    lambda data: b"#" + data.replace(b"\n", b"").replace(b"\0", b"") + b"\n"
 )
 _GAP = st.lists(st.sampled_from([b" ", b"  ", b"\t", b"\n", b"\r\n"]) | _COMMENT, max_size=2).map(
     b"".join
@@ -16,6 +15,7 @@ _STRINGS = [
     (b"\"{\" '}'", "{}"),
     (b'"\xc3\xa9"', "é"),
     (b'""', ""),
+    (b'"\\u00e9\\U0010ffff"', "é\U0010ffff"),
 ]
 _INTEGERS = [(b"0", 0), (b"7", 7), (b"0x1F", 31), (b"010", 8), (b"2147483647", 2147483647)]
 _FLOATS = [(b"1.5", 1.5), (b"-.25", -0.25), (b"2e3", 2000.0), (b"1.f", 1.0), (b"3", 3)]

@@ -120,7 +120,12 @@ def test_limits(monkeypatch):
         Document.parse(b"a {" * 100_000, "net")
     with pytest.raises(ParseError, match="larger than 64 MiB"):
         Document.parse(b" " * (document.MAX_BYTES + 1), "net")
+    Document.parse(b"\n" * scanner.MAX_LINES, "net")
+    with pytest.raises(ParseError, match="more than 1,000,000 lines"):
+        Document.parse(b"\n" * scanner.MAX_LINES + b"#", "net")
     monkeypatch.setattr(scanner, "MAX_FIELDS", 10)
+    with pytest.raises(ParseError, match="more than 10 fields"):
+        Document.parse(b"a: [] " * 11, "net")
     with pytest.raises(ParseError, match="more than 10 fields"):
         Document.parse(b"a: 1 " * 11, "net")
 
