@@ -45,6 +45,7 @@ TEXTS = [
 SCRIPT = """
 import json, os, subprocess, sys
 tool = os.path.join(os.path.dirname(sys.executable), "upgrade_net_proto_text")
+os.environ["GLOG_logtostderr"] = "1"  # Or each run leaves log files behind.
 def printed(text):
     with open("in", "w") as file:
         file.write(text)
