@@ -85,11 +85,15 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
         for net, tracking in batch.idle:
             with net.blamed():
                 change = tracking.change_to(net.build(model))
-            yield from Learning(tracking, trains=False).effects_on_results(change)
+            factor = Fraction(batch.size or 1, size)
             own = (rule for rule in tracking.graph.data_rules if rule.layer not in running)
-            if tracking.graph.net.phase == "test" and not all(rule.fed_by_script for rule in own):
-                factor = Fraction(batch.size or 1, size)
-                yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
+            reads_own_data = not all(rule.fed_by_script for rule in own)
+            if tracking.graph.net.phase == "test":
+                yield from Learning(tracking, trains=False).effects_on_results(change)
+                if reads_own_data:
+                    yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
+            elif reads_own_data or index or not recipe.trains:
+                yield effect("unknown", "solver_factors", iter_size=factor, test_iters=[])
     if recipe.trains and settings.batch_size != recipe.current.batch_size:
         tested = {layer for graph in recipe.graphs[1:] for layer in graph.net.layers}
         yield from recipe.learning[0].effects_of_loss_edits(tested)

@@ -33,11 +33,10 @@ _UNSCALABLE = Dependence(
     "the batch exactly",
     per_pass=True,
 )
-_SCRIBBLES = Dependence(
+_SPOILS = Dependence(
     "approximate",
-    "unscalable_loss",
-    "has no loss_weight, but leaves values of its own in a gradient (a bug in Caffe), and they "
-    "add up over the batch",
+    "overwritten_gradient",
+    "writes values of its own over a gradient (a bug in Caffe), and they add up over the batch",
 )
 _WEARS_OUT = Dependence(
     "approximate",
@@ -83,7 +82,7 @@ class Learning:
     def dependences(self) -> list[tuple[Rule, Dependence]]:
         found = [(rule, each) for rule in self.rules for each in self._dependences_of(rule)]
         if self.trains:
-            found += _misused_gradients(self._graph, self.summed)
+            found += _misused_gradients(self._graph, set(self.rules), self.summed)
             return found
         # A fault in a gradient changes no output, and an unknown data layer only feeds the net.
         return [
@@ -252,7 +251,7 @@ def _that_shape_weights(graph: Graph) -> list[Rule]:
 
 
 def _misused_gradients(
-    graph: Graph, summed: Collection[tuple[Rule, int]]
+    graph: Graph, wanted: Collection[Rule], summed: Collection[tuple[Rule, int]]
 ) -> Iterator[tuple[Rule, Dependence]]:
     """Caffe keeps a loss's weight in its top's gradient, where another layer may overwrite it."""
     overwritten: set[Blob] = set()
@@ -265,10 +264,9 @@ def _misused_gradients(
             overwritten.add(rule.top[0])
             if any(rule.layer.loss_weights) and not rule.is_implicit:
                 yield rule, _UNSCALABLE
-        if rule.scribbles and rule.bottom[0] in learned:
-            silent = rule.layer.loss_weights == (0,) or rule.layer.propagate_down[:1] == (False,)
-            if silent:
-                yield rule, _SCRIBBLES
+        runs = rule in wanted or not rule.in_place
+        if rule.spoils_gradient() and runs and not learned.isdisjoint(rule.top):
+            yield rule, _SPOILS
     for rule, place in summed:
         if rule.top[place] in graph.read_blobs and not rule.layer.loss_weights:
             yield rule, _UNSCALABLE

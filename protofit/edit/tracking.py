@@ -115,12 +115,14 @@ class Tracking:
             return Flow(
                 [_rows(top, batch) for top in rule.top], MIXES_SAMPLES if stays else None, slots
             )
-        following = [place for place in range(len(slots)) if (rule.layer, place) not in constants]
+        following = {
+            place: slot for place, slot in enumerate(slots) if (rule.layer, place) not in constants
+        }
         tops = [
-            _rows(top, slots[place].value) if place in following and place is not None else None
+            _rows(top, following[place].value) if place in following else None
             for top, place in zip(rule.top, _slot_of_each_top(rule, len(slots)))
         ]
-        return Flow(tops, None, [slots[place] for place in following])
+        return Flow(tops, None, list(following.values()))
 
     def _pass(self, rule: Rule, bottoms: Sequence[Layout]) -> Flow:
         if not (rule.top and any(bottoms)):

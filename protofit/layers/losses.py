@@ -206,7 +206,9 @@ class LossOnHost(Loss):
 
 @rule("HingeLoss")
 class HingeLoss(LossOnHost):
-    scribbles = True
+    def spoils_gradient(self) -> bool:
+        # It works in the gradient going forward, and only a backward pass puts that right.
+        return self.layer.loss_weights == (0,) or self.layer.propagate_down[:1] == (False,)
 
 
 @rule("Accuracy")

@@ -9,9 +9,15 @@ from protofit.layers.rule import Rule, rule
 from protofit.model import Shape
 
 
-@rule("BNLL", "Clip", "ELU", "Exp", "Log", "Power", "Threshold")
+@rule("BNLL", "Clip", "ELU", "Exp", "Threshold")
 class Neuron(Rule):
     elementwise = True
+
+
+@rule("Log", "Power")
+class Formula(Neuron):
+    def spoils_gradient(self) -> bool:
+        return self.in_place  # It writes its derivative over the top's gradient.
 
 
 @rule("AbsVal")

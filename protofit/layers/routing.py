@@ -141,7 +141,7 @@ class Slice(AlongAxis):
 class Eltwise(Rule):
     bottom_range = (2, MANY)
     elementwise = True
-    _MAX = 2
+    _PROD, _MAX = 0, 2
 
     def set_up(self) -> list[Shape]:
         self.require(
@@ -157,6 +157,9 @@ class Eltwise(Rule):
         super().forward()
         if self.param.eltwise_param.operation == self._MAX:
             self.scratch(self.count)  # Which bottom won.
+
+    def spoils_gradient(self) -> bool:
+        return self.in_place and self.param.eltwise_param.operation == self._PROD
 
 
 @rule("BatchReindex")

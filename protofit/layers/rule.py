@@ -106,7 +106,6 @@ class Rule:
     backward_ignores_propagate: ClassVar[bool] = False
     axis_field: ClassVar[str] = ""  # Names the first axis that it works across, if that is not 1.
     elementwise: ClassVar[bool] = False  # It works across no axis.
-    scribbles: ClassVar[bool] = False  # Going forward, it writes in its first bottom's gradient.
     is_implicit: ClassVar[bool] = False  # A split that Caffe adds. Its `layer` wrote its bottom.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
     filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
@@ -243,6 +242,10 @@ class Rule:
     def dependence(self) -> Dependence | None:
         """None promises that a split batch gives the same gradients, where `follow` agrees."""
         return None
+
+    def spoils_gradient(self) -> bool:
+        """Whether its first bottom's gradient gets values that don't come from a loss."""
+        return False
 
     def averages_over_batch(self) -> bool:
         """Whether a loss on its top is a mean over the samples, and not their sum."""

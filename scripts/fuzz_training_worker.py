@@ -1,0 +1,71 @@
+"""Runs under a Python that has pycaffe, for fuzz_training.py: a job in and an answer out per line.
+
+Each job runs in a fork of this process, because Caffe aborts on a file that it rejects.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import caffe
+import numpy as np
+from caffe.proto import caffe_pb2
+from google.protobuf import text_format
+
+
+def outputs(net, passes):
+    """By name: an output's shape, its loss weight, and its values in each pass."""
+    values = [{name: top.tolist() for name, top in net.forward().items()} for _ in range(passes)]
+    read = {
+        name
+        for layer, names in net.top_names.items()
+        if not net.bottom_names[layer]
+        for name in names
+    }
+    return {
+        name: {"weight": net.blob_loss_weights[name], "values": [each[name] for each in values]}
+        for name in set(net.outputs) - read
+    }
+
+
+def blobs(net):
+    return [blob for layer in net.layers for blob in layer.blobs]
+
+
+def weights(net):
+    return [np.array(blob.data, "d").ravel() for blob in blobs(net)]
+
+
+def run(path, others, start):
+    """The scores come first, so that they are those of the same weights on both sides."""
+    settings = text_format.Parse(Path(path).read_text(), caffe_pb2.SolverParameter())
+    solver = caffe.get_solver(path)
+    # A recurrent layer draws random weights for each time step, so the seed is not enough.
+    for blob, values in zip(blobs(solver.net), start):
+        blob.data.flat = values
+    answer = {"tests": [], "others": []}
+    for net, passes in zip(solver.test_nets, settings.test_iter):
+        net.share_with(solver.net)
+        answer["tests"].append(outputs(net, passes))
+    for stage, samples in others:
+        net = caffe.Net(settings.net, caffe.TEST, stages=[stage])
+        net.share_with(solver.net)
+        answer["others"].append(outputs(net, samples // net.blobs["data"].shape[0]))
+    start = weights(solver.net)
+    solver.step(settings.max_iter)
+    answer["start"] = [each.tolist() for each in start]
+    answer["moved"] = [(new - old).tolist() for old, new in zip(start, weights(solver.net))]
+    return answer
+
+
+for line in sys.stdin:
+    if os.fork() == 0:
+        try:
+            print(json.dumps(run(*json.loads(line))), flush=True)
+            os._exit(0)
+        except Exception as error:
+            print(repr(error), file=sys.stderr, flush=True)
+            os._exit(1)
+    if os.wait()[1]:
+        print("null", flush=True)

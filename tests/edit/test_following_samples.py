@@ -1,0 +1,223 @@
+"""Which numbers follow the batch, and which layers lose the samples. The fuzzer runs such nets."""
+
+import pytest
+
+import protofit
+from protofit import EditError
+from protofit.edit import Recipe
+from protofit.memory import build_nets
+from tests import nets
+from tests.nets import changed, codes, dense, inputs, layer, message, only, shape, softmax_loss
+
+
+def source(tops, batch, phase=None):
+    return nets.database(phase, batch, 4, tops)
+
+
+def reshape(name, bottom, *dims, more=""):
+    return layer("Reshape", name, bottom, f"{more} reshape_param {{ {shape(*dims)} }}")
+
+
+def stack(name, bottoms):
+    return layer("Concat", name, bottoms, "concat_param { axis: 0 }")
+
+
+def distance(bottoms):
+    return layer("EuclideanLoss", "distance", bottoms)
+
+
+def split(net, test_iter=None, **values):
+    model = protofit.load(nets.solver(net, test_iter=test_iter))
+    return protofit.set(model, **(values or {"batch_size": 4}))
+
+
+DATA = source("data label", 16)
+BOTH = source("data label", 16, "TRAIN") + source("data label", 16, "TEST")
+SCORE = dense("score", "data", 4)
+PLAIN = SCORE + softmax_loss()
+PAIRS = layer("Slice", "sides", "pairs", "slice_param { axis: 1 }", "a b") + distance("a b")
+TOWERS = DATA + source("other", 16) + stack("all", "data other") + dense("score", "all", 4)
+
+
+@pytest.mark.parametrize(
+    ("dims", "edits"),
+    [
+        ((2, 10, 1000), [(2, 1)]),
+        ((2, -1, 1000), [(2, 1)]),
+        ((1, 20, 1000), [(20, 10)]),
+        ((-1, 20, 1000), [(20, 10)]),
+        ((20, 20, 50), [(20, 10)]),
+        ((20000,), [(20000, 10000)]),
+        ((-1, 10, 1000), []),
+        ((0, 20, 50), []),
+    ],
+)
+def test_the_dim_that_counts_the_samples_follows(dims, edits):
+    plan = protofit.set(inputs("data", 20, 1000) + reshape("crops", "data", *dims), batch_size=10)
+    assert [each[1:] for each in changed(plan)] == [(20, 10), *edits]
+    assert "results_depend_on_batch" not in codes(plan)
+
+
+def test_fit_passes_over_a_batch_that_cuts_a_group():
+    wide = dense("wide", "data", 100_000)
+    model = protofit.load(inputs("data", 20, 1) + wide + reshape("crops", "wide", 2, 10, 100_000))
+    memory = protofit.estimate(model, overhead=0).total_bytes - 1
+    plan = protofit.fit(model, memory=memory, headroom=0, overhead=0, verify=False)
+    assert plan.after.nets[0].blobs["crops"] == (1, 10, 100_000)
+
+
+def test_a_group_is_not_cut_even_where_caffe_would_accept_it():
+    net = TOWERS + reshape("pairs", "score", -1, 2, 4) + PAIRS
+    assert split(net, batch_size=2).training == "identical"
+    with pytest.raises(EditError, match=r"'pairs' makes 8 group.*cut through a group"):
+        split(net, batch_size=1)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        DATA + SCORE + reshape("pairs", "score", 8, 2, 4) + PAIRS,
+        TOWERS
+        + layer("Slice", "sides", "score", "slice_param { axis: 0 }", "a b")
+        + distance("a b"),
+        TOWERS + stack("labels", "label label") + softmax_loss(label="labels"),
+        DATA
+        + SCORE
+        + layer("Power", "half", "data", "power_param { scale: 0.5 }")
+        + softmax_loss(),
+    ],
+)
+def test_samples_that_stay_together_train_the_same(net):
+    assert split(net).training == "identical"
+
+
+IN_PLACE = layer("Sigmoid", "squash", "score", tops="score")
+LOST = {
+    "stacked against plain": (
+        TOWERS + source("_ labels", 32) + softmax_loss(label="labels"),
+        "mixes_samples",
+    ),
+    "cut on the batch": (
+        DATA
+        + source("_ few", 8)
+        + layer("Crop", "cut", "label few", "crop_param { axis: 0 }")
+        + distance("cut few"),
+        "mixes_samples",
+    ),
+    "one row in a second branch": (
+        DATA + PLAIN + source("few", 4) + layer("Scale", "scaled", "few") + distance("scaled few"),
+        "scale_batch_1",
+    ),
+    "saved statistics": (DATA + PLAIN + layer("BatchNorm", "norm", "score"), "batch_norm"),
+    "a weight in a shared gradient": (
+        DATA + SCORE + IN_PLACE + layer("Flatten", "flat", "score", "loss_weight: 0.5"),
+        "unscalable_loss",
+    ),
+    "Power in place": (
+        DATA + SCORE + layer("Power", "power", "score", tops="score") + softmax_loss(),
+        "overwritten_gradient",
+    ),
+    "HingeLoss without a weight": (
+        DATA + PLAIN + layer("HingeLoss", "hinge", "score label", "loss_weight: 0"),
+        "overwritten_gradient",
+    ),
+    "a constant changed in place": (
+        DATA
+        + SCORE
+        + layer("DummyData", "k", settings=f"dummy_data_param {{ {shape(16, 4)} }}")
+        + layer("Exp", "grow", "k", tops="k")
+        + distance("score k"),
+        "counts_passes",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LOST)
+def test_what_depends_on_the_split_is_said(case):
+    net, code = LOST[case]
+    plan = split(net)
+    assert (plan.training, code in codes(plan)) == ("approximate", True)
+
+
+def test_the_least_batch_is_that_of_the_smallest_branch():
+    model = protofit.load(nets.solver(LOST["one row in a second branch"][0]))
+    assert Recipe(model).learning[0].least_batch == 8
+
+
+def scorer(kind, settings="", tops=None, bottoms="score label"):
+    return layer(kind, "it", bottoms, only("TEST") + settings, tops)
+
+
+@pytest.mark.parametrize(
+    ("it", "depends"),
+    [
+        (scorer("Accuracy"), False),
+        (scorer("Accuracy", "accuracy_param { ignore_label: 0 }"), True),
+        (scorer("Accuracy", tops="all each"), True),
+        (scorer("SoftmaxWithLoss", "loss_param { ignore_label: 0 }"), True),
+        (scorer("SoftmaxWithLoss", "loss_param { ignore_label: 0 normalization: FULL }"), False),
+        (scorer("SoftmaxWithLoss", "loss_param { normalization: NONE }"), True),
+        (scorer("Reduction", bottoms="score"), True),
+        (scorer("Reduction", "reduction_param { operation: MEAN }", bottoms="score"), False),
+        (scorer("Softmax", bottoms="score"), True),
+        (scorer("Mystery"), True),
+    ],
+)
+def test_a_score_stays_or_its_layer_is_named(it, depends):
+    plan = split(BOTH + PLAIN + it, test_iter=2, test_batch_size=4)
+    assert plan.training == "identical"
+    assert ("results_depend_on_batch" in codes(plan)) == depends
+    assert not depends or "'it'" in message(plan, "results_depend_on_batch")
+    assert Recipe(protofit.load("solver.prototxt")).learning[1].scores_depend_on_batch == depends
+
+
+def test_a_scaled_loss_weight_changes_what_a_test_prints():
+    net = BOTH + SCORE + softmax_loss(settings="loss_param { normalization: NONE }")
+    assert "scaled loss_weight" in message(split(net, test_iter=2), "results_depend_on_batch")
+
+
+def test_a_phase_that_the_solver_does_not_run_goes_along():
+    plan = split(BOTH + reshape("flat", "data", 16, 48) + dense("score", "flat") + softmax_loss())
+    assert sorted(each[2] for each in changed(plan) if each[0] != "iter_size") == [4, 4, 4]
+    assert "-iterations) by 4" in message(plan, "solver_factors")
+
+
+def test_a_phase_that_cannot_go_along_is_named():
+    fours = reshape("fours", "score", 4, 4, 4, more=only("TEST"))
+    with pytest.raises(EditError, match=r"'fours' has 4 where .* TEST phase"):
+        split(DATA + PLAIN + fours, batch_size=2)
+
+
+def test_an_edit_for_inference_says_that_it_changes_the_training_batch():
+    net = BOTH + reshape("flat", "data", 16, 48) + dense("score", "flat") + softmax_loss()
+    plan = protofit.set(protofit.load(net, mode="inference"), batch_size=4)
+    assert plan.training == "unknown"
+
+
+def test_each_input_is_told_from_a_constant_by_what_it_meets():
+    def pair(index):
+        rows = inputs(f"rows{index}", 16) + layer(
+            "Bias", f"a{index}", f"wide rows{index}", "bias_param { axis: 0 }"
+        )
+        return rows + inputs(f"gain{index}", 16) + layer("Scale", f"b{index}", f"wide gain{index}")
+
+    plan = split(DATA + PLAIN + dense("wide", "data", 16) + pair(0) + pair(1))
+    blobs = plan.after.nets[0].blobs
+    assert [blobs[name] for name in ("rows0", "gain0", "rows1", "gain1")] == [(4,), (16,)] * 2
+
+
+def test_a_long_sequence_keeps_few_buffers():
+    def lstm(steps):
+        settings = "recurrent_param { num_output: 64 }"
+        net = (
+            inputs("x", steps, 128, 8)
+            + inputs("c", steps, 128)
+            + layer("LSTM", "l", "x c", settings)
+        )
+        rule = build_nets(protofit.load(net))[0].rules[-1]
+        rule.forward()
+        return len(rule.buffers), sum(buffer.size for buffer in rule.buffers)
+
+    (_, two), (_, three), (buffers, size) = map(lstm, (2, 3, 10_002))
+    assert size == two + 10_000 * (three - two)
+    assert buffers < 5000

@@ -1,0 +1,30 @@
+"""A short run of scripts/fuzz_training.py, and proof that it can fail."""
+
+import importlib
+
+import pytest
+
+from protofit.edit.learning import Learning
+from tests.support import PROJECT
+
+
+@pytest.fixture
+def fuzz(caffe_python, monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT / "scripts")
+    script = importlib.import_module("fuzz_training")
+    return lambda models: script.fuzz(str(caffe_python), models)
+
+
+def test_no_promise_is_broken_and_most_edits_stay_identical(fuzz):
+    kinds, faults = fuzz(100)
+    assert faults == {}
+    assert kinds["identical"] > 50
+    assert kinds["scored"] > 15
+
+
+def test_it_finds_other_weights_and_other_scores(fuzz, monkeypatch):
+    for method in ("effects", "effects_on_results", "effects_of_loss_edits"):
+        monkeypatch.setattr(Learning, method, lambda *_: ())
+    found = " ".join(fuzz(30)[1].values())
+    assert "the weights differ" in found
+    assert "the scores" in found
