@@ -56,6 +56,11 @@ class _FileOrCommand(click.Command):
 @options.caffe
 @options.profile
 @options.weights
+@click.option(
+    "--tests",
+    type=click.Choice(["run", "skip"]),
+    help="Run the test nets even if the solver never would, or leave them out.",
+)
 @options.timeout
 @options.as_json
 def command(model: Model, weights: Path | None, as_json: bool, **how: Any) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import os
 import signal
+import threading
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -17,7 +21,8 @@ from protofit.errors import Notice
 from protofit.model import Model
 from protofit.model.locating import short
 from protofit.sizes import format_size
-from protofit.train import Progress, TrainingRun, train
+from protofit.train import Progress, Score, TrainingRun, train
+from protofit.train.reports import STOPPED
 
 _ENDINGS = {
     "finished": ("Finished", "bold green", Exit.DONE),
@@ -27,6 +32,7 @@ _ENDINGS = {
 }
 _ACTIVITIES = {"setup": "setting up", "test": "testing"}
 _BAR_WIDTH = 20
+_SCORES_SHOWN = 6
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -34,7 +40,10 @@ _SECONDS_BETWEEN_LINES = 30
 @options.model
 @options.weights
 @click.option(
-    "--snapshot", type=options.PATH, metavar="FILE", help="The .solverstate to resume from."
+    "--snapshot",
+    type=options.PATH,
+    metavar="FILE|latest",
+    help="The .solverstate to resume from, or the latest of this solver.",
 )
 @options.gpu
 @options.device
@@ -59,14 +68,51 @@ def command(model: Model, as_json: bool, **how: Any) -> None:
     Example:
       protofit train solver.prototxt --weights imagenet.caffemodel
     """
-    if as_json:
-        run = train(model, **how)
-        output.print_json({**vars(run), "warnings": output.notices_json(run.warnings)})
-    else:
-        with _display(how["device"]) as (progress, notify):
-            run = train(model, progress=progress, notify=notify, **how)
-        _report(run)
+    with _ending_as_by_ctrl_c(as_json):
+        if as_json:
+            run = train(model, **how)
+            output.print_json(_as_json(run))
+        else:
+            with _display(how["device"]) as (progress, notify):
+                run = train(model, progress=progress, notify=notify, **how)
+            _report(run, model.root)
     click.get_current_context().exit(_ENDINGS[run.outcome][2])
+
+
+@contextmanager
+def _ending_as_by_ctrl_c(as_json: bool) -> Iterator[None]:
+    """SIGTERM and SIGHUP get the same report as Ctrl-C does, with their own exit status."""
+    received: list[int] = []
+
+    def interrupt(number: int, _frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # A scheduler may say it twice, and the snapshot needs its time.
+            raise KeyboardInterrupt
+
+    numbers = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+    is_main = threading.current_thread() is threading.main_thread()
+    heard = [it for it in numbers if is_main and signal.getsignal(it) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in heard}
+    try:
+        yield
+    except KeyboardInterrupt:  # Before Caffe was started.
+        if not received:
+            raise
+        if as_json:
+            output.print_json({"error": "interrupted"})
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        click.get_current_context().exit(128 + received[0])
+
+
+def _as_json(run: TrainingRun) -> dict[str, Any]:
+    scores = [
+        {**vars(score), "value": score.value if math.isfinite(score.value) else None}
+        for score in run.scores
+    ]
+    return {**vars(run), "warnings": output.notices_json(run.warnings), "scores": scores}
 
 
 @contextmanager
@@ -107,30 +153,43 @@ def _figures(state: Progress, device: str) -> str:
     return "  ".join(figures)
 
 
-def _report(run: TrainingRun) -> None:
+def _report(run: TrainingRun, root: Path) -> None:
     ending, style, _ = _ENDINGS[run.outcome]
     restarts = f", after {run.restarts} restart{'s' * (run.restarts > 1)}" * bool(run.restarts)
     output.line(
         f"{ending} at iteration {run.iteration}, on the {run.device.upper()}{restarts}.", style
     )
-    if run.outcome in ("out_of_memory", "error"):
+    if run.outcome != "finished" and run.message != STOPPED:
         output.line(run.message)
+    _show_scores(run.scores)
     output.line(f"Log: {short(run.log)}")
     if run.snapshot and run.outcome == "finished":
         output.line(f"Last snapshot: {short(run.snapshot)}")
     elif run.snapshot:
-        output.line(f"To go on: {output.shell(_resuming(run.solver, run.snapshot))}")
+        output.line(f"To go on: {output.shell(_resuming(run, run.snapshot, root))}")
 
 
-def _resuming(solver: Path, snapshot: Path) -> list[str]:
+def _show_scores(scores: tuple[Score, ...]) -> None:
+    nets = [list(group) for _, group in groupby(scores, lambda score: score.test_net)]
+    for net in nets:
+        which = f" #{net[0].test_net}" * (len(nets) > 1)
+        shown = ", ".join(f"{score.name} {score.value:g}" for score in net[:_SCORES_SHOWN])
+        more = ", and more in the log" * (len(net) > _SCORES_SHOWN)
+        output.line(f"Test{which} at iteration {net[0].iteration}: {shown}{more}")
+
+
+def _resuming(run: TrainingRun, snapshot: Path, root: Path) -> list[str]:
     """The command as it was given, but for the solver and what it starts from."""
     context = click.get_current_context()
     given = dict(context.params)
     given["define"] = tuple(f"{name}={value}" for name, value in given["define"].items())
     replaced = ["file", "weights", "snapshot"]
-    if solver != given["file"]:
+    if short(run.solver) != short(given["file"]):
         replaced += ["net", "test_net"]
-    words = ["protofit", "train", str(short(solver)), "--snapshot", str(short(snapshot))]
+        given["root"] = short(root) if root.resolve() != Path.cwd().resolve() else None
+    if not (run.log.is_file() or run.log == Path(os.devnull)):  # No one may read the pipe then.
+        replaced.append("log")
+    words = ["protofit", "train", str(short(run.solver)), "--snapshot", str(short(snapshot))]
     for option in context.command.params:
         value = given.get(option.name or "")
         if value and value != option.default and option.name not in replaced:

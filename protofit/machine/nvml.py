@@ -16,6 +16,7 @@ JETSON = "Jetson"
 
 # A driver has only the versions of a call that existed in its day.
 _PROCESS_CALL_VERSIONS = ("", "_v2")
+_MOST_PROCESSES = 1024
 
 
 @dataclass(frozen=True)
@@ -87,18 +88,28 @@ class Driver:
             driver=_text(self._ask("nvmlSystemGetDriverVersion")),
         )
 
+    def computing(self, index: int) -> set[int]:
+        """The processes that only compute. A desktop's programs draw, and may compute too."""
+        handle = self._ask("nvmlDeviceGetHandleByIndex", index)
+        if handle is None:
+            return set()
+        return self._running("Compute", handle).keys() - self._running("Graphics", handle).keys()
+
     def _processes(self, handle: Any) -> tuple[GpuProcess, ...]:
         """Largest first. One that computes and draws is in both lists, with all that it has."""
         used: dict[int, int | None] = {}
         for kind in ("Compute", "Graphics"):
-            answers = (
-                self._ask(f"nvmlDeviceGet{kind}RunningProcesses{version}", handle)
-                for version in _PROCESS_CALL_VERSIONS
-            )
-            for process in next((answer for answer in answers if answer is not None), ()):
-                used[process.pid] = used.get(process.pid) or process.usedGpuMemory
+            for pid, amount in self._running(kind, handle).items():
+                used[pid] = used.get(pid) or amount
         processes = (GpuProcess(pid, self._name_of(pid), amount) for pid, amount in used.items())
         return tuple(sorted(processes, key=lambda process: -(process.used_bytes or 0)))
+
+    def _running(self, kind: str, handle: Any) -> dict[int, int | None]:
+        call = f"nvmlDeviceGet{kind}RunningProcesses"
+        for version in _PROCESS_CALL_VERSIONS:
+            if (answer := self._ask(call + version, handle)) is not None:
+                return {process.pid: process.usedGpuMemory for process in answer}
+        return _first_version(self._ask("_nvmlGetFunctionPointer", call), handle)
 
     def _name_of(self, pid: int) -> str | None:
         import psutil
@@ -130,6 +141,19 @@ def open_driver() -> Iterator[Driver]:
     finally:
         with suppress(nvml.NVMLError):
             nvml.nvmlShutdown()
+
+
+def _first_version(function: Any, handle: Any) -> dict[int, int | None]:
+    """Driver 430 has only this version of the list of processes, which pynvml no longer calls."""
+    import ctypes
+
+    class Entry(ctypes.Structure):
+        _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_longlong))  # -1 if it is not known.
+
+    count, entries = ctypes.c_uint(_MOST_PROCESSES), (Entry * _MOST_PROCESSES)()
+    if function is None or function(handle, ctypes.byref(count), entries) != 0:
+        return {}
+    return {each.pid: None if each.used < 0 else each.used for each in entries[: count.value]}
 
 
 def _library_is_missing() -> bool:

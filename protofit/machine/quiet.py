@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Callable, Iterator
 
 from protofit.errors import GpuError
 from protofit.machine.cards import rereading
-from protofit.machine.nvml import Gpu
+from protofit.machine.nvml import Gpu, open_driver
 from protofit.sizes import MIB, format_size
 
 _DRIFT = 4 * MIB  # Two of CUDA's blocks.
@@ -70,14 +69,7 @@ def quiet_card(card: Gpu) -> Iterator[QuietCard]:
 
 
 def _computing(card: Gpu) -> set[int]:
-    """The processes that only compute. A desktop's programs draw, and may compute too."""
-    nvml = importlib.import_module("pynvml")
-
-    def pids(kind: str) -> set[int]:
-        for version in ("", "_v2"):
-            with suppress(Exception):  # Each pynvml has its own errors for a call that is missing.
-                ask = getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses{version}")
-                return {process.pid for process in ask(nvml.nvmlDeviceGetHandleByIndex(card.index))}
+    if card.shares_host_memory:  # No driver lists its processes.
         return set()
-
-    return pids("Compute") - pids("Graphics")
+    with open_driver() as driver:
+        return driver.computing(card.index)

@@ -136,7 +136,7 @@ class _Bench:
         (self.folder / "net.prototxt").write_text(net)
         (self.folder / "solver.prototxt").write_text(_SOLVER)
         model = load(self.folder / "solver.prototxt", root=self.folder)
-        trial = run_trial(model, self.target, timeout=self._timeout, progress=tick)
+        trial = run_trial(model, self.target, timeout=self._timeout, progress=tick, one_step=True)
         notices = {notice.code: notice for notice in trial.warnings}
         self._quiet.after_a_run(by_process="whole_card_measured" not in notices)
         if trial.survived and trial.peak_bytes and "may_have_spilled" not in notices:

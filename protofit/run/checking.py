@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence, get_args
 
-from protofit.arguments import as_file, as_listener, as_path, as_seconds
+from protofit.arguments import as_choice, as_file, as_listener, as_path, as_seconds
 from protofit.errors import Notice, OptionError
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Device, Profile
 from protofit.model import Input, Model, load
+from protofit.model.model import Tests
 from protofit.run.monitor import Watch, metering, over_the_cap
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
-from protofit.run.trial import ACTIVITIES, Outcome, Trial, against_budget, run_trial
+from protofit.run.trial import (
+    ACTIVITIES,
+    Outcome,
+    Trial,
+    against_budget,
+    run_trial,
+    takes_what_is_free,
+)
 from protofit.sizes import Size
 
 COMMAND_TIMEOUT = 60.0
@@ -30,14 +38,18 @@ def check(
     caffe: PathLike | None = None,
     profile: Profile | PathLike | None = None,
     weights: PathLike | None = None,
+    tests: Tests | None = None,
     timeout: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Trial:
     """Run one training step and every test net with real Caffe. None of the user's files change.
 
-    A failure of Caffe's is an outcome. Having no Caffe or no GPU to run on raises.
+    A test net that the solver never runs is only set up, unless `tests` is "run". "skip" leaves
+    the test nets out. A failure of Caffe's is an outcome. Having no Caffe or no GPU raises.
     """
     model = load(model)
+    if tests is not None:
+        model = replace(model, tests=as_choice("--tests", tests, get_args(Tests)))
     target = find_target(
         model,
         "run",
@@ -48,6 +60,7 @@ def check(
         caffe=caffe,
         profile=profile,
     )
+    model = target.running(model)
     trial = run_trial(
         model,
         target,
@@ -147,4 +160,6 @@ def _limits(watch: Watch, target: Target, seconds: float, survived: bool) -> Ite
     if survived and not watch.ended:
         untested = ", before it ran a test net, which may need more" * (watch.log.test_net is None)
         yield Notice("stopped", f"the command was stopped after {seconds:g} s{untested}")
+    if target.device == "gpu" and watch.log.flavour and watch.log.flavour.takes_what_is_free:
+        yield takes_what_is_free(None, None)
     yield from watch.meter.warnings()

@@ -100,9 +100,9 @@ def make_solver(caffe, job):
     return solver
 
 
-def train(solver, max_iter):
-    # type: (Any, int) -> None
-    """Python hears a signal only between calls, so `solve` just takes the last snapshot."""
+def step_until(solver, max_iter):
+    # type: (Any, int) -> bool
+    """Python hears a signal only between calls. False if it was stopped, with a snapshot."""
     interrupts = []
     signal.signal(signal.SIGINT, lambda number, _frame: interrupts.append(number))
     if hasattr(signal, "siginterrupt"):
@@ -113,8 +113,8 @@ def train(solver, max_iter):
         if interrupts:
             solver.snapshot()
             say("Optimization stopped early.")
-            return
-    solver.solve()
+            return False
+    return True
 
 
 def main(job):
@@ -124,10 +124,15 @@ def main(job):
     caffe = importlib.import_module("caffe")
     choose_device(caffe, job)
     solver = make_solver(caffe, job)
-    if job["max_iter"] is None:
-        solver.solve()
-    else:
-        train(solver, job["max_iter"])
+    can_snapshot = hasattr(solver, "snapshot")
+    if not can_snapshot:
+        say("protofit: this pycaffe has no Solver.snapshot")
+    if job["max_iter"] is None or not can_snapshot:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the end.
+    elif not step_until(solver, job["max_iter"]):
+        return
+    solver.solve()
+    say("Optimization Done.")  # NVCaffe leaves this line to its binary.
 
 
 if __name__ == "__main__":

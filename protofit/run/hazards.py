@@ -51,21 +51,15 @@ def _unusable(code: str, folder: Path, problem: str, cure: str) -> Notice:
     )
 
 
-def overwriting_hazard(model: Model, solver: Solver, start: int = 0) -> Notice | None:
-    prefix = snapshot_prefix(model, solver)
-    doomed = [
-        path
-        for path in sorted(glob.glob(glob.escape(prefix) + "_iter_*"))  # noqa: PTH207
-        if (match := _SNAPSHOT_NAME.match(path, len(prefix)))
-        and int(match[1]) > start
-        and _is_saved(int(match[1]), solver)
-    ]
+def overwriting_hazard(model: Model, solver: Solver) -> Notice | None:
+    files = snapshot_files(snapshot_prefix(model, solver))
+    doomed = [path for path, iteration in files.items() if is_saved(iteration, solver)]
     if not doomed:
         return None
     others = f" and {len(doomed) - 1} more" if len(doomed) > 1 else ""
     return Notice(
         "snapshots_overwritten",
-        f"training overwrites {short(Path(doomed[0]))}{others}; to keep earlier snapshots, move "
+        f"training overwrites {short(doomed[0])}{others}; to keep earlier snapshots, move "
         "them or change snapshot_prefix",
     )
 
@@ -82,7 +76,15 @@ def snapshot_prefix(model: Model, solver: Solver) -> str:
     return str(path) + os.sep * written.endswith(("/", "\\"))
 
 
-def _is_saved(iteration: int, solver: Solver) -> bool:
+def snapshot_files(prefix: str) -> dict[Path, int]:
+    """The weights and solver states under this prefix, each with its iteration."""
+    paths = sorted(glob.glob(glob.escape(prefix) + "_iter_*"))  # noqa: PTH207
+    matches = ((path, _SNAPSHOT_NAME.match(path, len(prefix))) for path in paths)
+    return {Path(path): int(match[1]) for path, match in matches if match}
+
+
+def is_saved(iteration: int, solver: Solver) -> bool:
+    """Whether training from the start takes a snapshot at this iteration."""
     interval, last = solver.param.snapshot, solver.param.max_iter
     at_the_end = iteration == last and solver.param.snapshot_after_train
-    return bool(at_the_end or (interval and iteration % interval == 0 and iteration <= last))
+    return bool(at_the_end or (interval and iteration % interval == 0 and 0 < iteration <= last))

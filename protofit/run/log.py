@@ -5,21 +5,30 @@ from __future__ import annotations
 import re
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from protofit.model.flavour import FLAVOURS, Flavour, flavour_in_log
 
 RunPhase = Literal["setup", "train", "test"]
 
 _LINES_KEPT = 500
+_SCORES_KEPT = 1000  # For each test net. One without a loss may put out millions of numbers.
 _PHASE_STARTS: dict[RunPhase, re.Pattern[str]] = {
     "setup": re.compile(r"(?:Finetuning|Resuming) from |Restoring previous solver"),
     "test": re.compile(r"Iteration \d+, Testing net"),
     "train": re.compile(
         r"Solver scaffolding done|Starting Optimization|Solving |Iteration \d| *Test net output"
+        r"|(?:\[MultiGPU\] )?Initial Test completed"
     ),
 }
 _GLOG_PREFIX = re.compile(r"[IWEF]\d{4,8} [\d:.]+ +\d+ \S+:\d+\] ")
+_TAG = re.compile("|".join(flavour.line_tag for flavour in FLAVOURS if flavour.line_tag))
+_LAST_LINE = re.compile("|".join(dict.fromkeys(flavour.last_line for flavour in FLAVOURS)))
 _ITERATION = re.compile(r"Iteration (\d+)(?:.*\bloss = (\S+))?(?:, Testing net \(#(\d+)\))?")
-_SNAPSHOT = re.compile(r"Snapshotting solver state to (?:(?:binary proto|HDF5) file )?(.+)")
+_INITIAL_TEST = re.compile(r"(?:\[MultiGPU\] )?Initial Test (started|completed)")
+_SCORE = re.compile(r" *Test net output (?:mAP )?#(\d+): (.*?) = (\S+)")
+_SNAPSHOT = re.compile(r"Snapshotting solver state to (?:(?:binary proto|HDF5) file ?)?(.+)")
 _IDLE = re.compile(r"protofit: idle with (\d+) bytes resident and (\d+) allocated")
 
 
@@ -30,45 +39,91 @@ class Idle(NamedTuple):
     allocated_bytes: int | None = None
 
 
+@dataclass(frozen=True)
+class Score:
+    """One number that a test net put out. Test nets are counted from 0, as in Caffe's log."""
+
+    test_net: int
+    iteration: int
+    name: str
+    value: float
+
+
 class RunLog:
-    """`test_net` is the last one started; `snapshots` are the solver states that were begun."""
+    """`test_net` is the last one started; `snapshots` are the solver states that were begun.
+
+    `scores` has the latest of each test net. `flavour` is the fork that the log has shown.
+    """
 
     def __init__(self) -> None:
         self.phase: RunPhase = "setup"
+        self.flavour: Flavour | None = None
         self.iteration: int | None = None
         self.loss: float | None = None
         self.test_net: int | None = None
+        self.tested_after_a_step: set[int] = set()
+        self.scores: dict[int, list[Score]] = {}
         self.snapshots: list[str] = []
         self.idle: Idle | None = None
         self.restoring = False
         self.chose_cpu = False
+        self.cannot_snapshot = False
         self.stopped_early = False
         self.done = False
         self.tail: deque[str] = deque(maxlen=_LINES_KEPT)
+        # NVCaffe tries one batch of each test net first, and may give that a later iteration.
+        self._in_initial_test = False
 
     def read(self, line: str) -> None:
         self.tail.append(line)
+        if self.loss is None and (shown := flavour_in_log(line)):
+            self.flavour = min(shown, self.flavour or shown, key=FLAVOURS.index)
         text = without_prefix(line)
+        text = text[tag.end() :] if (tag := _TAG.match(text)) else text
         for phase, start in _PHASE_STARTS.items():
             if start.match(text):
                 self.phase = phase
                 self.restoring = text.startswith("Res")
                 break
         if match := _ITERATION.match(text):
-            self.iteration = int(match[1])
-            self.test_net = int(match[3]) if match[3] else self.test_net
-            with suppress(TypeError, ValueError):
-                self.loss = float(match[2])
+            self._read_iteration(match)
+        elif match := _SCORE.match(text):
+            self._read_score(match)
+        elif match := _INITIAL_TEST.match(text):
+            self._in_initial_test = match[1] == "started"
+            self.scores.clear()  # 0.16 does not say when it starts.
         elif match := _SNAPSHOT.match(text):
             self.snapshots.append(match[1])
         elif match := _IDLE.match(text):
             self.idle = Idle(int(match[1]), int(match[2]))
         elif text == "Use CPU.":
             self.chose_cpu = True
+        elif text == "protofit: this pycaffe has no Solver.snapshot":
+            self.cannot_snapshot = True
         elif text == "Optimization stopped early.":
             self.stopped_early = True
-        elif text == "Optimization Done.":
+        elif _LAST_LINE.fullmatch(text):
             self.done = True
+
+    def _read_iteration(self, match: re.Match[str]) -> None:
+        self.test_net = int(match[3]) if match[3] else self.test_net
+        if self._in_initial_test:
+            return
+        self.iteration = int(match[1])
+        if match[3] and self.iteration:
+            self.tested_after_a_step.add(int(match[3]))
+        with suppress(TypeError, ValueError):
+            self.loss = float(match[2])
+
+    def _read_score(self, match: re.Match[str]) -> None:
+        if self.test_net is None or self._in_initial_test:
+            return
+        if match[1] == "0":
+            self.scores[self.test_net] = []
+        scores = self.scores.setdefault(self.test_net, [])
+        if len(scores) < _SCORES_KEPT:
+            with suppress(ValueError):
+                scores.append(Score(self.test_net, self.iteration or 0, match[2], float(match[3])))
 
 
 def without_prefix(line: str) -> str:

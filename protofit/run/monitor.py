@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _HIGHEST_RESIDENT = re.compile(rb"VmHWM:\s*(\d+) kB")
 _IDLE_PATIENCE = 60
+_KILLED = -9
 _FULL, _NEARLY_FULL = 0.03, 0.1  # The share of a card that is free.
 
 
@@ -44,6 +45,7 @@ class Meter:
 
     used_bytes: int | None = None
     peak_bytes: int | None = None
+    has_host_memory = False
 
     def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
         raise NotImplementedError
@@ -134,6 +136,32 @@ class CardMeter(Meter):
             )
 
 
+class SharedMeter(CardMeter):
+    """A Jetson has one memory, and no count by process of what its GPU holds.
+
+    So it is the growth of all that the machine holds, with what that has pushed into swap.
+    """
+
+    has_host_memory = True
+
+    def __init__(self, read_card: Callable[[], Gpu | None]) -> None:
+        super().__init__(read_card)
+        self._first_swap = _swapped()
+
+    def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
+        super().sample(family, log)
+        if family and self.used_bytes is not None:
+            self.used_bytes += max(0, _swapped() - self._first_swap)
+            self.peak_bytes = max(self.peak_bytes or 0, self.used_bytes)
+
+    def warnings(self) -> Iterator[Notice]:
+        yield Notice(
+            "whole_card_measured",
+            "a Jetson has one memory, so the peak is the growth of all that the machine holds: "
+            "Caffe's part on the GPU and on the host, swap, and other programs",
+        )
+
+
 class Watch:
     """The run has `ended` once the process is gone and all of its log has been read."""
 
@@ -148,13 +176,13 @@ class Watch:
         """Yield after each look at the run, until it has ended or `seconds` have passed."""
         deadline = time.monotonic() + seconds
         while True:
-            self.ended = self.process.status is not None
             late = time.monotonic() > deadline
             # Memory first: the log then names the phase that took it, not the one before.
             self.sample()
             self._unread += self.process.new_lines()
             while self._unread:
                 self.log.read(self._unread.popleft())
+            self.ended = self.process.is_over
             yield
             if self.ended or late:
                 return
@@ -170,10 +198,14 @@ class Watch:
         """Why it ended by itself. It is out of memory only if that is the memory of `device`."""
         failure = find_failure(self.log.tail)
         if failure is None:
-            return Death(False, "none", self._last_words(who))
+            # Linux kills a process when the host's memory is gone.
+            starved = self.meter.has_host_memory and self.process.status == _KILLED
+            return Death(
+                starved and self.meter.was_full(_NEARLY_FULL), "none", self._last_words(who)
+            )
         if failure.cause == "ambiguous":
             return Death(self.meter.was_full(_NEARLY_FULL), failure.cause, failure.line)
-        if failure.cause == "host_memory" and device == "gpu":
+        if failure.cause == "host_memory" and device == "gpu" and not self.meter.has_host_memory:
             message = f"the host's memory ran out, not the card's: {failure.line}"
             return Death(False, failure.cause, message)
         if failure.cause in ("gpu_memory", "host_memory"):
@@ -197,7 +229,7 @@ def metering(target: Target, runs_a_job: bool = True) -> Iterator[Meter]:
     caffe = target.caffe
     if target.card:
         with rereading(target.card) as read_card:
-            yield CardMeter(read_card)
+            yield (SharedMeter if target.shares_host_memory else CardMeter)(read_card)
     elif caffe is None:
         yield HostMeter(Idle(0))
     else:
@@ -217,6 +249,12 @@ def _measure_idle(caffe: Caffe) -> Idle:
                     break
             watch.sample()
             return Idle(watch.meter.used_bytes or 0)
+
+
+def _swapped() -> int:
+    import psutil
+
+    return psutil.swap_memory().used
 
 
 def _growth(process: psutil.Process, idle: Idle) -> tuple[int, int]:

@@ -34,7 +34,7 @@ _ALWAYS = {
 }
 _GRACE = 2.0
 _LONGEST_LINE = 1 << 16
-_MOST_AT_ONCE = 1 << 24
+_MOST_AT_ONCE = 1 << 22
 _PR_SET_PDEATHSIG = 1
 
 
@@ -42,7 +42,7 @@ _PR_SET_PDEATHSIG = 1
 class Job:
     """A solver to run. It is on the CPU without `devices`, which count among the visible cards.
 
-    `max_iter` marks real training, which pycaffe runs a step at a time so that it can be stopped.
+    `max_iter` makes pycaffe train a step at a time, so that it can be stopped with a snapshot.
     """
 
     solver: Path
@@ -70,6 +70,7 @@ class Process:
     """Its output is appended to `log`. It gets `orphan_signal` if protofit is killed outright.
 
     It has a session of its own, so that Ctrl-C reaches protofit alone, which decides what follows.
+    `copy` is given the output as it is read.
     """
 
     def __init__(
@@ -79,7 +80,10 @@ class Process:
         variables: Mapping[str, str],
         log: Path,
         orphan_signal: int = signal.SIGTERM,
+        copy: Callable[[bytes], None] = lambda _output: None,
     ) -> None:
+        self._copy = copy
+        self._last_byte: int | None = None
         self._unfinished_line = b""
         self._relatives: dict[int, psutil.Process] = {}
         with ExitStack() as undo:
@@ -120,10 +124,19 @@ class Process:
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(seconds)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it has ended, and all that it wrote has been read."""
+        return self._last_byte is not None and self._reader.tell() >= self._last_byte
+
     def new_lines(self) -> list[str]:
-        """What it has written since the last call."""
-        ended = self.status is not None
-        data = self._unfinished_line + self._reader.read(-1 if ended else _MOST_AT_ONCE)
+        """What it has written since the last call, or the next few megabytes of that."""
+        if self._last_byte is None and self.status is not None:
+            # What it started may write on for ever.
+            self._last_byte = os.fstat(self._reader.fileno()).st_size
+        output = self._reader.read(_MOST_AT_ONCE)
+        self._copy(output)
+        data, ended = self._unfinished_line + output, self.is_over
         *lines, rest = data.split(b"\n")
         self._unfinished_line = b"" if ended else rest[-_LONGEST_LINE:]
         if ended and rest:

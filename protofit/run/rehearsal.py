@@ -1,4 +1,4 @@
-"""Writes the solver and nets of a test-run: one step, then every test net, and no harm done."""
+"""Writes the solver and nets of a test-run: training, then the test nets, and no harm done."""
 
 from __future__ import annotations
 
@@ -18,21 +18,26 @@ from protofit.layers import (
     stand_in_edits,
 )
 from protofit.machine import Target
-from protofit.memory import Device, estimate
+from protofit.memory import Device, estimate, is_idle
 from protofit.model import Model, Net
 from protofit.model.data import shadow_database
 from protofit.model.files import exists
+from protofit.model.flavour import flavour_of
 from protofit.model.solver import NET_PATHS, TRAIN_NETS
 from protofit.sizes import format_size
 from protofit.text import Edit, Remove, Value, Word, encode
 
-_ONE_STEP: dict[str, Value] = {
-    "max_iter": 1,
-    "test_interval": 1,
+_BRIEF: dict[str, Value] = {
     "test_initialization": False,  # Memory is at its fullest when a test follows a step.
     "display": 0,
     "snapshot": 0,
     "snapshot_after_train": False,
+}
+# Only where the solver has them: a Caffe must still meet the fields that it would refuse.
+_IF_WRITTEN: dict[str, Value] = {
+    "iter_size": 1,
+    "eval_type": "classification",  # SSD's scoring of detections aborts on the idle net.
+    "test_and_snapshot_last_epochs": 0,  # NVCaffe would test before the last step.
 }
 _WITHOUT_SOLVER = b'base_lr: 0.0001 momentum: 0.9 weight_decay: 0.0005 lr_policy: "fixed"\n'
 _NET_FIELDS = (*NET_PATHS, *TRAIN_NETS, "test_net_param", "test_iter", "test_state")
@@ -44,6 +49,26 @@ _IDLE_PASSES = 2**31 - 1
 _DATABASE_MARKS = ("data.mdb", "CURRENT")
 
 
+class Schedule(NamedTuple):
+    """So many training steps, and then so many passes of each test net."""
+
+    steps: int
+    passes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, model: Model, target: Target) -> Schedule:
+        flavour = flavour_of(model)
+        if model.mode != "train":
+            return cls(int(flavour.tests_first), (1,))
+        passes = (flavour.tests_first or not is_idle(model, net) for net in model.nets[1:])
+        steps = flavour.workspace_pass if "cudnn" in target.engines else 1
+        return cls(steps, tuple(map(int, passes)))
+
+    @property
+    def idle_net(self) -> int:
+        return len(self.passes)
+
+
 @dataclass(frozen=True)
 class Rehearsal:
     """`originals` gives, for each temporary file, the user's file that it stands for.
@@ -52,7 +77,7 @@ class Rehearsal:
     """
 
     solver: Path
-    idle_net: int
+    schedule: Schedule
     originals: Mapping[str, str]
     hidden_bytes: int
     warnings: tuple[Notice, ...]
@@ -67,9 +92,11 @@ class _StandIn(NamedTuple):
     hidden_bytes: int
 
 
-def write_rehearsal(model: Model, target: Target, folder: Path) -> Rehearsal:
+def write_rehearsal(
+    model: Model, target: Target, folder: Path, schedule: Schedule | None = None
+) -> Rehearsal:
     """Each net gets a file of its own, since a layer that writes a file cannot share it."""
-    trains = model.mode == "train"
+    trains, schedule = model.mode == "train", schedule or Schedule.of(model, target)
     stand_ins = list(_stand_ins(model, target))
     shadows: dict[Path, Path] = {}
     originals = {str(folder / "solver.prototxt"): str(model.files[0].path)}
@@ -83,41 +110,42 @@ def write_rehearsal(model: Model, target: Target, folder: Path) -> Rehearsal:
             edits += _diverted_outputs(rule, place)
         path = place / "net.prototxt"
         # A solver logs every element that a test net puts out, which may be millions in inference.
-        ending = b"" if trains else silencer(net)
+        ending = b"" if trains else silencer(net) + (_one_output(net) if schedule.steps else b"")
         path.write_bytes(_text_of(model.edited(edits).nets[index]) + ending)
         originals[str(path)] = net.definition.node.source.name
         if trains and index == 0:
             fields += [_field("train_net", path), *_state("train_state", net, model)]
         else:
-            passes = model.solver.count(net.test_iter) if model.solver else 1
-            fields += _test_net(path, min(passes, 1) if trains else 1, net.state)
+            fields += _test_net(path, schedule.passes[index - trains], net.state)
     if not trains:
-        fields.append(b"train_net_param {}")
+        idle = _field("train_net", folder / "idle.prototxt")  # An empty net cannot take a step.
+        fields.append(idle if schedule.steps else b"train_net_param {}")
     return Rehearsal(
-        solver=_write_solver(folder, model, fields, target.device),
-        idle_net=len(model.nets) - trains,
+        solver=_write_solver(folder, model, fields, target.device, schedule.steps),
+        schedule=schedule,
         originals=originals,
         hidden_bytes=sum(each.hidden_bytes for each in stand_ins),
-        warnings=(_stand_in_warning(stand_ins),) if stand_ins else (),
+        warnings=(*_stand_in_warnings(stand_ins), *_idle_warnings(schedule)),
     )
 
 
 def idle_solver(folder: Path) -> Path:
-    return _write_solver(folder, None, [b"train_net_param {}"], "cpu")
+    return _write_solver(folder, None, [b"train_net_param {}"], "cpu", steps=0)
 
 
-def _write_solver(folder: Path, model: Model | None, nets: list[bytes], device: Device) -> Path:
-    trains = model is not None and model.mode == "train"
+def _write_solver(
+    folder: Path, model: Model | None, nets: list[bytes], device: Device, steps: int
+) -> Path:
     settings = {
-        **_ONE_STEP,
-        "max_iter": int(trains),
+        "max_iter": steps,
+        "test_interval": steps or 1,
+        **_BRIEF,
         "solver_mode": Word(device.upper()),
         "snapshot_prefix": (folder / "snapshot").as_posix(),
     }
     kept = _WITHOUT_SOLVER
-    if model and model.solver and trains:
-        # An old Caffe must still meet the iter_size that it would refuse in the real run.
-        settings.update({"iter_size": 1} if model.solver.find("iter_size") else {})
+    if model and model.solver and model.mode == "train":
+        settings.update(each for each in _IF_WRITTEN.items() if model.solver.find(each[0]))
         if len(model.nets) > 1 and not model.solver.integer("test_interval"):
             settings["test_interval"] = 0  # For Caffe to refuse, as it would in the real run.
         replaced = (*settings, *_NET_FIELDS, "device_id")
@@ -149,6 +177,12 @@ def _block(name: str, message: Any) -> bytes:
     return f"{name} {{ {text} }}".encode()
 
 
+def _one_output(net: Net) -> bytes:
+    """An input that nothing reads. NVCaffe skips the test nets after one that puts out nothing."""
+    shape = b"input_dim: 1 " * 4 if net.definition.find("input_dim") else b"input_shape { dim: 1 }"
+    return b'\ninput: "protofit_output" %s\n' % shape
+
+
 def _text_of(net: Net) -> bytes:
     node = net.definition.node
     data = node.source.data
@@ -178,7 +212,17 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
         yield _StandIn(index, stand_in_edits(layer, shapes), lack, hidden)
 
 
-def _stand_in_warning(stand_ins: list[_StandIn]) -> Notice:
+def _idle_warnings(schedule: Schedule) -> Iterator[Notice]:
+    if not all(schedule.passes):
+        yield Notice(
+            "test_net_not_run",
+            "the solver never runs a test net, so the test-run only set it up; --tests run runs it",
+        )
+
+
+def _stand_in_warnings(stand_ins: list[_StandIn]) -> Iterator[Notice]:
+    if not stand_ins:
+        return
     lacks = ", and ".join(dict.fromkeys(each.lack for each in stand_ins))
     message = f"{lacks}, so the test-run used stand-in data of the same shape"
     if hidden := sum(each.hidden_bytes for each in stand_ins):
@@ -186,7 +230,7 @@ def _stand_in_warning(stand_ins: list[_StandIn]) -> Notice:
             f"; the peak includes {format_size(hidden)} for the batches that real data prefetches "
             "and the threads that read them"
         )
-    return Notice("stand_in_data", message)
+    yield Notice("stand_in_data", message)
 
 
 def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> Iterator[Edit]:

@@ -1,8 +1,9 @@
-"""The test-run: one training step and then every test net, measured, in a folder of its own."""
+"""The test-run: training and then the test nets, measured, in a folder of its own."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Callable, Literal
 
@@ -10,11 +11,12 @@ from protofit.errors import FileError, Notice
 from protofit.machine import Target
 from protofit.memory import Device
 from protofit.model import Model
+from protofit.model.flavour import Flavour, flavour_of
 from protofit.run.hazards import hazards
 from protofit.run.log import RunPhase
 from protofit.run.monitor import Death, Watch, metering, over_the_cap
 from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
-from protofit.run.rehearsal import Rehearsal, write_rehearsal
+from protofit.run.rehearsal import Rehearsal, Schedule, write_rehearsal
 from protofit.sizes import format_size
 
 Outcome = Literal["fits", "out_of_memory", "error", "timeout"]
@@ -51,13 +53,56 @@ def run_trial(
     weights: Path | None = None,
     timeout: float | None = None,
     progress: Callable[[str], None] = lambda _text: None,
+    one_step: bool = False,
 ) -> Trial:
-    """Run `model` as it is in memory, from its root. On the CPU, its memory is really capped."""
-    caffe, model = target.require_caffe(), model.filled()
+    """Run `model` as it is in memory, from its root. On the CPU, its memory is really capped.
+
+    `one_step` is for measuring alone: it ends before a build takes whatever memory is free.
+    """
+    run = partial(_run, target, weights, timeout or DEFAULT_TIMEOUT, progress)
+    model = target.running(model.filled())
+    schedule = Schedule.of(model, target)
+    if one_step:
+        return run(model, schedule._replace(steps=1))[0]
+    trial, shown = run(model, schedule)
+    if shown and not model.fork and (trial.survived or trial.outcome == "error"):
+        model = replace(model, fork=shown.name)
+        planned, schedule = schedule, Schedule.of(model, target)
+        if schedule != planned:
+            trial, _ = run(model, schedule)
+    if not (trial.survived and schedule.steps > 1 and flavour_of(model).takes_what_is_free):
+        return trial
+    taken = trial.peak_bytes
+    if trial.outcome != "fits":  # With less memory free, it would have taken less.
+        trial, _ = run(model, schedule._replace(steps=1))
+    return replace(trial, warnings=(*trial.warnings, takes_what_is_free(taken, trial.peak_bytes)))
+
+
+def takes_what_is_free(taken: int | None, peak: int | None) -> Notice:
+    message = "this Caffe takes much of the free memory for cuDNN, and less when less is free. "
+    if taken and taken != peak:
+        message += (
+            f"Here it went up to {format_size(taken)}; the peak is what it holds without that"
+        )
+    else:
+        message += "The peak includes that, so the model may need less"
+    return Notice("takes_free_memory", message)
+
+
+def _run(
+    target: Target,
+    weights: Path | None,
+    seconds: float,
+    progress: Callable[[str], None],
+    model: Model,
+    schedule: Schedule,
+) -> tuple[Trial, Flavour | None]:
+    """One start of Caffe, and the fork that its log showed."""
+    caffe = target.require_caffe()
     cards = [target.card] if target.card else []
     with scratch_folder() as folder, metering(target) as meter:
         try:
-            rehearsal = write_rehearsal(model, target, folder)
+            rehearsal = write_rehearsal(model, target, folder, schedule)
         except OSError as error:
             raise FileError(f"cannot prepare the test-run: {error}") from None
         job = Job(
@@ -74,7 +119,7 @@ def run_trial(
         }
         with Process(job.command(caffe), model.root, variables, folder / "log") as process:
             follower = _Follower(model, target, rehearsal, Watch(process, meter))
-            return follower.follow(job.cap_bytes, timeout or DEFAULT_TIMEOUT, progress)
+            return follower.follow(job.cap_bytes, seconds, progress), follower.watch.log.flavour
 
 
 def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:
@@ -100,7 +145,7 @@ class _Follower:
         watch, device = self.watch, self.target.device
         first_over = None
         for _ in watch.ticks(seconds):
-            done = watch.log.test_net == self.rehearsal.idle_net
+            done = self._has_seen_it_all
             if done:
                 watch.sample()
             outcome, message = against_budget(self._peak, self.target.budget_bytes)
@@ -112,6 +157,9 @@ class _Follower:
                 return self._failure(over_the_cap(cap))
             so_far = "" if self._peak is None else f", {format_size(self._peak)} so far"
             progress(f"test-run on the {device.upper()}: {ACTIVITIES[self._phase]}{so_far}")
+        if watch.ended and watch.process.status == 0 and watch.log.done:
+            message = "Caffe ended, but its log shows no test after training, so nothing is proven"
+            return self._trial("error", message, self._phase)
         if watch.ended:
             return self._failure(watch.death(device))
         message = f"it was still {ACTIVITIES[self._phase]} after {seconds:g} s; raise --timeout"
@@ -143,6 +191,17 @@ class _Follower:
         )
 
     @property
+    def _has_seen_it_all(self) -> bool:
+        """Tests that ran before the training step do not count."""
+        log, schedule = self.watch.log, self.rehearsal.schedule
+        if not schedule.steps:
+            return log.test_net == schedule.idle_net
+        # NVCaffe never reaches the idle net if a test net has no output.
+        ended_well = self.watch.ended and self.watch.process.status == 0 and log.done
+        last = schedule.idle_net - 1 if ended_well and schedule.passes else schedule.idle_net
+        return last in log.tested_after_a_step
+
+    @property
     def _peak(self) -> int | None:
         peak = self.watch.meter.peak_bytes
         return None if peak is None else peak + self.rehearsal.hidden_bytes
@@ -153,5 +212,6 @@ class _Follower:
         log = self.watch.log
         if log.phase == "setup":
             return "setup"
-        tested = log.test_net is not None and self.rehearsal.idle_net > 0
-        return "test" if tested or self.model.mode != "train" else "train"
+        tested = log.phase == "test" or log.tested_after_a_step
+        has_tests = any(self.rehearsal.schedule.passes)
+        return "test" if (tested and has_tests) or self.model.mode != "train" else "train"

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import signal
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from protofit.errors import Notice
-from protofit.model import Model, Solver
+from protofit.model import Model
 from protofit.model.writing import write_to
 from protofit.run.log import RunLog
 from protofit.run.monitor import CardMeter, Death, Watch, metering, over_the_cap
@@ -21,51 +20,60 @@ from protofit.train.neighbours import Neighbours
 from protofit.train.preflight import require_solver
 from protofit.train.reports import Progress
 from protofit.train.snapshots import Snapshot
+from protofit.train.stopping import can_step, no_snapshot_notice, snapshot_and_stop, why_no_snapshot
 from protofit.train.terms import Terms
 
 _INTERVAL = 0.25
 _CAPPED_INTERVAL = 0.02
 _DISPLAY = 20
-_SET_UP_PATIENCE = 1
-_SNAPSHOT_PATIENCE = 600
 
 
 class Attempt(NamedTuple):
-    """`room_bytes` is what the card had for Caffe when it was last seen."""
+    """`room_bytes` is what the card had for Caffe when it was last seen.
+
+    It was `cut_off` if we stopped it, and it took no snapshot then.
+    """
 
     log: RunLog
     death: Death | None
     stopped: bool
     killed: bool
     room_bytes: int | None
+    cut_off: bool = False
 
 
-def attempt(model: Model, terms: Terms, start: Snapshot | None) -> Attempt:
+def attempt(
+    model: Model, terms: Terms, start: Snapshot | None, keep: Callable[[bytes], None]
+) -> Attempt:
+    """`keep` is given Caffe's log, which is followed through a file of our own."""
     solver, target = require_solver(model), terms.target
     caffe = target.require_caffe()
     cap = target.memory_bytes if target.device == "cpu" and target.memory_given else None
     with ExitStack() as stack:
+        folder = stack.enter_context(scratch_folder())
         job = Job(
-            solver=_write_runnable(model, terms, stack.enter_context(scratch_folder())),
+            solver=_write_runnable(model, terms, folder / "model"),
             devices=device_numbers(target.cards),
             weights=None if start else terms.weights,
             snapshot=start.path if start else None,
             cap_bytes=cap,
-            max_iter=solver.param.max_iter,
+            max_iter=solver.param.max_iter if can_step(model) else None,
             level=model.nets[0].state.level,
         )
         meter = stack.enter_context(metering(target))
         command = job.command(caffe)
         variables = environment(model, target.cards, caffe.path)
-        process = Process(command, model.root, variables, terms.log, orphan_signal=signal.SIGINT)
+        process = Process(command, model.root, variables, folder / "log", signal.SIGINT, keep)
         watch = Watch(stack.enter_context(process), meter)
         try:
-            _follow(watch, terms, job, start.iteration if start else 0)
-        except (KeyboardInterrupt, SystemExit) as interruption:
-            _snapshot_and_stop(watch, terms, solver)
-            if isinstance(interruption, SystemExit):
+            _follow(model, watch, terms, cap, start.iteration if start else 0)
+        except BaseException as interruption:  # A listener that fails must not cost the work.
+            before = len(watch.log.snapshots)
+            snapshot_and_stop(model, terms, watch)
+            if not isinstance(interruption, KeyboardInterrupt):
                 raise
-            return Attempt(watch.log, None, stopped=True, killed=False, room_bytes=None)
+            cut_off = len(watch.log.snapshots) == before
+            return Attempt(watch.log, None, True, killed=False, room_bytes=None, cut_off=cut_off)
         return _outcome(watch, terms, cap)
 
 
@@ -81,14 +89,19 @@ def _write_runnable(model: Model, terms: Terms, folder: Path) -> Path:
     return write_to(filled.edited(edits), folder).paths[0]
 
 
-def _follow(watch: Watch, terms: Terms, job: Job, start: int) -> None:
+def _follow(model: Model, watch: Watch, terms: Terms, cap: int | None, start: int) -> None:
     log, meter = watch.log, watch.meter
     headroom = terms.target.memory_bytes - terms.target.budget_bytes
     neighbours = Neighbours(meter, headroom) if isinstance(meter, CardMeter) else None
-    pace = _Pace(job.max_iter or 0)
-    for _ in watch.ticks(interval=_CAPPED_INTERVAL if job.cap_bytes else _INTERVAL):
-        if watch.exceeds(job.cap_bytes):
+    pace = _Pace(require_solver(model).param.max_iter)
+    shown = log.flavour, log.cannot_snapshot
+    for _ in watch.ticks(interval=_CAPPED_INTERVAL if cap else _INTERVAL):
+        if watch.exceeds(cap):
             return
+        if shown != (log.flavour, log.cannot_snapshot):
+            shown = log.flavour, log.cannot_snapshot
+            if why := why_no_snapshot(model, terms.target.require_caffe(), watch):
+                terms.warn(no_snapshot_notice(why))
         for notice in neighbours.warnings() if neighbours else ():
             terms.warn(notice)
         if log.loss is not None and not math.isfinite(log.loss):
@@ -116,21 +129,6 @@ class _Pace:
             self._last = (iteration, now)
         done, took = self._last[0] - self._first[0], self._last[1] - self._first[1]
         return (self.max_iter - iteration) * took / done if done else None
-
-
-def _snapshot_and_stop(watch: Watch, terms: Terms, solver: Solver) -> None:
-    """Caffe saves when its iteration ends. A second Ctrl-C does not wait for that."""
-    if all(watch.log.phase == "setup" for _ in watch.ticks(_SET_UP_PATIENCE)):
-        return
-    if sys.platform != "win32" and not (
-        terms.target.require_caffe().identity.is_python or solver.param.snapshot_after_train
-    ):
-        watch.process.signal(signal.SIGHUP)  # Such a solver would stop without saving.
-    watch.process.signal(signal.SIGINT)
-    message = "stopping after this iteration, with a snapshot; Ctrl-C again stops at once"
-    terms.warn(Notice("stopping", message))
-    for _ in watch.ticks(_SNAPSHOT_PATIENCE):
-        pass
 
 
 def _outcome(watch: Watch, terms: Terms, cap: int | None) -> Attempt:

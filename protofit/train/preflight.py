@@ -7,9 +7,12 @@ from typing import Iterator
 
 from protofit.errors import FileError, NetError, Notice, OptionError
 from protofit.layers import frozen_at_zero, missing_data, rules_of
+from protofit.machine import Target
 from protofit.model import Model, Solver
+from protofit.model.flavour import Flavour
+from protofit.model.locating import short
 from protofit.model.weights import layer_names
-from protofit.run.hazards import folder_hazard, overwriting_hazard
+from protofit.run.hazards import folder_hazard
 
 
 def require_solver(model: Model) -> Solver:
@@ -52,7 +55,7 @@ def require_live_weights(model: Model, solver: Solver, weights: Path | None) -> 
         )
 
 
-def snapshot_warnings(model: Model, solver: Solver, start: int) -> Iterator[Notice]:
+def snapshot_warnings(model: Model, solver: Solver) -> Iterator[Notice]:
     """Raises FileError for a folder that cannot take the snapshot which Ctrl-C asks for."""
     unusable = folder_hazard(model, solver)
     if unusable:
@@ -64,4 +67,17 @@ def snapshot_warnings(model: Model, solver: Solver, start: int) -> Iterator[Noti
             f"the solver takes no snapshots {ever}, so a crash starts the training over; set "
             "`snapshot` to the number of iterations that you can afford to lose",
         )
-    yield from filter(None, [overwriting_hazard(model, solver, start)])
+
+
+def require_one_process(model: Model, solver: Solver, target: Target, flavour: Flavour) -> None:
+    """On fewer cards than a recipe lists, the effective batch would shrink without a word."""
+    listed, file = len(solver.device_ids), short(model.files[0].path)
+    cure = f"`protofit set {file} --gpu 0 -o one_card` keeps the effective batch on one card"
+    if listed > 1:
+        raise OptionError(
+            f"this solver lists {listed} cards, for one MPI process each, and `train` starts one "
+            f"process; use mpirun, or train a copy: {cure}",
+            solver.find_all("device_id")[1].location,
+        )
+    if len(target.gpu) > 1 and flavour.cards in ("one", "process_each"):
+        raise OptionError(f"one process of {flavour.name} uses one card; give --gpu one number")

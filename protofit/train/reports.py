@@ -8,9 +8,11 @@ from typing import Literal
 
 from protofit.errors import Notice
 from protofit.memory import Device
-from protofit.run.log import RunPhase
+from protofit.run.log import RunPhase, Score
 
 Ending = Literal["finished", "stopped", "out_of_memory", "error"]
+
+STOPPED = "it was stopped"
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Progress:
 class TrainingRun:
     """To go on from here, train `solver` from `snapshot`, the newest whole one.
 
-    `solver` is the one that was given, or its refitted copy.
+    `solver` is the one that was given, or its refitted copy. `scores` are the last that each test
+    net gave in this run.
     """
 
     outcome: Ending
@@ -41,3 +44,4 @@ class TrainingRun:
     log: Path
     restarts: int
     warnings: tuple[Notice, ...]
+    scores: tuple[Score, ...] = ()

@@ -11,16 +11,19 @@ from protofit.errors import Notice, OptionError, ProtofitError
 from protofit.machine import Caffe, Cards, PathLike, Target, find_target
 from protofit.memory import Device, Profile
 from protofit.model import Input, Model, load
-from protofit.model.files import exists
 from protofit.model.locating import short
 from protofit.run.hazards import snapshot_prefix
+from protofit.run.log import Score
 from protofit.run.monitor import Death
 from protofit.sizes import Size
 from protofit.train import preflight
 from protofit.train.attempt import Attempt, attempt
+from protofit.train.earlier import EarlierRuns
+from protofit.train.kept_log import KeptLog, open_log, require_own_file
 from protofit.train.refit import refit
-from protofit.train.reports import Ending, Progress, TrainingRun
+from protofit.train.reports import STOPPED, Ending, Progress, TrainingRun
 from protofit.train.snapshots import Snapshot, Snapshots
+from protofit.train.stopping import can_step, flavour_as_built, no_snapshot_notice, why_no_snapshot
 from protofit.train.terms import Terms
 
 _MOST_DEATHS_IN_PLACE = 2
@@ -43,8 +46,8 @@ def train(
 ) -> TrainingRun:
     """Train to `max_iter`, resuming after a crash and refitting after running out of memory.
 
-    `notify` hears of each warning when it arises. A KeyboardInterrupt makes Caffe take a snapshot,
-    and gives the outcome `stopped`. What cannot start at all raises.
+    `snapshot` may be "latest". `notify` hears of each warning when it arises. A KeyboardInterrupt
+    asks Caffe for a snapshot, and gives the outcome `stopped`. What cannot start at all raises.
     """
     model = load(model)
     solver, tell = preflight.require_solver(model), as_listener("notify", notify)
@@ -57,14 +60,16 @@ def train(
             warnings.append(notice)
             tell(notice)
 
+    earlier = EarlierRuns(model, solver, warn)
+    if str(snapshot) == "latest" and not Path("latest").is_file():
+        snapshot = earlier.latest()
     snapshot = as_file("--snapshot", snapshot, model.root)
     snapshots = Snapshots(model.root, snapshot, warn)
     weights = as_file("--weights", weights, model.root)
     preflight.require_data(model)
     if snapshot is None:
         preflight.require_live_weights(model, solver, weights)
-    start = snapshots.first.iteration if snapshots.first else 0
-    at_start = list(preflight.snapshot_warnings(model, solver, start))
+    at_start = list(preflight.snapshot_warnings(model, solver))
     target = find_target(
         model,
         "run",
@@ -75,23 +80,27 @@ def train(
         caffe=caffe,
         profile=profile,
     )
-    prefix = snapshot_prefix(model, solver)
+    model = target.running(model)
+    target = _with_the_right_program(model, target)
+    flavour = flavour_as_built(model, target.require_caffe())
+    preflight.require_one_process(model, solver, target, flavour)
+    if why := why_no_snapshot(model, target.require_caffe()):
+        at_start.append(no_snapshot_notice(why))
+    written = snapshot_prefix(model, solver)
     terms = Terms(
-        target=_with_a_caffe_for_its_cards(target),
+        target=target,
         weights=weights,
-        log=Path(f"{prefix}.log" if log is None else as_path("--log", log)),
+        log=Path(f"{written}.log" if log is None else as_path("--log", log)),
         progress=as_listener("progress", progress),
         warn=warn,
     )
-    inputs = (*(file.path for file in model.files), *filter(None, [weights, snapshot]))
-    if exists(terms.log) and any(exists(each) and terms.log.samefile(each) for each in inputs):
-        raise OptionError(f"--log {terms.log} would write into one of the model's own files")
+    require_own_file(terms.log, model, [path for path in (weights, snapshot) if path])
     for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings, *at_start):
         warn(notice)
-    if not solver.find("snapshot_prefix"):  # Caffe would derive it from the path of the copy.
-        model = model.edited(solver.assign("snapshot_prefix", Path(prefix).as_posix()))
-    supervisor = _Supervisor(model, terms, snapshots)
-    outcome, message = supervisor.run()
+    with open_log(terms.log, warn) as kept:
+        model = _saving_under(earlier.free_prefix(snapshots.first), model)
+        supervisor = _Supervisor(model, terms, snapshots, kept)
+        outcome, message = supervisor.run()
     return TrainingRun(
         outcome=outcome,
         device=target.device,
@@ -102,26 +111,43 @@ def train(
         log=terms.log,
         restarts=supervisor.restarts,
         warnings=tuple(warnings),
+        scores=tuple(score for _, scores in sorted(supervisor.scores.items()) for score in scores),
     )
 
 
-def _with_a_caffe_for_its_cards(target: Target) -> Target:
+def _with_the_right_program(model: Model, target: Target) -> Target:
+    """pycaffe uses one card, and where it cannot go a step at a time, it cannot be stopped well."""
     caffe = target.require_caffe()
-    if len(target.gpu) < 2 or not caffe.identity.is_python:
+    if not caffe.identity.is_python or (len(target.gpu) < 2 and can_step(model)):
         return target
-    if caffe.binary is None or caffe.binary == caffe.path:
+    binary = Caffe(caffe.binary) if caffe.binary else None
+    if len(target.gpu) < 2:
+        library = caffe.identity.library
+        is_twin = library and binary and binary.build and binary.build.library == library
+        return replace(target, caffe=binary) if is_twin else target
+    if binary is None or binary.path == caffe.path:
         raise OptionError("training on several cards needs the caffe binary; name it with --caffe")
-    return replace(target, caffe=Caffe(caffe.binary))
+    return replace(target, caffe=binary)
+
+
+def _saving_under(prefix: str, model: Model) -> Model:
+    """Without a prefix, Caffe would derive one from the path of the copy that it is given."""
+    solver = preflight.require_solver(model)
+    if solver.find("snapshot_prefix") and prefix == snapshot_prefix(model, solver):
+        return model
+    return model.edited(solver.assign("snapshot_prefix", Path(prefix).as_posix()))
 
 
 class _Supervisor:
     """`start` is where the next attempt begins: the newest whole snapshot, if there is one."""
 
-    def __init__(self, model: Model, terms: Terms, snapshots: Snapshots) -> None:
+    def __init__(self, model: Model, terms: Terms, snapshots: Snapshots, log: KeptLog) -> None:
         self.solver = model.files[0].path
         self.start = snapshots.first
         self.iteration = _iteration_of(self.start)
         self.restarts = 0
+        self.scores: dict[int, list[Score]] = {}
+        self._log = log
         self._model = model
         self._terms = terms
         self._snapshots = snapshots
@@ -131,9 +157,9 @@ class _Supervisor:
         while True:
             self._announce_resumption()
             try:
-                ending = self._after(attempt(self._model, self._terms, self.start))
+                ending = self._after(attempt(self._model, self._terms, self.start, self._log.write))
             except KeyboardInterrupt:
-                return "stopped", "it was stopped"
+                return "stopped", STOPPED
             if ending:
                 return ending
             self.restarts += 1
@@ -149,8 +175,11 @@ class _Supervisor:
         self._snapshots.add(last.log.snapshots)
         self.start = self._snapshots.newest()
         self.iteration = max(last.log.iteration or 0, _iteration_of(self.start))
+        self.scores.update(last.log.scores)
+        if last.cut_off:
+            return "stopped", f"{STOPPED}, and no snapshot was taken then"
         if death is None:
-            return ("stopped", "it was stopped") if last.stopped else ("finished", "it is done")
+            return ("stopped", STOPPED) if last.stopped else ("finished", "it is done")
         if _is_a_fault(death, last):
             return "error", death.message
         if _iteration_of(self.start) <= _iteration_of(began):

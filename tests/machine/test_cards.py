@@ -1,10 +1,12 @@
 """The cards and the budget, through the real pynvml and a stand-in for NVIDIA's library."""
 
+import ctypes
 import os
 import signal
 import subprocess
 
 import psutil
+import pynvml
 import pytest
 
 from protofit.errors import GpuError, OptionError
@@ -13,7 +15,7 @@ from protofit.model import load
 from protofit.sizes import GIB, MIB
 from tests.run import models
 from tests.run.models import codes, simple
-from tests.support import cli, write
+from tests.support import PROJECT, cli, write
 
 # CUDA's driver, with the card in slot 2 as its fastest.
 CUDA = """
@@ -169,3 +171,19 @@ def test_watching_shows_a_newcomer(machine):
         assert any(b"firefox" in line for line, _ in zip(watching.stdout, range(100)))
         watching.send_signal(signal.SIGINT)
         assert watching.wait() == 130
+
+
+def test_a_driver_with_only_the_first_process_calls(machine, monkeypatch, tmp_path):
+    library, source = tmp_path / "old.so", PROJECT / "tests/run/nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-DDRIVER_430", "-o", library, source], check=True)
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(library)))
+    machine.add_card(4096).hold(11, 300, "Xorg", kind="G").hold(12, 700, "caffe").hold(13, 5, "x")
+    machine.add_card(4096, no_process_memory=1).hold(14, 9, "y", card=1)
+    first, second = gpus()
+    assert first.free_bytes == 3091 * MIB
+    assert [(it.pid, it.used_bytes // MIB) for it in first.processes] == [
+        (12, 700),
+        (11, 300),
+        (13, 5),
+    ]
+    assert second.processes == (GpuProcess(14, "y", None),)

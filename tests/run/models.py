@@ -81,7 +81,7 @@ def solver(net, **fields):
         "lr_policy": '"fixed"',
         "max_iter": 20,
         "test_iter": 1,
-        "test_interval": 1000,
+        "test_interval": 20,
         "test_initialization": "false",
         "snapshot_prefix": '"snap"',
         **fields,

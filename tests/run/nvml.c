@@ -107,6 +107,26 @@ int nvmlDeviceGetMemoryInfo(handle card, memory *info) {
   return info->total ? OK : NOT_SUPPORTED;
 }
 
+#ifdef DRIVER_430
+/* It has only the first version of these calls, whose entries are shorter. */
+typedef struct { unsigned pid; bytes used; } old_process;
+
+static int old_list(handle card, const char *kinds, unsigned *count, old_process *into) {
+  process found[64];
+  int status = list(card, kinds, count, found);
+  for (unsigned i = 0; status == OK && i < *count; i++)
+    into[i] = (old_process){found[i].pid, found[i].used};
+  return status;
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses(handle card, unsigned *count, old_process *into) {
+  return old_list(card, "G", count, into);
+}
+
+int nvmlDeviceGetComputeRunningProcesses(handle card, unsigned *count, old_process *into) {
+  return old_list(card, "CL", count, into);
+}
+#else
 /* As in a driver of 2021, this call has no third version. */
 int nvmlDeviceGetGraphicsRunningProcesses_v2(handle card, unsigned *count, process *into) {
   return list(card, "G", count, into);
@@ -119,6 +139,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(handle card, unsigned *count, proces
 int nvmlDeviceGetComputeRunningProcesses_v2(handle card, unsigned *count, process *into) {
   return list(card, "CL", count, into);
 }
+#endif
 
 int nvmlSystemGetProcessName(unsigned pid, char *into, unsigned size) {
   char name[32];

@@ -1,0 +1,79 @@
+"""Stopping Caffe with a snapshot, and saying so beforehand where that cannot be done."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from contextlib import suppress
+
+from protofit.errors import Notice
+from protofit.machine import Caffe
+from protofit.machine.build import hears_signals
+from protofit.model import Model, Solver
+from protofit.model.flavour import Flavour, flavour_of
+from protofit.run.monitor import Watch
+from protofit.train.preflight import require_solver
+from protofit.train.terms import Terms
+
+_SET_UP_PATIENCE = 1
+_SNAPSHOT_PATIENCE = 600
+
+
+def flavour_as_built(model: Model, caffe: Caffe, shown: Flavour | None = None) -> Flavour:
+    """SegNet has been carried over to newer Caffes, so the binary itself has the last word."""
+    flavour = shown if shown and not model.fork else flavour_of(model)
+    hears = None if caffe.identity.is_python else hears_signals(caffe.path)
+    if hears is False:
+        return flavour._replace(saves_on="nothing")
+    if hears and flavour.saves_on == "nothing":
+        return flavour._replace(saves_on="stop", cards="batch_each")
+    return flavour
+
+
+def can_step(model: Model) -> bool:
+    """Each call of `step` forgets the smoothed loss, from which `plateau` sets the rate."""
+    return flavour_of(model).can_step and require_solver(model).param.lr_policy != "plateau"
+
+
+def why_no_snapshot(model: Model, caffe: Caffe, watch: Watch | None = None) -> str | None:
+    """Why Ctrl-C cannot take a snapshot, as far as is known by now."""
+    if sys.platform == "win32":
+        return "Windows has no signal to ask for one"
+    if not caffe.identity.is_python:
+        flavour = flavour_as_built(model, caffe, watch.log.flavour if watch else None)
+        return "this Caffe hears no signals" if flavour.saves_on == "nothing" else None
+    if not can_step(model):
+        return "this pycaffe must train in one call (the caffe binary need not)"
+    return "this pycaffe has no call for it" if watch and watch.log.cannot_snapshot else None
+
+
+def no_snapshot_notice(why: str) -> Notice:
+    return Notice(
+        "no_snapshot_on_stop",
+        f"Ctrl-C cannot take a snapshot, because {why}; stopping loses all that was learned "
+        "since the solver's last `snapshot`",
+    )
+
+
+def snapshot_and_stop(model: Model, terms: Terms, watch: Watch) -> None:
+    """Caffe saves when its iteration ends. A second Ctrl-C does not wait for that."""
+    caffe = terms.target.require_caffe()
+    with suppress(KeyboardInterrupt):
+        in_set_up = all(watch.log.phase == "setup" for _ in watch.ticks(_SET_UP_PATIENCE))
+        if in_set_up or why_no_snapshot(model, caffe, watch):
+            return
+        flavour = flavour_as_built(model, caffe, watch.log.flavour)
+        for number in _signals(caffe, flavour, require_solver(model)):
+            watch.process.signal(number)
+        message = "asked Caffe to take a snapshot and stop; Ctrl-C again stops at once"
+        with suppress(OSError):  # The terminal may be gone.
+            terms.warn(Notice("stopping", message))
+        for _ in watch.ticks(_SNAPSHOT_PATIENCE):
+            pass
+
+
+def _signals(caffe: Caffe, flavour: Flavour, solver: Solver) -> list[int]:
+    saves_as_it_stops = flavour.saves_on == "stop" and solver.param.snapshot_after_train
+    if sys.platform == "win32" or caffe.identity.is_python or saves_as_it_stops:
+        return [signal.SIGINT]
+    return [signal.SIGHUP, signal.SIGINT]

@@ -1,0 +1,152 @@
+"""What `train` keeps and reports, with real Caffe: earlier snapshots, the log and the scores."""
+
+import json
+import os
+import shlex
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+from protofit.model import load
+from protofit.run.process import Process
+from protofit.train import kept_log, train
+from tests.run import models
+from tests.run.models import codes, hook, simple, wait_until
+from tests.support import cli, write
+
+TINY = "dim: 4"
+
+
+@pytest.fixture
+def run(caffe_binary):
+    return lambda file, **options: train(file, device="cpu", caffe=caffe_binary, **options)
+
+
+def test_run_again_it_keeps_the_earlier_snapshots_and_latest_follows(run):
+    run(simple(sample=TINY, snapshot=10))
+    before = {path: path.read_bytes() for path in Path().glob("snap_iter_*")}
+    again = run(simple(sample=TINY, snapshot=10, base_lr=0.5))
+    assert codes(again.warnings) == ["snapshots_kept"]
+    assert again.warnings[0].message.endswith("--snapshot snap_iter_20.solverstate")
+    assert again.snapshot.name == "snap_run2_iter_20.solverstate"
+    longer = run(simple(sample=TINY, snapshot=10, max_iter=30), snapshot="latest")
+    assert codes(longer.warnings) == ["resumed"]
+    assert longer.snapshot.name == "snap_run2_iter_30.solverstate"
+    back = run("solver.prototxt", snapshot="snap_iter_10.solverstate")
+    assert back.snapshot.name == "snap_run3_iter_30.solverstate"
+    assert before == {path: path.read_bytes() for path in Path().glob("snap_iter_*")}
+
+
+def test_latest_is_the_furthest_whole_snapshot(run, caffe_binary):
+    file = simple(sample=TINY, snapshot=5)
+    result = cli("train", file, "--device=cpu", "--caffe", caffe_binary, "--snapshot", "latest")
+    assert result.status == 2 and "leave --snapshot out" in result.text
+    run(file)
+    os.truncate("snap_iter_20.caffemodel", 9)
+    resumed = run(file, snapshot="latest")
+    assert codes(resumed.warnings) == ["snapshot_skipped", "resumed"]
+    assert "iteration 15" in resumed.warnings[1].message
+    assert resumed.snapshot.name == "snap_iter_20.solverstate"
+
+
+def test_the_last_scores_are_shown(caffe_binary):
+    words = (
+        "train",
+        simple(sample=TINY, test_interval=10),
+        "--device=cpu",
+        "--caffe",
+        caffe_binary,
+    )
+    (score,) = cli(*words, "--json").json["scores"]
+    last = Path("snap.log").read_text().rpartition("output #0: loss = ")[2].split()[0]
+    assert score == {"test_net": 0, "iteration": 20, "name": "loss", "value": float(last)}
+    assert f"Test at iteration 20: loss {last}" in cli(*words).text
+
+
+@pytest.mark.parametrize(
+    "log", ["list.txt", "link", "a.txt", "mean.txt", "hook.py", "db/LOG", "old.caffemodel"]
+)
+def test_the_log_is_nothing_that_the_model_reads(caffe_binary, log):
+    write("list.txt", "a.txt 1\n")
+    for name in ("a.txt", "mean.txt", "db/CURRENT"):
+        write(name, "x")
+    write("old.caffemodel", b"\x0a\x00")
+    Path("link").symlink_to("list.txt")
+    images = """layer { name: "i" type: "ImageData" top: "i" top: "j"
+        image_data_param { source: "list.txt" } transform_param { mean_file: "mean.txt" } }"""
+    file = simple(layers=images + models.stored_data("db", phase="TEST") + hook("1"))
+    before = models.fingerprint()
+    result = cli("train", file, "--device=cpu", "--caffe", caffe_binary, "--log", log)
+    assert result.status == 2 and f"--log {log} " in result.err
+    assert models.fingerprint() == before
+
+
+@pytest.mark.parametrize(("log", "warned"), [(os.devnull, []), ("/dev/full", ["log_lost"])])
+def test_the_run_is_followed_whatever_becomes_of_the_log(run, log, warned):
+    if not Path(log).exists():
+        pytest.skip(f"needs {log}")
+    result = run(simple(sample=TINY, snapshot=10), log=log)
+    assert (result.outcome, result.restarts, codes(result.warnings)) == ("finished", 0, warned)
+
+
+def test_the_log_may_be_a_pipe(run):
+    os.mkfifo("pipe")
+    heard = []
+    reader = threading.Thread(target=lambda: heard.append(Path("pipe").read_text()), daemon=True)
+    reader.start()
+    assert run(simple(sample=TINY), log="pipe").outcome == "finished"
+    reader.join()
+    assert "Optimization Done" in heard[0]
+
+
+def test_a_pipe_that_no_one_reads_holds_nothing_up(monkeypatch, caffe_binary):
+    monkeypatch.setattr(kept_log, "_PATIENCE", 0.01)
+    os.mkfifo("pipe")
+    result = cli("train", simple(), "--device=cpu", "--caffe", caffe_binary, "--log", "pipe")
+    assert result.status == 2 and "nothing reads this pipe" in result.text
+    warned, reader = [], os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    with kept_log.open_log(Path("pipe"), warned.append) as log:
+        log.write(bytes(1 << 22))
+    os.close(reader)
+    assert codes(warned) == ["log_lost"]
+
+
+def test_a_long_log_is_read_in_parts():
+    command = ["sh", "-c", "yes 123456789 | head -n 500000"]
+    with Process(command, Path(), os.environ, Path("log")) as process:
+        process.wait(60)
+        first = process.new_lines()
+        assert not process.is_over
+        assert first + process.new_lines() == ["123456789"] * 500000 and process.is_over
+
+
+def test_sigterm_still_prints_the_json(caffe_binary):
+    layers = hook("n == 3 and open('running', 'w'); time.sleep(0.01)")
+    file = simple(sample=TINY, layers=layers, max_iter=10**6)
+    with models.start("train", file, "--device=cpu", "--caffe", caffe_binary, "--json") as protofit:
+        wait_until(lambda: Path("running").exists() or protofit.poll() is not None)
+        protofit.send_signal(signal.SIGTERM)
+        result = json.loads(protofit.communicate()[0])
+    assert (protofit.returncode, result["outcome"]) == (143, "stopped")
+    assert Path(result["snapshot"]).exists()
+
+
+def test_the_command_to_go_on_works_after_a_refit_elsewhere(caffe_python, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "my model").mkdir()
+    monkeypatch.chdir(tmp_path / "my model")
+    code = (
+        "np.ones(batch << 24, 'u1'); "
+        "assert not (os.path.exists('../out/s_iter_1.solverstate') and os.path.exists('broken'))"
+    )
+    write("broken", "")
+    simple(8, 2, hook(code), TINY, snapshot=1, max_iter=2, snapshot_prefix=f'"{tmp_path}/out/s"')
+    monkeypatch.chdir(tmp_path)
+    words = ("--device=cpu", "--memory=100MiB", "--caffe", caffe_python)
+    first = cli("train", "my model/solver.prototxt", *words)
+    Path("my model/broken").unlink()
+    command = shlex.split(first.out.partition("To go on: protofit")[2])
+    assert load(command[1], root="my model").solver.iter_size > 1
+    assert "Finished at iteration 2, on the CPU." in cli(*command).text
