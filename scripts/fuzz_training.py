@@ -125,13 +125,13 @@ def try_model(seed: int, caffe: Caffe) -> Outcome:
     trains = plan.model.mode == "train"
     idle = [each for each in model.phases if not each.passes] if trains else model.phases[1:2]
     others = [(each.stage, 2 * each.batch) for each in idle]
-    old = caffe("solver.prototxt", others, []) if plan.changes else None
+    old = caffe("solver.prototxt", others) if plan.changes else None
     if old is None or not all(np.all(np.abs(each) < 1e3) for each in old["moved"]):
         return Outcome("invalid")
     plan.write("edited")
     if not trains:  # The other phases must still run.
         Path("edited/solver.prototxt").write_text(model.solver.replace('"net.', '"edited/net.'))
-    new = caffe("edited/solver.prototxt", others, old["start"])
+    new = caffe("edited/solver.prototxt", others)
     kind = plan.training if trains else "inference"
     if new is None:
         words = Path("caffe.log").read_text().strip().splitlines()[:3]

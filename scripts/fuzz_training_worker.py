@@ -6,6 +6,7 @@ Each job runs in a fork of this process, because Caffe aborts on a file that it 
 import json
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import caffe
@@ -29,29 +30,35 @@ def outputs(net, passes):
     }
 
 
-def blobs(net):
-    return [blob for layer in net.layers for blob in layer.blobs]
-
-
 def weights(net):
-    return [np.array(blob.data, "d").ravel() for blob in blobs(net)]
+    return [np.array(blob.data, "d").ravel() for layer in net.layers for blob in layer.blobs]
 
 
-def run(path, others, start):
+def fill(net):
+    """By the layers' names. Caffe's seed is not enough: an LSTM draws for each time step."""
+    for name, layer in net.layer_dict.items():
+        chance = np.random.RandomState(zlib.crc32(name.encode()))
+        for blob in layer.blobs if layer.type != "BatchNorm" else ():
+            blob.data[...] = chance.uniform(-1, 1, blob.data.shape) / blob.count**0.25
+
+
+def scores(net, trained, passes):
+    fill(net)
+    net.share_with(trained)
+    return outputs(net, passes)
+
+
+def run(path, others):
     """The scores come first, so that they are those of the same weights on both sides."""
     settings = text_format.Parse(Path(path).read_text(), caffe_pb2.SolverParameter())
     solver = caffe.get_solver(path)
-    # A recurrent layer draws random weights for each time step, so the seed is not enough.
-    for blob, values in zip(blobs(solver.net), start):
-        blob.data.flat = values
+    fill(solver.net)
     answer = {"tests": [], "others": []}
     for net, passes in zip(solver.test_nets, settings.test_iter):
-        net.share_with(solver.net)
-        answer["tests"].append(outputs(net, passes))
+        answer["tests"].append(scores(net, solver.net, passes))
     for stage, samples in others:
         net = caffe.Net(settings.net, caffe.TEST, stages=[stage])
-        net.share_with(solver.net)
-        answer["others"].append(outputs(net, samples // net.blobs["data"].shape[0]))
+        answer["others"].append(scores(net, solver.net, samples // net.blobs["data"].shape[0]))
     start = weights(solver.net)
     solver.step(settings.max_iter)
     answer["start"] = [each.tolist() for each in start]

@@ -17,7 +17,6 @@ Shape = Tuple[int, ...]
 CLASSES = 3
 STORED = 53  # Samples in each source. No batch divides it, so the batches keep changing.
 MOST_VALUES = 4000
-FILLED = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" std: 0.1 }'
 SOLVERS = [
     "momentum: 0.9",
     "weight_decay: 0.01",
@@ -178,6 +177,8 @@ class Net:
         if weighs and len(tops) == 1 and self.odd() and self.chance.random() < 0.3:
             settings += " loss_weight: 0.02"
             self.read.add(tops[0].name)
+        if bottoms and tops and self.odd() and self.chance.random() < 0.1:
+            settings += " propagate_down: false" * len(bottoms)
         links = [f'bottom: "{blob.name}"' for blob in bottoms]
         links += (f'top: "{blob.name}"' for blob in tops)
         self.lines.append(f'layer {{ name: "{name}" type: "{kind}" {" ".join(links)} {settings}')
@@ -236,7 +237,7 @@ class Net:
         axis, written = self.axis(blob)
         name = f"w{prod(blob.shape[axis:])}_{outputs}"
         shared = f'param {{ name: "{name}" }}' * (self.chance.random() < 0.4)
-        settings = f"inner_product_param {{ num_output: {outputs} axis: {written} {FILLED} }}"
+        settings = f"inner_product_param {{ num_output: {outputs} axis: {written} }}"
         shape = (*blob.shape[:axis], outputs)
         return self.add("InnerProduct", [blob], [shape], f"{shared} {settings}")[0]
 
@@ -250,7 +251,7 @@ class Net:
         need(len(sides) == 2 and min(sides) > 1)
         channels = channels * 4 if kind == "Im2col" else CLASSES
         sides = tuple(side + (1 if kind == "Deconvolution" else -1) for side in sides)
-        settings = f"num_output: {CLASSES} kernel_size: 2 axis: {written} {FILLED}"
+        settings = f"num_output: {CLASSES} kernel_size: 2 axis: {written}"
         shape = (*blob.shape[:axis], channels, *sides)
         self.add(kind, [blob], [shape], f"convolution_param {{ {settings} }}")
 
@@ -392,7 +393,7 @@ class Net:
             self.add(kind, [blob], [blob.shape] * 2)
         elif kind == "Embed":
             words = self.pick(1, label=True)
-            settings = f"embed_param {{ num_output: 3 input_dim: {CLASSES} {FILLED} }}"
+            settings = f"embed_param {{ num_output: 3 input_dim: {CLASSES} }}"
             self.add(kind, [words], [(*words.shape, 3)], settings)
         else:
             need(self.odd())
@@ -403,7 +404,7 @@ class Net:
         need(self.odd())
         blob, kind = self.pick(3), self.chance.choice(["LSTM", "RNN"])
         bottoms = [blob, self.constant(blob.shape[:2], label=True)]
-        settings = f"recurrent_param {{ num_output: 2 {FILLED} }}"
+        settings = "recurrent_param { num_output: 2 }"
         self.add(kind, bottoms, [(*blob.shape[:2], 2)], settings)
 
     def decide(self) -> None:
@@ -465,7 +466,7 @@ class Net:
         )
 
     def silence(self) -> None:
-        """Most of what is left over, and always a data layer's own tops."""
+        """Most of what is left over. The rest are outputs."""
         for blob in list(self.blobs):
             if blob.name not in self.read and blob.shape and not (self.odd() and self.odd()):
                 self.add("Silence", [blob], [])

@@ -109,10 +109,11 @@ def _track(graphs: Sequence[Graph], beside: Sequence[Graph] = ()) -> list[Tracki
     """What is a constant in one net is so in all, unless a net needs it to be the batch."""
     if not graphs:
         return []
-    found = [constants_of(graph) for graph in (*graphs, *beside)]
+    trackings = [Tracking(graph) for graph in graphs]
+    found = [constants_of(tracking) for tracking in (*trackings, *map(Tracking, beside))]
     constants = {source for doubted, _ in found for source in doubted}
     constants.difference_update(*(certain for _, certain in found))
-    return [Tracking(graph, constants) for graph in graphs]
+    return [Tracking(graph, constants) for graph in graphs] if constants else trackings
 
 
 def _groups(trackings: Sequence[Tracking]) -> list[int]:

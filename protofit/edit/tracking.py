@@ -147,12 +147,14 @@ def other_weights(layer: Layer) -> EditError:
     )
 
 
-def constants_of(graph: Graph) -> tuple[set[Source], set[Source]]:
+def constants_of(tracking: Tracking) -> tuple[set[Source], set[Source]]:
     """The written-out first dims that are not the batch, and those that must be.
 
-    A dim is the batch if its blob meets the samples row by row. It is a constant if a layer lays
-    it against weights or another axis. Failing both, a multiple of the batch is taken for it.
+    `tracking` takes them all for the batch. A dim is the batch if its blob meets the samples row
+    by row. It is a constant if a layer lays it against weights or another axis. Failing both, a
+    multiple of the batch is taken for it.
     """
+    graph = tracking.graph
     values = {
         (rule.layer, place): slot.value
         for rule in graph.data_rules
@@ -164,7 +166,7 @@ def constants_of(graph: Graph) -> tuple[set[Source], set[Source]]:
         return set(values), set()
     readers = [rule for rule in graph.data_rules if not rule.is_written_out]
     read = {slot.value for rule in readers for slot in rule.batch_slots()}
-    ties, pinned = _ties(Tracking(graph))
+    ties, pinned = _ties(tracking)
     leads = [(rule.layer, 0) for rule in readers] or list(values)[:1]
     batch, fixed = ({ties.root(source) for source in each} for each in (leads, pinned))
     fixed.update(
@@ -238,7 +240,8 @@ def _is_scaled(old: Shape, new: Shape, layout: Layout, factor: Fraction) -> bool
     if not isinstance(layout, Samples) or layout.axis >= len(old):
         return False
     axis = layout.axis
-    return new == (*old[:axis], old[axis] * factor, *old[axis + 1 :])
+    rows, rest = divmod(old[axis] * factor.numerator, factor.denominator)
+    return not rest and new == (*old[:axis], rows, *old[axis + 1 :])
 
 
 def _shapes(graph: Graph) -> dict[str, Shape]:
