@@ -19,6 +19,7 @@ GRAVITIES: Mapping[str, Gravity] = {
     "sibling_solver": "danger",
     "mended": "action",
     "net_path": "action",
+    "replaced": "action",
     "renamed": "note",
     # What the estimate cannot count
     "unknown_layer": "danger",
@@ -27,10 +28,12 @@ GRAVITIES: Mapping[str, Gravity] = {
     "batch_elsewhere": "danger",
     "varying_size": "danger",
     "stand_in_size": "danger",
+    "shapes_not_learned": "action",
     "cached_data": "action",
     # What the estimate assumes
     "assumed_loss": "action",
     "idle_test_net": "action",
+    "learned_shapes": "action",
     "assumed_shape": "note",
     "given_shape": "note",
     "assumed_bound": "note",
@@ -100,6 +103,8 @@ GRAVITIES: Mapping[str, Gravity] = {
     "several_gpus": "action",
     "stopped": "action",
     "stand_in_data": "action",
+    "takes_free_memory": "note",
+    "test_net_not_run": "note",
     "whole_card_measured": "note",
     "idle_not_measured": "note",
     # Snapshots
@@ -107,10 +112,13 @@ GRAVITIES: Mapping[str, Gravity] = {
     "snapshot_folder_read_only": "danger",
     "snapshots_overwritten": "danger",
     "no_snapshots": "danger",
+    "no_snapshot_on_stop": "danger",
+    "snapshots_kept": "action",
     "snapshot_skipped": "action",
     # During training
     "diverged": "danger",
     "headroom_taken": "danger",
+    "log_lost": "action",
     "crashed": "action",
     "refitted": "action",
     "started_over": "action",
@@ -118,6 +126,8 @@ GRAVITIES: Mapping[str, Gravity] = {
     "resumed": "note",
     # Reading a log
     "test_net_missing": "danger",
+    "solver_cut": "danger",
+    "one_share": "danger",
     "guessed_layers": "action",
     "no_model": "action",
     "later_run": "action",

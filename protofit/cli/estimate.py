@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import protofit
-from protofit.cli import options, outcome, output, report
+from protofit.cli import options, output, report
 from protofit.machine import find_target
 from protofit.model import Model
 from protofit.plan.estimating import as_asked, estimate_on
@@ -17,8 +17,8 @@ from protofit.sizes import format_size
 
 @click.command("estimate")
 @options.model
-@outcome.tests
-@outcome.freeze_to
+@options.tests
+@options.freeze_to
 @options.engine
 @options.profile
 @options.overhead

@@ -53,8 +53,8 @@ from protofit.plan import Plan, fit
     "never. Default: engine: CAFFE where it helps much.",
 )
 @options.effective_batch
-@outcome.tests
-@outcome.freeze_to
+@options.tests
+@options.freeze_to
 @options.model
 @options.gpu
 @options.trained_on

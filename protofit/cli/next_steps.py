@@ -14,11 +14,17 @@ from protofit.layers import frozen_at_zero, rules_of
 from protofit.machine import Caffe, find_caffe
 from protofit.model import Model
 from protofit.model.locating import short
+from protofit.plan.regions import is_configured
 
 # What a command needs to be told again. The written solver leads to its nets by itself.
 _READING = ("mode", "define", "stage", "level", "config")
 _RUNNING = ("gpu", "device", "weights")
 _FOR_UNWRITTEN = ("net", "test_net")
+
+
+def needs_its_script(model: Model) -> bool:
+    """Whether Caffe alone cannot run the model at its real sizes."""
+    return is_configured(rules_of(model, model.nets[0]))
 
 
 def check_command(model: Model, file: Path) -> str:
@@ -35,7 +41,7 @@ def train_command(model: Model, solver: Path) -> str | None:
     given = click.get_current_context().params
     rules = rules_of(model, model.nets[0])
     weights = as_file("--weights", given["weights"], model.root)
-    if any(rule.fed_by_script for rule in rules) or model.config:
+    if any(rule.fed_by_script for rule in rules) or needs_its_script(model):
         return None
     if model.solver is None or (any(frozen_at_zero(rules)) and not weights):
         return None

@@ -80,6 +80,14 @@ timeout = click.option(
     help="The longest that a test-run may take.",
 )
 
+tests = click.option(
+    "--tests",
+    type=click.Choice(["run", "skip"]),
+    help="Count the test nets even if the solver never runs them, or take them out of it.",
+)
+freeze_to = click.option(
+    "--freeze-to", metavar="LAYER", help="Stop the layers up to this one from learning."
+)
 effective_batch = click.option(
     "--effective-batch",
     type=int,

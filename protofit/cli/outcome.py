@@ -36,16 +36,6 @@ class Verdict(NamedTuple):
     basis: str = ""
 
 
-tests = click.option(
-    "--tests",
-    type=click.Choice(["run", "skip"]),
-    help="Count the test nets even if the solver never runs them, or take them out of it.",
-)
-freeze_to = click.option(
-    "--freeze-to", metavar="LAYER", help="Stop the layers up to this one from learning."
-)
-
-
 def destination(command: options.Command) -> options.Command:
     in_place = click.option(
         "--in-place", is_flag=True, help="Overwrite the files, and keep backups."
@@ -154,6 +144,10 @@ def _show_next_steps(plan: Plan, written: Written | None) -> None:
     model, first = plan.model, plan.model.files[0].path
     is_real = all(notice.code != "stand_in_size" for notice in plan.warnings)
     unconfirmed = plan.budget_bytes is not None and not plan.verified and is_real
+    if unconfirmed and next_steps.needs_its_script(model):
+        output.line("Confirm it with your own command:", "bold")
+        output.line("  protofit check -- COMMAND")
+        unconfirmed = False
     if written is None:
         pending = bool(plan.diff())
         done = "Nothing was written: add -o DIR or --in-place. " * pending

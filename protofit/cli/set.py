@@ -33,8 +33,8 @@ _VALUES = (
     help="The crop or the input's size, in the training, test and deploy nets.",
 )
 @options.effective_batch
-@outcome.tests
-@outcome.freeze_to
+@options.tests
+@options.freeze_to
 @outcome.destination
 @options.model
 @options.gpu

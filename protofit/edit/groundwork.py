@@ -10,8 +10,7 @@ from typing import Iterator, NamedTuple, Sequence
 from protofit.edit.crop import Cropping, Sides
 from protofit.edit.learning import Effect, effect
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import rules_of, show
-from protofit.layers.frozen import freezing_edits
+from protofit.layers import freezing_edits, rules_of, show
 from protofit.memory import Graph, build_nets
 from protofit.model import Change, Model, Shape, Tests
 from protofit.model.changes import describe

@@ -15,8 +15,7 @@ from protofit.edit.groundwork import Groundwork
 from protofit.edit.learning import Learning, scaled
 from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import INT_MAX, Slot
-from protofit.layers.sources import mixes_sizes
+from protofit.layers import INT_MAX, Slot, mixes_sizes
 from protofit.memory import build_nets, lacks_loss
 from protofit.model import Layer, Model, Solver
 from protofit.text import Edit, distinct

@@ -7,8 +7,7 @@ from operator import attrgetter
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.errors import Notice
-from protofit.layers import INT_MAX, Rule
-from protofit.layers.forks import CUDNN_3D
+from protofit.layers import CUDNN_3D, INT_MAX, Rule
 from protofit.memory import forks
 from protofit.model import Layer, Model
 from protofit.sizes import format_size

@@ -9,8 +9,16 @@ from operator import attrgetter
 from typing import Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
-from protofit.layers import INT_MAX, Blob, Context, Rule, implicit_split, rule_for, show
-from protofit.layers.forks import fork_reading
+from protofit.layers import (
+    INT_MAX,
+    Blob,
+    Context,
+    Rule,
+    fork_reading,
+    implicit_split,
+    rule_for,
+    show,
+)
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]

@@ -14,7 +14,7 @@ _SCHEDULE = ("max_iter", "test_interval", "test_initialization")
 
 def is_idle(model: Model, net: Net) -> bool:
     """A script usually drives a model that has Python layers, and may run the tests itself."""
-    return model.tests != "run" and _never_scheduled(model, net) and not _has_python_layers(model)
+    return model.tests != "run" and _never_scheduled(model, net) and not has_python_layers(model)
 
 
 def lacks_loss(model: Model) -> bool:
@@ -39,7 +39,7 @@ def notices(model: Model) -> Iterator[Notice]:
             "idle_test_net",
             "the solver never runs a test net, but a script may, so it is counted. If none "
             "does, give --tests skip"
-            if _has_python_layers(model)
+            if has_python_layers(model)
             else "the solver never runs a test net, so only its set-up is counted. If a script "
             "runs it, give --tests run",
         )
@@ -57,5 +57,5 @@ def _never_scheduled(model: Model, net: Net) -> bool:
     return solver.count(net.test_iter) == 0 or (too_late and not is_nvcaffe(model))
 
 
-def _has_python_layers(model: Model) -> bool:
+def has_python_layers(model: Model) -> bool:
     return any(rule.python_module for net in model.nets for rule in rules_of(model, net))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from protofit.layers.forks import CUDNN_3D, with_3d_cudnn
+from protofit.layers import CUDNN_3D, with_3d_cudnn
 from protofit.memory.estimate import Estimate, add_up, is_priced
 from protofit.memory.graph import Graph
 from protofit.memory.profile import Profile

@@ -11,7 +11,6 @@ from typing import IO, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, T
 
 from protofit.errors import FileError
 from protofit.model.databases import count_records, is_database, open_records
-from protofit.model.databases import shadow_database as shadow_database
 from protofit.model.files import exists
 from protofit.model.locating import as_path
 from protofit.model.schema import message_class

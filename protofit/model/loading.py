@@ -12,7 +12,7 @@ from protofit.model.arguments import as_defines, as_level, as_list, as_root, as_
 from protofit.model.config import read_config
 from protofit.model.data import DataFiles
 from protofit.model.data_shapes import DataShape, parse_data_shapes
-from protofit.model.files import File, Input, check_source
+from protofit.model.files import File, Input, check_source, check_unchanged
 from protofit.model.locating import Locator, as_path
 from protofit.model.model import Mode, Model
 from protofit.model.net import Net
@@ -79,6 +79,8 @@ def load(
         files.add_net(first)
         net_files = [files.add_net(File.read(test, "test.prototxt")) for test in tests]
     deploy_files = [files.add_net(File.read(each, "deploy.prototxt")) for each in deploys]
+    if first is not source and first.original is not None and first.path.is_file():
+        check_unchanged(first)  # Another run may have rewritten it together with its nets.
     model = Model(
         files=tuple(files.files),
         net_files=tuple(net_files),
@@ -116,7 +118,7 @@ class _Files:
             self.warnings.append(
                 Notice(
                     "mended",
-                    f"{place}: Caffe rejects {what}; the file is mended when it is written",
+                    f"{place}: Caffe rejects {what}; the file is repaired when it is written",
                 )
             )
         self.files.append(replace(file, document=document.mended()))
@@ -174,7 +176,7 @@ def _with_whole_numbers(model: Model) -> Model:
         Notice(
             "mended",
             f"{edit.node.location}: Caffe rejects a {edit.node.name} that is not written as a "
-            "whole number; the file is mended when it is written",
+            "whole number; the file is repaired when it is written",
         )
         for edit in mends
     )

@@ -13,6 +13,7 @@ from protofit.layers import LIVE_STATISTICS
 from protofit.memory import Engine
 from protofit.memory.volumes import estimate_with_3d_cudnn
 from protofit.model import Model
+from protofit.plan import regions
 from protofit.plan.predictor import Predictor, last_that
 from protofit.plan.search import Search
 from protofit.plan.wording import Advice, tip
@@ -31,6 +32,8 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
         if search.choose():
             return  # Test-runs have shown that the prediction cannot be relied on.
     freedom, recipe = search.freedom, search.recipe
+    for cure in regions.cures(search.predictor):
+        yield tip("regions", words=cure.words, need=cure.need)
     if not freedom.squeeze and (chosen := search.freer(squeeze=True, grow=False).choose()):
         yield tip("squeeze", settings=chosen)
     if len(recipe.graphs) > 1 and (

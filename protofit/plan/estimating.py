@@ -10,8 +10,7 @@ from protofit.arguments import as_choice, as_name
 from protofit.edit import Effect, Recipe, lay_groundwork
 from protofit.edit.learning import effect
 from protofit.edit.sharing import Sharing
-from protofit.layers import rules_of
-from protofit.layers.sources import count_samples
+from protofit.layers import count_samples, rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import PROFILES, Device, Engine, Estimate, Profile, is_idle
 from protofit.model import Input, Model, Tests, load

@@ -19,6 +19,7 @@ from protofit.edit.pretrained import require_loadable
 from protofit.errors import EditError
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Device, Engine, Profile
+from protofit.memory.schedule import has_python_layers
 from protofit.model import Input, Model, Tests, load
 from protofit.plan import advice
 from protofit.plan.plan import Plan, Verdict, make_plan
@@ -87,6 +88,12 @@ def fit(
         overhead=overhead,
     )
     model, weights = target.reading(model), as_file("--weights", weights, model.root)
+    verify = as_flag("verify", verify) is not False
+    timeout, progress = as_seconds("--timeout", timeout), as_listener("progress", progress)
+    if verify and target.caffe and has_python_layers(model):
+        from protofit.run.python_shapes import with_learned_shapes
+
+        model = with_learned_shapes(model, target, timeout, progress)
     start = lay_groundwork(
         model,
         tests=as_choice("--tests", tests, get_args(Tests)),
@@ -104,14 +111,7 @@ def fit(
     )
     if weights:
         require_loadable(recipe.graphs[0], weights)
-    return fit_recipe(
-        recipe,
-        target,
-        freedom,
-        verify=as_flag("verify", verify) is not False,
-        timeout=as_seconds("--timeout", timeout),
-        progress=as_listener("progress", progress),
-    )
+    return fit_recipe(recipe, target, freedom, verify=verify, timeout=timeout, progress=progress)
 
 
 def fit_recipe(
@@ -128,10 +128,10 @@ def fit_recipe(
     freedom = replace(freedom, may_add_iter_size=target.has_iter_size)
     search = Search(Predictor(recipe, target), freedom)
     settings = search.choose()
-    # A run at a stand-in size would pass, and prove nothing.
-    is_real = all(notice.code != "stand_in_size" for notice in search.predictor.before.warnings)
-    first = (settings or advice.long_shot(search)) if verify and is_real else None
-    unverified = target.why_not_runnable() if first else "no test-run was made"
+    first = (settings or advice.long_shot(search)) if verify else None
+    unverified = advice.why_no_run_would_prove_it(search.predictor) or (
+        target.why_not_runnable() if first else "no test-run was made"
+    )
     if first and not unverified:
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 

@@ -7,7 +7,7 @@ from typing import Any, Dict, NamedTuple, Sequence
 
 from protofit.edit import Recipe
 from protofit.errors import NetError
-from protofit.layers import forks
+from protofit.layers import Rule, forks
 from protofit.plan.predictor import Predictor, last_that
 
 Values = Dict[str, Any]
@@ -33,9 +33,9 @@ class Cure(NamedTuple):
         )
 
 
-def is_configured(recipe: Recipe) -> bool:
+def is_configured(rules: Sequence[Rule]) -> bool:
     """Whether it is such a model. Only its own script can then run it at its real sizes."""
-    return forks.faster_rcnn.settings_used(recipe.graphs[0].rules) is not None
+    return forks.faster_rcnn.settings_used(rules) is not None
 
 
 def cures(predictor: Predictor) -> list[Cure]:

@@ -11,7 +11,7 @@ from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
 from protofit.edit.crop import LONGEST_GAP, Cropping
 from protofit.edit.pretrained import require_loadable
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers.sources import mixes_sizes
+from protofit.layers import mixes_sizes
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Engine, Profile
 from protofit.model import Input, Model, Tests, load

@@ -339,6 +339,10 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         f"It would {'fit' if fits else 'need less'} with a Caffe whose cuDNN convolution works in "
         f"3D, such as faustomilletari/3D-Caffe: about {format_size(need)}, at {_at(settings)}."
     ),
+    "regions": lambda words, need: (
+        f"It would fit, in {format_size(need)}, if you add this to py-faster-rcnn's command. It "
+        f"changes the results: `--set {words}`"
+    ),
     "skip_tests": lambda settings: (
         f"It would fit with --tests skip, at {_at(settings)}. You then score snapshots yourself."
     ),

@@ -20,7 +20,7 @@ from protofit.layers import (
 from protofit.machine import Target
 from protofit.memory import Device, estimate, is_idle
 from protofit.model import Model, Net
-from protofit.model.data import shadow_database
+from protofit.model.databases import shadow_database
 from protofit.model.files import exists
 from protofit.model.flavour import flavour_of
 from protofit.model.solver import NET_PATHS, TRAIN_NETS

@@ -113,8 +113,11 @@ def test_the_training_and_the_test_data_share_an_assumption():
 
 
 def test_blobs_of_unknown_size_share_one_warning():
-    (message,) = said(Counted(layer("NovelData", "", "a b c")), "unknown_shape")
-    assert message.endswith("--data-shape a=C,H,W. The same is true of 'b', 'c'")
+    data = layer("NovelData", "", "a b c d")
+    (message,) = said(Counted(data), "unknown_shape")
+    assert message.endswith("--data-shape a=C,H,W")  # The others often follow from the first.
+    (message,) = said(Counted(data, data_shape="a=4"), "unknown_shape")
+    assert message.endswith("--data-shape b=C,H,W. The same is true of 'c', 'd'")
 
 
 def test_a_shared_warning_asks_for_the_next_shape_that_is_missing():

@@ -7,6 +7,7 @@ import pytest
 
 import protofit
 from protofit import FileError
+from protofit.model.locating import Locator
 from tests import nets
 from tests.nets import BODY, codes, database, message
 from tests.support import write
@@ -127,6 +128,18 @@ def test_in_place_keeps_links_permissions_and_every_backup():
     assert stat.S_IMODE(Path("real.prototxt").stat().st_mode) == 0o640
     assert first.backups[1].read_bytes() == original
     assert second.backups[1].read_bytes() == original.replace(b"size: 16", b"size: 8")
+
+
+def test_a_solver_that_is_rewritten_while_its_nets_are_read_is_refused(monkeypatch):
+    solver, locate = nets.classifier(), Locator.net
+
+    def rewrite_and_locate(*arguments):
+        solver.write_text(solver.read_text() + "iter_size: 2")
+        return locate(*arguments)
+
+    monkeypatch.setattr(Locator, "net", rewrite_and_locate)
+    with pytest.raises(FileError, match="has changed since it was read"):
+        protofit.load(solver)
 
 
 def test_a_file_that_changed_since_it_was_read_is_kept(plan):

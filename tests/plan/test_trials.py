@@ -90,8 +90,9 @@ def test_a_python_layer_that_no_rule_knows_is_fitted_within_four_runs(each, fixe
     plan = protofit.fit(hoarding(each, fixed), memory="380MiB", **on_cpu)
     runs = [int(line) for line in Path("runs").read_text().split()]
     assert (plan.fits, plan.verified, plan.settings.batch_size) == (True, "cpu", batch)
-    assert 1 < plan.trials == len(runs) <= 4
-    assert batch in runs
+    assert 1 < plan.trials <= 4
+    assert len(runs) - plan.trials in (1, 2)  # The first ones learn the layer's shapes.
+    assert batch in runs[-plan.trials :]
     assert plan.peak_bytes <= 380 * MIB
     assert "trial_failed" in codes(plan)
 

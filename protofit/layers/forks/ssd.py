@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import isclose, prod
+from math import isclose, log2, prod
 
 from protofit.layers.blob import touch
 from protofit.layers.dependence import NO_RULE, Dependence
@@ -121,24 +121,23 @@ class PriorBox(ForkRule, OnHost):
                 (node, round(self.number(node) * scale))
                 for node in self._nodes(f"img_{side}", both[0])
             )
-            lengths += (
-                (node, new[axis] / cells)
-                for node in self._nodes(f"step_{side}", both[1])
-                if not self._is_stride(self.number(node), axis, new[axis], cells)
-            )
+            steps = self._nodes(f"step_{side}", both[1])
+            lengths += ((node, _step(new[axis], cells)) for node in steps)
         return [
             edit for node, length in lengths for edit in self.layer.replace(node, round(length, 2))
         ]
-
-    def _is_stride(self, step: float, axis: int, side: int, cells: int) -> bool:
-        """A step that gives the new number of cells is the net's own stride, which stays."""
-        return cells != self.shape[2 + axis] and abs(side - cells * step) <= step / 2
 
     def _written_image(self) -> Shape:
         return tuple(self.integer(f"img_{side}", self.integer("img_size")) for side in "hw")
 
     def _nodes(self, *names: str) -> list[Node]:
         return [node for name in names for node in self.layer.find_all(self.path(name))]
+
+
+def _step(side: int, cells: int) -> float:
+    """The net's own stride, a power of two, where that gives so many cells."""
+    stride = float(2 ** round(log2(side / cells)))
+    return stride if abs(side - cells * stride) <= stride / 2 and cells > 1 else side / cells
 
 
 class BoxReader(ForkRule):
