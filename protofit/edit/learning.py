@@ -114,6 +114,10 @@ class Learning:
         return max((self._least(rule, each) for rule, each in self.dependences), default=1)
 
     @property
+    def is_changed_by_a_split(self) -> bool:
+        return not all(each.only_below_least for _, each in self.dependences)
+
+    @property
     def has_live_statistics(self) -> bool:
         return any(each.code == LIVE_STATISTICS.code for _, each in self.dependences)
 
@@ -217,9 +221,8 @@ class Learning:
 
     def _misshapen(self, change: ShapeChange) -> list[tuple[Rule, Dependence]]:
         """A check on the rules, by the shapes that the edited net really has."""
-        doubted = any(not each.only_below_least for _, each in self.dependences)
         rule = self._tracking.first_misshapen(change, self.rules)
-        return [(rule, MIXES_SAMPLES)] if rule and not doubted else []
+        return [(rule, MIXES_SAMPLES)] if rule and not self.is_changed_by_a_split else []
 
 
 def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, Mapping, NamedTuple, Sequence
@@ -78,13 +78,15 @@ class Search:
     """Every step can bisect, since memory grows with each batch and with the crop.
 
     The settings that it tries have `prefetch`, and `engine: CAFFE` in the `plain` layers. None
-    stands for every layer in which that saves memory.
+    stands for every layer in which that saves memory. `kept_tests` has the least batch for each
+    group of test nets whose scores depend on it.
     """
 
     predictor: Predictor
     freedom: Freedom
     prefetch: int | None = None
     plain: tuple[str, ...] | None = ()
+    kept_tests: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def recipe(self) -> Recipe:
@@ -108,18 +110,8 @@ class Search:
         """
         if not (self.batches and all(self._test_batches.values())):
             return self, None
-        search, lean = self._squeezed, replace(self._squeezed, plain=None)
-        pick = search._best_pick()
-        wanted = search._worth_engine_edits(pick, least_batch) if self.may_edit_engines else None
-        if wanted is None:
-            return search, pick
-        if pick and wanted.crop == INT_MAX:  # Only the batch can gain.
-            better = lean._largest_batch(pick.crop, least=wanted.batch)
-        else:
-            better = lean._best_pick()
-        if better and (better.batch >= wanted.batch or better.crop >= wanted.crop):
-            return lean, better
-        return search, pick
+        search, pick = self._with_savings(least_batch)
+        return search._keeping_scores(pick) if pick else (search, None)
 
     def smallest(self, lean: bool = True) -> Settings | None:
         """The allowed settings that need least, whether they fit or not."""
@@ -204,7 +196,8 @@ class Search:
     def _tests_beside(self, group: int, batch: int) -> list[int]:
         """None so small that the tests would crawl."""
         *smaller, largest = self._test_batches[group]
-        return [*(size for size in smaller if size * _TEST_BATCH_SHARE >= batch), largest]
+        least = max(batch / _TEST_BATCH_SHARE, self.kept_tests.get(group, 0))
+        return [*(size for size in smaller if size >= least), largest]
 
     def _is_fixed(self, group: int) -> bool:
         return any(self.recipe.learning[net].fixed_by for net in self.recipe.groups[group])
@@ -282,6 +275,27 @@ class Search:
 
     # The test batches.
 
+    def _keeping_scores(self, pick: Pick) -> tuple[Search, Pick]:
+        """A test batch on which scores depend goes first, unless training would pay for that."""
+        recipe, first = self.recipe, self.recipe.learning[0]
+        groups = [
+            group
+            for group in self._test_batches
+            if any(recipe.learning[net].scores_depend_on_batch for net in recipe.groups[group])
+        ]
+        is_whole = pick.batch == recipe.current.batch_size
+        keeps_batch = first.has_live_statistics or (is_whole and first.is_changed_by_a_split)
+        smallest = self._first_accepted(self.batches, pick.crop) if groups else None
+        if smallest is None:
+            return self, pick
+        floor = pick if keeps_batch else Pick(smallest.batch_size or 0, pick.crop)
+        tests = self._least_tests(floor)
+        for group in groups:
+            tests[group] = self._largest_test(floor, tests, group) or tests[group]
+        search = replace(self, kept_tests={group: tests[group] for group in groups})
+        found = search._largest_batch(pick.crop, least=floor.batch)
+        return (search, found) if found else (self, pick)
+
     def _with_least_tests(self, pick: Pick) -> Settings:
         return self._settings(pick, self._least_tests(pick))
 
@@ -329,6 +343,20 @@ class Search:
     def _squeezed(self) -> Search:
         lowers = self.freedom.squeeze and any(slot.value > 1 for slot in self.recipe.prefetch_slots)
         return replace(self, prefetch=1) if lowers else self
+
+    def _with_savings(self, least_batch: int) -> tuple[Search, Pick | None]:
+        search, lean = self._squeezed, replace(self._squeezed, plain=None)
+        pick = search._best_pick()
+        wanted = search._worth_engine_edits(pick, least_batch) if self.may_edit_engines else None
+        if wanted is None:
+            return search, pick
+        if pick and wanted.crop == INT_MAX:  # Only the batch can gain.
+            better = lean._largest_batch(pick.crop, least=wanted.batch)
+        else:
+            better = lean._best_pick()
+        if better and (better.batch >= wanted.batch or better.crop >= wanted.crop):
+            return lean, better
+        return search, pick
 
     def _worth_engine_edits(self, pick: Pick | None, least_batch: int) -> Pick | None:
         """The least batch, or else the least crop, for whose sake engines are edited."""

@@ -68,6 +68,32 @@ def test_fit_chooses_what_trying_every_allowed_pair_would(recipe, share, grow):
         assert fit(plan.model, budget, grow=grow).changes == ()
 
 
+def scored_with_ignore_label(body=BODY):
+    settings = nets.only("TEST") + "accuracy_param { ignore_label: 0 }"
+    accuracy = nets.layer("Accuracy", "accuracy", "score label", settings)
+    return protofit.load(classifier(batch=16, test_batch=48, body=body + accuracy))
+
+
+def test_a_test_batch_on_which_scores_depend_is_kept_as_large_as_it_can_be():
+    model = scored_with_ignore_label()
+    kept = fit(model, need(model, batch_size=4))
+    assert kept.settings.batch_sizes == (4, 48)
+    assert kept.training == "identical"
+    assert "results_depend_on_batch" not in codes(kept)
+    lowered = fit(model, need(model, batch_size=1, test_batch_size=24))
+    assert lowered.settings.batch_sizes == (1, 24)
+    assert "'accuracy'" in message(lowered, "results_depend_on_batch")
+
+
+def test_training_is_not_changed_for_the_sake_of_test_scores():
+    norm = nets.layer("BatchNorm", "norm", "conv")
+    body = conv("conv", "data") + norm + nets.dense("score", "norm") + nets.softmax_loss()
+    model = scored_with_ignore_label(body)
+    plan = fit(model, need(model, test_batch_size=24))
+    assert (plan.settings.batch_sizes, plan.training) == ((16, 24), "identical")
+    assert "results_depend_on_batch" in codes(plan)
+
+
 @settings(max_examples=25)
 @given(
     recipes(),
