@@ -92,7 +92,7 @@ def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
         _by_batch(figure.add_subplot(1, panels, 2), curves, budget, estimate)
     bound = "" if estimate.complete else "at least "
     figure.suptitle(
-        f"Predicted: {bound}{format_size(estimate.total_bytes)} at {wording.batches(estimate)}, "
+        f"Predicted: {bound}{format_size(estimate.total_bytes)}{wording.at_its_batches(estimate)}, "
         + wording.setting(estimate)
     )
     picture = io.BytesIO()

@@ -12,6 +12,7 @@ from protofit.cli.outcome import Verdict
 from protofit.cli.output import Exit
 from protofit.model import Model
 from protofit.plan import Plan, fit
+from protofit.plan.wording import BUILDS
 
 
 @click.command("fit", short_help="Choose the settings that fit, write them, and test-run them.")
@@ -104,7 +105,10 @@ def _verdict(plan: Plan) -> Verdict:
     runs = f"{plan.trials} test-run{'s' * (plan.trials != 1)}"
     if plan.fits is False:
         basis = f"{runs.capitalize()} showed that" if plan.trials else "This is a prediction"
-        return Verdict("It does not fit", "bold red", f"{basis}, and nothing was written.")
+        other = plan.before.other_engine
+        is_the_build = other and not plan.trials and other.total_bytes <= (plan.budget_bytes or 0)
+        build = f" {BUILDS[plan.before.engine]}" if is_the_build else ""
+        return Verdict(f"It does not fit{build}", "bold red", f"{basis}, and nothing was written.")
     if plan.verified == "gpu":
         return Verdict(fits, "bold green", f"Confirmed on the GPU, in {runs}.")
     if plan.verified:

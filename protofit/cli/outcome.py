@@ -89,7 +89,7 @@ def show(plan: Plan, written: Written | None, verbose: bool, verdict: Verdict) -
     output.paragraph(f"{values}.", verdict.style, verdict.headline)
     if verdict.basis:
         output.paragraph(verdict.basis)
-    advice = [each for each in plan.advice if verbose or not wording.is_an_aside(each)]
+    advice = plan.advice if verbose else plan.brief_advice
     if plan.fits is False:
         output.items(advice)
     _show_memory(plan)
@@ -120,11 +120,11 @@ def _show_diff(plan: Plan, written: Written | None, verbose: bool) -> None:
 
 def _show_memory(plan: Plan) -> None:
     budget, last = plan.budget_bytes, plan.after or plan.before
-    bound = "" if last.complete else "or more; "
 
     def row(label: str, estimate: Estimate) -> Row:
         style = "cyan" if budget is None else "green" if estimate.total_bytes <= budget else "red"
-        return Row(label, estimate.total_bytes, f"{bound}{wording.batches(estimate)}", style)
+        notes = "or more" * (not estimate.complete), wording.batches(estimate)
+        return Row(label, estimate.total_bytes, "; ".join(filter(None, notes)), style)
 
     rows = (
         [row("before", plan.before), row("after", last)] if plan.changes else [row("needs", last)]
@@ -138,6 +138,8 @@ def _show_memory(plan: Plan) -> None:
     if rows:
         report.bars(rows, max(row.size for row in rows), label_width=6)
         report.basis(last, plan.warnings)
+    if rows and plan.fits is not False:  # Or else the cures have named it.
+        report.other_build(last)
 
 
 def _show_next_steps(plan: Plan, written: Written | None) -> None:
@@ -194,5 +196,7 @@ def _plain_values(plan: Plan) -> Iterator[str]:
     if settings.crop_size and plan.after and any(each.code in _RESIZED for each in plan.warnings):
         image = next(shape for shape in plan.after.nets[0].blobs.values() if len(shape) > 2)
         yield f"input size {image[-2]}×{image[-1]}"
+    if count := len(settings.plain_layers):
+        yield f"engine: CAFFE in {count} layer{'s' * (count != 1)}"
     others = (change for change in plan.changes if change.field in _ALSO_NAMED)
     yield from dict.fromkeys(f"{change.field} {change.new}" for change in others)

@@ -8,7 +8,7 @@ from protofit.cli import output
 from protofit.errors import Notice
 from protofit.memory import Estimate
 from protofit.plan import wording
-from protofit.plan.wording import BUILDS, batches, printable
+from protofit.plan.wording import BUILDS, at_its_batches, printable
 from protofit.sizes import MIB, format_size
 
 _NOTABLY_LESS = 0.95
@@ -62,7 +62,7 @@ def show(estimate: Estimate) -> None:
         return
     build = f"on a GPU, {BUILDS[estimate.engine]}" if estimate.profile else "on the CPU"
     bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
-    output.paragraph(f"Predicted memory {build}, at {batches(estimate)}{bound}", "bold")
+    output.paragraph(f"Predicted memory {build}{at_its_batches(estimate)}{bound}", "bold")
     rows = [
         Row(label, estimate.parts[kind], note)
         for kind, (label, note) in _PARTS.items()
@@ -87,7 +87,8 @@ def show(estimate: Estimate) -> None:
     if "given" not in estimate.overhead_parts:
         output.paragraph(f"{allowed}.", label="Overhead: ")
     output.paragraph(f"about {format_size(estimate.host_bytes)}.", label="Host memory: ")
-    basis(estimate, estimate.warnings, share=1)
+    basis(estimate, estimate.warnings)
+    other_build(estimate, share=1)
 
 
 def is_worth_a_bar(estimate: Estimate) -> bool:
@@ -96,13 +97,17 @@ def is_worth_a_bar(estimate: Estimate) -> bool:
     return estimate.complete or (estimate.parts["activations"] > MIB and not stand_in)
 
 
-def basis(estimate: Estimate, warnings: Iterable[Notice], share: float = _NOTABLY_LESS) -> None:
-    """The profile that the figures rest on, and another build that would need under `share`."""
+def basis(estimate: Estimate, warnings: Iterable[Notice]) -> None:
+    """The profile that the figures rest on."""
     if estimate.profile and "given" not in estimate.overhead_parts:
         output.paragraph(f"{wording.profile(estimate.profile)}.", label="Profile: ")
     for notice in warnings:
         if notice.code == "assumed_profile":
             output.paragraph(f"{notice.message.replace('the card is ', '')}.", label="Card: ")
+
+
+def other_build(estimate: Estimate, share: float = _NOTABLY_LESS) -> None:
+    """Where the build is not known, the other one, if it needs under `share`."""
     other = estimate.other_engine
     if other and other.total_bytes < share * estimate.total_bytes:
         need = f"{format_size(other.total_bytes)} {BUILDS[other.engine]} (--engine {other.engine})"

@@ -25,7 +25,7 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
     predictor = search.predictor
     if chosen is None:
         return [*ways_to_fit(search), *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
-    found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search)]
+    found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search, chosen)]
     if not predictor.fits(search.recipe.current):
         found += _card_for_unchanged(predictor)
     elif search.freedom.grow and predictor.before.complete:
@@ -84,10 +84,13 @@ def _why_nothing_fits(search: Search) -> Iterator[Advice]:
     yield tip("fixed_costs", least=least)
 
 
-def _about_the_size(search: Search) -> Iterator[Advice]:
+def _about_the_size(search: Search, chosen: Settings) -> Iterator[Advice]:
     recipe, freedom = search.recipe, search.freedom
-    sized_by_user = recipe.model.data_shapes or freedom.min_crop or freedom.max_crop
-    if not (recipe.trains or sized_by_user) and recipe.crop.is_an_example:
+    if recipe.trains or not recipe.crop.is_an_example:
+        return
+    if (chosen.crop_size or 0) < (recipe.current.crop_size or 0):
+        yield tip("tiles")
+    elif not (recipe.model.data_shapes or freedom.min_crop or freedom.max_crop):
         yield tip("example_size", shape=recipe.graphs[0].data_rules[0].top[0].shape[1:])
 
 

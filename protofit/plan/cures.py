@@ -32,8 +32,15 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
         if search.choose():
             return  # Test-runs have shown that the prediction cannot be relied on.
     freedom, recipe = search.freedom, search.recipe
-    for cure in regions.cures(search.predictor):
-        yield tip("regions", words=cure.words, need=cure.need)
+    others = {each: _on(search, engine=each) for each in _other_engines(search)}
+    fitting = {engine: other.choose() for engine, other in others.items()}
+    may_have_it = search.predictor.target.engine is None
+    builds = [
+        tip("other_build", engine=engine, settings=chosen, may_have_it=may_have_it)
+        for engine, chosen in fitting.items()
+        if chosen
+    ]
+    yield from builds if may_have_it else ()
     if not freedom.squeeze and (chosen := search.freer(squeeze=True, grow=False).choose()):
         yield tip("squeeze", settings=chosen)
     if len(recipe.graphs) > 1 and (
@@ -42,11 +49,10 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
         yield tip("skip_tests", settings=chosen)
     if chosen := _on(search, headroom=0).choose():
         yield tip("no_headroom", settings=chosen)
-    others = {each: _on(search, engine=each) for each in _other_engines(search)}
-    fitting = {engine: other.choose() for engine, other in others.items()}
-    for engine, chosen in fitting.items():
-        yield from [tip("other_build", engine=engine, settings=chosen)] if chosen else ()
+    yield from () if may_have_it else builds
     yield from _with_3d_cudnn(search)
+    for cure in regions.cures(search.predictor):
+        yield tip("regions", words=cure.words, need=cure.need)
     if search.batches[:1] != [1] and (chosen := search.freer(min_batch=1).choose()):
         yield tip("min_batch", batch=chosen.batch_size)
     if not freedom.may_add_iter_size and (chosen := search.freer(may_add_iter_size=True).choose()):
@@ -57,7 +63,7 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
     yield from _freezing(search)
     crop = _largest_crop(search)
     if crop:
-        yield tip("min_crop", crop=crop, trains=recipe.trains, engine=None)
+        yield _smaller_crop(recipe, crop, None)
     for engine in (engine for engine, chosen in fitting.items() if not chosen):
         yield from _less_with(others[engine], search, crop)
 
@@ -154,7 +160,7 @@ def _less_with(other: Search, own: Search, own_crop: int) -> Iterator[Advice]:
         least = other.predictor.estimate(smallest)
         if least.total_bytes < own.predictor.need(own_smallest) * _WORTH_A_REBUILD:
             if (crop := _largest_crop(other)) > own_crop:
-                yield tip("min_crop", crop=crop, trains=own.recipe.trains, engine=engine)
+                yield _smaller_crop(own.recipe, crop, engine)
             memory = own.predictor.memory_for(least.total_bytes)
             yield tip("other_build_least", engine=engine, least=least, memory=memory)
 
@@ -167,6 +173,11 @@ def _with_3d_cudnn(search: Search) -> Iterator[Advice]:
         if found and not found.blob_too_large:
             fits = found.total_bytes <= target.budget_bytes
             yield tip("cudnn_3d", settings=smallest, need=found.total_bytes, fits=fits)
+
+
+def _smaller_crop(recipe: Recipe, crop: int, engine: Engine | None) -> Advice:
+    tiles = not recipe.trains and recipe.crop.is_an_example
+    return tip("min_crop", crop=crop, trains=recipe.trains, tiles=tiles, engine=engine)
 
 
 def _largest_crop(search: Search) -> int:

@@ -37,8 +37,9 @@ class Plan:
 
     `fits` is None when that is not known, as it always is for `set`. `verified` is the device on
     which a test-run of exactly `model` passed; if there was none, `unverified` says why. `advice`
-    has what would make it fit, or what more is possible. When many layers get `engine: CAFFE`,
-    `brief` is the model with only the first of them changed: for showing, never for running.
+    has what would make it fit, or what more is possible, and `brief_advice` the part of it that
+    asks something of the user. When many layers get `engine: CAFFE`, `brief` is the model with
+    only the first of them changed: for showing, never for running.
     """
 
     model: Model
@@ -56,6 +57,7 @@ class Plan:
     peak_bytes: int | None = None
     advice: tuple[str, ...] = ()
     brief: Model | None = field(default=None, repr=False)
+    brief_advice: tuple[str, ...] = field(default=(), repr=False)
     _skipped: tuple[Scoring, ...] = field(default=(), repr=False)
 
     def diff(self) -> str:
@@ -117,6 +119,7 @@ def make_plan(
     if verdict:
         warnings += (*map(wording.notice, verdict.effects), *target.budget_warnings)
         warnings += passed.warnings if passed else _of_the_last_run(predictor)
+    tips = verdict.advice if verdict else ()
     return Plan(
         model=model,
         settings=settings or recipe.current,
@@ -132,8 +135,9 @@ def make_plan(
         unverified=verdict.unverified if verdict else None,
         trials=len(predictor.runs),
         peak_bytes=passed.peak_bytes if passed else None,
-        advice=tuple(map(wording.advice, verdict.advice)) if verdict else (),
+        advice=tuple(map(wording.advice, tips)),
         brief=_brief(recipe, settings) if settings else None,
+        brief_advice=tuple(wording.advice(tip) for tip in tips if not tip.is_an_aside),
         _skipped=skipped,
     )
 

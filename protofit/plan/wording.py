@@ -34,6 +34,11 @@ class Advice(NamedTuple):
     kind: str
     facts: Mapping[str, object]
 
+    @property
+    def is_an_aside(self) -> bool:
+        """Whether it asks nothing of the user."""
+        return self.kind in ("card", "fixed_costs")
+
 
 def tip(kind: str, **facts: object) -> Advice:
     return Advice(kind, facts)
@@ -53,11 +58,6 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def is_an_aside(advice: str) -> bool:
-    """Whether it asks nothing of the user."""
-    return advice.startswith(("Unchanged, ", "What does not shrink"))
-
-
 def setting(estimate: Estimate) -> str:
     """What the figures hold for."""
     if estimate.profile is None:
@@ -66,8 +66,14 @@ def setting(estimate: Estimate) -> str:
 
 
 def batches(estimate: Estimate) -> str:
-    first, *tests = (str(net.batch_size or "?") for net in estimate.nets)
-    return f"batch {first}" + (f", test {', '.join(tests)}" if tests else "")
+    """Those that the files hold, which may be none."""
+    first, *others = (net.batch_size for net in estimate.nets)
+    tests = ", ".join(str(size or "?") for size in others)
+    return ", ".join([f"batch {first}"] * bool(first) + [f"test {tests}"] * any(others))
+
+
+def at_its_batches(estimate: Estimate) -> str:
+    return f", at {named}" if (named := batches(estimate)) else ""
 
 
 def batch_sizes(settings: Settings) -> str:
@@ -103,8 +109,14 @@ def _named(layers: Sequence[Layer]) -> str:
 
 
 def _at(settings: Settings) -> str:
-    batch = f"a batch of {settings.batch_size}" if settings.batch_size else "the batch that it has"
-    return batch + " with engine: CAFFE" * bool(settings.plain_layers)
+    batch = f", at {_a_batch(settings)}" if settings.batch_size else ""
+    return batch or ", with engine: CAFFE" * bool(settings.plain_layers)
+
+
+def _a_batch(settings: Settings) -> str:
+    return f"a batch of {settings.batch_size or 1}" + " with engine: CAFFE" * bool(
+        settings.plain_layers
+    )
 
 
 def _layers_reason(layers: Sequence[Layer], reason: str) -> str:
@@ -215,6 +227,7 @@ def _card(gib: int | None, largest: int, exact: bool) -> str:
     return f"Unchanged, it would {verb} {gib} GiB."
 
 
+_TILES = "Cut a larger image into tiles that overlap, and run them one by one."
 _WITHOUT_ITER_SIZE = "--effective-batch {} does without it, but changes training"
 
 _WARNINGS: Mapping[str, Callable[..., str]] = {
@@ -309,45 +322,53 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
     "blob_too_large": lambda: (
         "One blob passes INT_MAX even at the smallest batch, so the input must be smaller."
     ),
-    "died_at_smallest": lambda settings: f"A test-run ran out of memory even at {_at(settings)}.",
+    "died_at_smallest": lambda settings: (
+        f"A test-run ran out of memory even at {_a_batch(settings)}."
+    ),
     "least": lambda settings, need, exact, memory: (
-        f"The least that would do is {'' if exact else 'at least '}{format_size(need)}, at "
-        f"{_at(settings)}: with the headroom, --memory {memory // MIB}MiB."
+        f"The least that would do is {'' if exact else 'at least '}{format_size(need)}"
+        f"{_at(settings)}. With the headroom, that is --memory {memory // MIB}MiB."
     ),
     "fixed_batch": lambda layer, reason: f"The batch is left alone, because {layer} {reason}.",
     "long_shot": lambda: "Only the overhead stands in the way, so a test-run may still pass.",
-    "other_build": lambda engine, settings: (
-        f"It would fit with {_OTHER_BUILDS[engine]} (--engine {engine}), at {_at(settings)}."
+    "other_build": lambda engine, settings, may_have_it: (
+        f"It would fit with {_OTHER_BUILDS[engine]}{_at(settings)}"
+        + (
+            f". If yours is one, add --engine {engine}."
+            if may_have_it
+            else f" (--engine {engine})."
+        )
     ),
     "other_build_least": lambda engine, least, memory: (
         f"With {_OTHER_BUILDS[engine]} (--engine {engine}) the least is "
         f"{format_size(least.total_bytes)}, of which {format_size(least.overhead_bytes)} is "
         f"overhead: --memory {memory // MIB}MiB."
     ),
-    "squeeze": lambda settings: f"It would fit with --squeeze, at {_at(settings)}.",
+    "squeeze": lambda settings: f"It would fit with --squeeze{_at(settings)}.",
     "min_batch": lambda batch: f"It would fit with --min-batch {batch}.",
     "without_iter_size": lambda effective: (
         f"It would fit with --effective-batch {effective}, which changes training: this Caffe has "
         "no iter_size."
     ),
-    "min_crop": lambda crop, trains, engine: (
+    "min_crop": lambda crop, trains, tiles, engine: (
         f"It would fit with {f'{_OTHER_BUILDS[engine]} (--engine {engine}) and ' if engine else ''}"
         f"--min-crop {crop}, which "
         + ("changes what the model learns." if trains else "makes the input smaller.")
+        + f" {_TILES}" * tiles
     ),
     "cudnn_3d": lambda settings, need, fits: (
         f"It would {'fit' if fits else 'need less'} with a Caffe whose cuDNN convolution works in "
-        f"3D, such as faustomilletari/3D-Caffe: about {format_size(need)}, at {_at(settings)}."
+        f"3D, such as faustomilletari/3D-Caffe: about {format_size(need)}{_at(settings)}."
     ),
     "regions": lambda words, need: (
         f"It would fit, in {format_size(need)}, if you add this to py-faster-rcnn's command. It "
         f"changes the results: `--set {words}`"
     ),
     "skip_tests": lambda settings: (
-        f"It would fit with --tests skip, at {_at(settings)}. You then score snapshots yourself."
+        f"It would fit with --tests skip{_at(settings)}. You then score snapshots yourself."
     ),
     "effective_batch": lambda effective, old, settings: (
-        f"--effective-batch {effective}, in place of {old}, would allow {_at(settings)}. That "
+        f"--effective-batch {effective}, in place of {old}, would allow {_a_batch(settings)}. That "
         "changes training."
     ),
     "freeze": lambda layer: (
@@ -355,7 +376,7 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         "there then do not learn."
     ),
     "no_headroom": lambda settings: (
-        f"It would fit with --headroom 0, at {_at(settings)}, if nothing else uses the memory."
+        f"It would fit with --headroom 0{_at(settings)}, if nothing else uses the memory."
     ),
     # When it fits.
     "steady_batch": _steady_batch,
@@ -363,6 +384,7 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         f"This is for the input in the file, {show(shape)}. If your images have another size, give "
         "--data-shape C,H,W."
     ),
+    "tiles": lambda: _TILES,
     "mixed_sizes": lambda: (
         "The batch cannot grow: the images may have several sizes, and Caffe stops at a batch that "
         "mixes them. Crop or resize them first."
@@ -377,7 +399,7 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         f"{', which changes training' * trains}."
     ),
     "light_run": lambda settings, overhead, on_card: (
-        f"The test-run took less than was predicted, so {_at(settings)} may fit too: try "
+        f"The test-run took less than was predicted, so {_a_batch(settings)} may fit too: try "
         + ("`protofit calibrate`." if on_card else f"--overhead {-(-overhead // MIB)}MiB.")
     ),
 }

@@ -203,6 +203,14 @@ def test_a_small_batch_under_batch_norm_gets_its_ways_out_too():
     assert "--freeze-to scale" in plan.advice[1] and "--min-crop" in plan.advice[1]
 
 
+def test_a_build_that_the_user_may_have_is_the_first_way_out():
+    net = write("net.prototxt", inputs("data", 1, 64, 512, 512) + conv("a", "data", 64))
+    verdict, _, first, *_ = cli("fit", net, "--memory=600MiB").out.splitlines()
+    assert verdict == "It does not fit without cuDNN."
+    assert first.startswith("- It would fit with a cuDNN build")
+    assert "If yours is one" not in cli("fit", net, "--memory=600MiB", "--engine=caffe").out
+
+
 def test_a_3d_net_is_told_of_the_build_that_it_needs():
     net = inputs("data", 1, 8, 48, 48, 48) + conv("a", "data", 8, 5) + conv("b", "a", 8, 5)
     plan = protofit.fit(net, memory="600MiB", engine="cudnn", verify=False)

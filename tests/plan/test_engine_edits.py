@@ -115,6 +115,7 @@ def test_the_printed_diff_is_short_unless_all_is_asked_for():
     assert plan.diff().count("engine: CAFFE") == count
     assert cli(*words, "-v").out.count("+  relu_param { engine: CAFFE }") == count
     short = cli(*words, "-o", "out").out
+    assert f"It fits: batch_size 1, engine: CAFFE in {count} layers." in short
     assert short.count("+  relu_param") == 1 and f"{count - 1} more layers" in short
     assert protofit.estimate("out/net.prototxt", **HOPPER).cudnn_handles == 200 - count
     assert cli(*words, "--no-squeeze").status == 1

@@ -26,6 +26,14 @@ def test_it_shrinks_from_the_given_size_and_writes_it_in_proportion():
     assert fit(model, "1GiB").changes == ()
 
 
+def test_tiles_are_advised_only_where_the_output_has_the_size_of_the_input():
+    memory = need(SHARPENER, crop_size=20)
+    for options in ({}, {"min_crop": 16}):
+        assert "into tiles" in " ".join(fit(SHARPENER, memory, **options).advice)
+        pooled = SHARPENER + pool("mean", "out", "global_pooling: true")
+        assert "into tiles" not in " ".join(fit(pooled, memory, **options).advice)
+
+
 def test_the_printed_check_is_for_the_size_that_was_written():
     net = write("net.prototxt", SHARPENER)
     words = ["fit", net, "--memory=1GiB", "--data-shape=1,90,160", "-o", "out"]

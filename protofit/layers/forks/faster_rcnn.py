@@ -55,9 +55,10 @@ class Configured(Rule):
             origin = "as --data-shape says"
         edited = "the batch and iter_size are" if self.training else "the input is"
         yours = "" if file else ". Give your own with --config FILE"
+        count = f"{images[0]} image{'s' * (images[0] != 1)}"
         self.warn(
             "batch_elsewhere",
-            f"is counted with {images[0]} image(s) of {show(images[2:])}, {origin}{more}. The "
+            f"is counted with {count} of {show(images[2:])}, {origin}{more}. The "
             f"sizes come from py-faster-rcnn's configuration ({section}.SCALES and "
             f"{section}.MAX_SIZE), so {edited} not edited{yours}",
         )
