@@ -100,6 +100,7 @@ GRAVITIES: Mapping[str, Gravity] = {
     "deploy_kept": "action",
     # Test-runs
     "may_have_spilled": "danger",
+    "not_real_size": "danger",
     "several_gpus": "action",
     "stopped": "action",
     "stand_in_data": "action",

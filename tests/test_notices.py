@@ -188,6 +188,7 @@ PROVOCATIONS = {
     "less_free": less_free,
     "replaced": "test_a_folder_keeps_a_different_file_but_not_the_same_one",
     "takes_free_memory": "test_it_goes_on_until_the_workspace_is_taken",
+    "not_real_size": "test_a_run_at_a_size_that_is_never_used_says_so",
     "test_net_not_run": "test_a_test_net_that_never_runs_is_left_idle",
     "no_snapshot_on_stop": "test_where_it_cannot_that_is_said_first_and_none_is_claimed",
     "snapshots_kept": "test_run_again_it_keeps_the_earlier_snapshots_and_latest_follows",

@@ -20,7 +20,7 @@ _VERDICTS = {
     "timeout": ("Timed out", "bold red", Exit.CAFFE_FAILED),
 }
 _PHASES = {None: "", "setup": " during set-up", "train": " in training", "test": " in a test net"}
-_FOR_COMMANDS = ("memory", "headroom", "gpu", "device", "caffe", "timeout", "as_json")
+_FOR_COMMANDS = ("memory", "headroom", "gpu", "device", "caffe", "timeout", "verbose", "as_json")
 _BAR_WIDTH = 40
 
 
@@ -41,10 +41,10 @@ class _FileOrCommand(click.Command):
         if "command" not in ctx.meta:
             return super().invoke(ctx)
         how = dict(ctx.params)
-        as_json = how.pop("as_json")
+        verbose, as_json = how.pop("verbose"), how.pop("as_json")
         with output.progress() as progress:
             trial = check_command(ctx.meta["command"], progress=progress, **how)
-        return _report(trial, as_json)
+        return _report(trial, verbose, as_json)
 
 
 @click.command(cls=_FileOrCommand, short_help="Test-run a model as it is.")
@@ -62,8 +62,9 @@ class _FileOrCommand(click.Command):
     help="Run the test nets even if the solver never would, or leave them out.",
 )
 @options.timeout
+@options.verbose
 @options.as_json
-def command(model: Model, weights: Path | None, as_json: bool, **how: Any) -> None:
+def command(model: Model, weights: Path | None, verbose: bool, as_json: bool, **how: Any) -> None:
     """Test-run FILE with real Caffe: one training step, then every test net.
 
     None of your files change. For a model that only a script can start, give the script's command
@@ -77,22 +78,27 @@ def command(model: Model, weights: Path | None, as_json: bool, **how: Any) -> No
     """
     with output.progress() as progress:
         trial = check(model, weights=weights, progress=progress, **how)
-    _report(trial, as_json)
+    _report(trial, verbose, as_json)
 
 
-def _report(trial: Trial, as_json: bool) -> None:
+def _report(trial: Trial, verbose: bool, as_json: bool) -> None:
     verdict, style, status = _VERDICTS[trial.outcome]
+    is_real = all(notice.code != "not_real_size" for notice in trial.warnings)
+    if trial.outcome == "fits" and not is_real:
+        verdict, style = "It is not known whether it fits. It ran", "bold yellow"
     if as_json:
         output.print_json({**vars(trial), "warnings": output.notices_json(trial.warnings)})
     else:
         output.line(f"{verdict}{_PHASES[trial.phase]}, on the {trial.device.upper()}.", style)
-        output.line(trial.message)
-        _show_peak(trial)
+        for line in trial.message.splitlines():
+            output.line(line)
+        if is_real:
+            _show_peak(trial)
         if trial.outcome == "out_of_memory":
             output.paragraph("`protofit fit` finds the settings that fit.")
         if trial.outcome == "fits" and trial.device == "cpu":
             output.paragraph("This was host memory. A run on the CPU is no proof for a GPU.")
-        output.warnings(trial.warnings)
+        output.warnings(trial.warnings, verbose)
     click.get_current_context().exit(status)
 
 

@@ -57,8 +57,9 @@ _SECONDS_BETWEEN_LINES = 30
     metavar="FILE",
     help="Where Caffe's log is appended. Default: the snapshot prefix with .log.",
 )
+@options.verbose
 @options.as_json
-def command(model: Model, as_json: bool, **how: Any) -> None:
+def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
     """Train the solver FILE to its max_iter, with a progress bar.
 
     After a crash it resumes from the newest whole snapshot. After running out of memory it first
@@ -73,7 +74,7 @@ def command(model: Model, as_json: bool, **how: Any) -> None:
             run = train(model, **how)
             output.print_json(_as_json(run))
         else:
-            with _display(how["device"]) as (progress, notify):
+            with _display(how["device"], verbose) as (progress, notify):
                 run = train(model, progress=progress, notify=notify, **how)
             _report(run, model.root)
     click.get_current_context().exit(_ENDINGS[run.outcome][2])
@@ -116,7 +117,9 @@ def _as_json(run: TrainingRun) -> dict[str, Any]:
 
 
 @contextmanager
-def _display(device: str) -> Iterator[tuple[Callable[[Progress], None], Callable[[Notice], None]]]:
+def _display(
+    device: str, verbose: bool
+) -> Iterator[tuple[Callable[[Progress], None], Callable[[Notice], None]]]:
     """A bar that stays below the warnings on a terminal. A pipe gets a line now and then."""
     from rich.live import Live
 
@@ -133,8 +136,10 @@ def _display(device: str) -> Iterator[tuple[Callable[[Progress], None], Callable
             output.line(f"iteration {_figures(state, device)}")
 
     def notify(notice: Notice) -> None:
-        pieces = output.styled("warning: ", "yellow"), output.styled(notice.message)
-        console.print(output.for_console(*pieces), soft_wrap=True)
+        is_note = notice.gravity == "note"
+        label = output.styled("note: ", "dim") if is_note else output.styled("warning: ", "yellow")
+        if verbose or not is_note or notice.code == "resumed":  # That one is progress too.
+            console.print(output.for_console(label, output.styled(notice.message)), soft_wrap=True)
 
     with Live(console=console, transient=True) as live:
         yield progress, notify
@@ -192,7 +197,9 @@ def _resuming(run: TrainingRun, snapshot: Path, root: Path) -> list[str]:
     words = ["protofit", "train", str(short(run.solver)), "--snapshot", str(short(snapshot))]
     for option in context.command.params:
         value = given.get(option.name or "")
-        if value and value != option.default and option.name not in replaced:
+        if value is True:
+            words.append(option.opts[0])
+        elif value and value != option.default and option.name not in replaced:
             for each in value if isinstance(value, tuple) else [value]:
                 words += [option.opts[0], str(each)]
     return words

@@ -13,7 +13,7 @@ from protofit.diagnose.origin import Origin
 from protofit.edit import Settings
 from protofit.errors import Notice
 from protofit.model import Model
-from protofit.model.flavour import NVCAFFE, flavour_of
+from protofit.model.flavour import flavour_of
 
 
 class Shares(NamedTuple):
@@ -41,8 +41,7 @@ def is_divided(model: Model) -> bool:
 
 def shares_of(model: Model, origin: Origin) -> Shares:
     cards = len(origin.gpus) if origin.gpus and is_divided(model) else 1
-    # Before 0.16, the first card runs the whole test batch.
-    return Shares(cards, cards if flavour_of(model).name == NVCAFFE else 1)
+    return Shares(cards, cards if flavour_of(model).divides_tests else 1)
 
 
 def share_warnings(model: Model, origin: Origin) -> Iterator[Notice]:

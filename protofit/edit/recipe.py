@@ -195,7 +195,8 @@ class Recipe:
         if not self.sharing.divides:
             return settings
         first, *tests = (size and -(-size // self.sharing.after) for size in settings.batch_sizes)
-        return replace(settings, batch_size=first, test_batch_sizes=tuple(tests))
+        test_sizes = tuple(tests) if self.sharing.divides_tests else settings.test_batch_sizes
+        return replace(settings, batch_size=first, test_batch_sizes=test_sizes)
 
     def seen_by(self, net: int, settings: Settings) -> Settings:
         """Without the batches that change none of this net's layers."""

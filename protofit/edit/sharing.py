@@ -23,6 +23,7 @@ class Sharing:
     ids: tuple[int, ...]
     divides: bool
     listed: bool
+    divides_tests: bool
 
     @classmethod
     def of(cls, model: Model, gpu: Sequence[int], trained_on: int | None) -> Sharing:
@@ -32,7 +33,8 @@ class Sharing:
         ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
         listed = len(written) > 1 and model.mode == "train"
         before = trained_on or (len(written) if listed else len(ids))
-        return cls(before, ids, flavour_of(model).cards == "batch_divided", listed)
+        flavour = flavour_of(model)
+        return cls(before, ids, flavour.cards == "batch_divided", listed, flavour.divides_tests)
 
     @property
     def after(self) -> int:

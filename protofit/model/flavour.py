@@ -29,6 +29,8 @@ class Flavour(NamedTuple):
 
     cards: Literal["one", "batch_each", "batch_divided", "process_each"] = "batch_each"
     """How several cards share the work. `process_each` is a batch each too, under MPI."""
+    divides_tests: bool = False
+    """Whether a test batch is divided too. If not, the first card runs all of it."""
     has_iter_size: bool = True
 
     line_tag: str = ""
@@ -99,6 +101,7 @@ FLAVOURS = (
         r"|Optimization Done in |pycaffe 0\.1[67]\.",
         fields=_NVCAFFE_FIELDS,
         cards="batch_divided",
+        divides_tests=True,
         line_tag=r" *[\[(][\d.]+[\])] *",  # The process and its card, as in `[0.0]`.
         last_line=r"Optimization Done in .*",
         tests_first=True,

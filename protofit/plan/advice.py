@@ -8,7 +8,7 @@ from typing import Iterator
 
 from protofit.edit import Effect, Settings
 from protofit.edit.learning import effect
-from protofit.plan import regions
+from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.plan.cures import ways_to_a_steady_batch, ways_to_fit
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
@@ -46,14 +46,6 @@ def warnings(search: Search, chosen: Settings | None) -> list[Effect]:
     return found
 
 
-def why_no_run_would_prove_it(predictor: Predictor) -> str | None:
-    """Such a model would pass a test-run at a size that it never has in use."""
-    if regions.is_configured(predictor.recipe.graphs[0].rules):
-        return "only its own script can run this model"
-    is_stand_in = any(notice.code == "stand_in_size" for notice in predictor.before.warnings)
-    return "the input's size is only a stand-in" if is_stand_in else None
-
-
 def long_shot(search: Search) -> Settings | None:
     """The smallest settings, if only the profile says that they don't fit."""
     smallest, target = search.smallest(), search.predictor.target
@@ -79,7 +71,9 @@ def _why_nothing_fits(search: Search) -> Iterator[Advice]:
         yield tip("least", settings=smallest, need=need, exact=exact, memory=memory)
     for rule, dependence in search.recipe.learning[0].fixed_by[:1]:
         yield tip("fixed_batch", layer=rule.layer, reason=dependence.reason)
-    if not (predictor.runs or why_no_run_would_prove_it(predictor)) and long_shot(search):
+    if not (predictor.runs or why_no_run_would_prove_it(search.recipe.graphs)) and long_shot(
+        search
+    ):
         yield tip("long_shot")
     yield tip("fixed_costs", least=least)
 

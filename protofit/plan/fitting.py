@@ -15,9 +15,9 @@ from protofit.arguments import (
     as_seconds,
 )
 from protofit.edit import Recipe, lay_groundwork, write_given_size
-from protofit.edit.pretrained import require_loadable
 from protofit.errors import EditError
 from protofit.machine import Cards, PathLike, Target, find_target
+from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Device, Engine, Profile
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Input, Model, Tests, load
@@ -110,6 +110,8 @@ def fit(
         weights,
     )
     if weights:
+        from protofit.run.pretrained import require_loadable
+
         require_loadable(recipe.graphs[0], weights)
     return fit_recipe(recipe, target, freedom, verify=verify, timeout=timeout, progress=progress)
 
@@ -129,7 +131,7 @@ def fit_recipe(
     search = Search(Predictor(recipe, target), freedom)
     settings = search.choose()
     first = (settings or advice.long_shot(search)) if verify else None
-    unverified = advice.why_no_run_would_prove_it(search.predictor) or (
+    unverified = why_no_run_would_prove_it(recipe.graphs) or (
         target.why_not_runnable() if first else "no test-run was made"
     )
     if first and not unverified:

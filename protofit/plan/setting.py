@@ -9,7 +9,6 @@ from typing import get_args
 from protofit.arguments import as_choice, as_count, as_file, as_name, as_size
 from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
 from protofit.edit.crop import LONGEST_GAP, Cropping
-from protofit.edit.pretrained import require_loadable
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import mixes_sizes
 from protofit.machine import Cards, PathLike, Target, find_target
@@ -67,6 +66,8 @@ def set_values(
         _require_crop(recipe.crop, crop)
         settings = replace(settings, crop_size=crop)
     if weights:
+        from protofit.run.pretrained import require_loadable
+
         require_loadable(recipe.crop.graph_at(settings.crop_size), weights)
     _require_what_caffe_accepts(recipe, settings, target)
     predictor = Predictor(recipe, target)

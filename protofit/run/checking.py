@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Callable, Iterable, Iterator, Sequence, get_args
 
 from protofit.arguments import as_choice, as_file, as_listener, as_path, as_seconds
-from protofit.errors import Notice, OptionError
+from protofit.errors import EditError, FileError, Notice, OptionError, ProtofitError
 from protofit.machine import Cards, PathLike, Target, find_target
-from protofit.memory import Device, Profile
+from protofit.machine.real_size import why_no_run_would_prove_it
+from protofit.memory import Device, Profile, build_nets
 from protofit.model import Input, Model, load
+from protofit.model.flavour import flavour_of
 from protofit.model.model import Tests
 from protofit.run.monitor import Watch, metering, over_the_cap
+from protofit.run.pretrained import require_weights_to_match
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
 from protofit.run.trial import (
@@ -61,19 +64,46 @@ def check(
         profile=profile,
     )
     model = target.running(model)
-    trial = run_trial(
-        model,
-        target,
-        weights=as_file("--weights", weights, model.root),
-        timeout=as_seconds("--timeout", timeout),
-        progress=as_listener("progress", progress),
-    )
+    weights = as_file("--weights", weights, model.root)
+    timeout, progress = as_seconds("--timeout", timeout), as_listener("progress", progress)
+    try:
+        require_weights_to_match(model, weights)
+    except (EditError, FileError) as error:
+        trial = Trial(
+            "error", target.device, None, "setup", str(error), budget_bytes=target.budget_bytes
+        )
+    else:
+        trial = run_trial(model, target, weights=weights, timeout=timeout, progress=progress)
+        trial = _with_what_it_does_not_prove(trial, model, target)
     warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
     flaws = [notice.message for notice in model.warnings if notice.code == "mended"]
     if flaws and trial.outcome == "fits":  # What ran was the repaired text, and not the files.
         message = f"{flaws[0]}, as by `protofit fit --in-place`. After that, {trial.message}"
         return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)
     return replace(trial, warnings=warnings)
+
+
+def _with_what_it_does_not_prove(trial: Trial, model: Model, target: Target) -> Trial:
+    is_shared = model.mode == "train" and len(target.gpu) > 1
+    if is_shared and flavour_of(model).cards == "batch_divided":
+        message = (
+            f"NVCaffe divides the batch among {len(target.gpu)} cards, but the test-run had all of "
+            "it on one. `protofit fit` test-runs one card's share"
+        )
+        trial = replace(trial, warnings=(*trial.warnings, Notice("several_cards", message)))
+    try:
+        why = trial.outcome == "fits" and why_no_run_would_prove_it(build_nets(model))
+    except ProtofitError:  # Caffe has run a net that cannot be counted.
+        return trial
+    if not why:
+        return trial
+    notice = Notice(
+        "not_real_size",
+        f"{why}, so this run does not show that it fits in real use. Give the real size with "
+        "--data-shape C,H,W, or check the command that you use: `protofit check -- COMMAND`",
+    )
+    message = f"{trial.message}, but not at its real size"
+    return replace(trial, message=message, warnings=(notice, *trial.warnings))
 
 
 def check_command(

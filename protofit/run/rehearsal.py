@@ -18,7 +18,8 @@ from protofit.layers import (
     stand_in_edits,
 )
 from protofit.machine import Target
-from protofit.memory import Device, estimate, is_idle
+from protofit.machine.real_size import given_size_edits
+from protofit.memory import Device, build_nets, estimate, is_idle
 from protofit.model import Model, Net
 from protofit.model.databases import shadow_database
 from protofit.model.files import exists
@@ -98,6 +99,7 @@ def write_rehearsal(
     """Each net gets a file of its own, since a layer that writes a file cannot share it."""
     trains, schedule = model.mode == "train", schedule or Schedule.of(model, target)
     stand_ins = list(_stand_ins(model, target))
+    sizes = _given_sizes(model)
     shadows: dict[Path, Path] = {}
     originals = {str(folder / "solver.prototxt"): str(model.files[0].path)}
     fields: list[bytes] = []
@@ -105,6 +107,7 @@ def write_rehearsal(
         place = folder / f"net{index}"
         place.mkdir()
         edits = [edit for each in stand_ins if each.net == index for edit in each.edits]
+        edits += sizes[index]
         for rule in rules_of(model, net):
             edits += _shadowed_sources(rule, folder, shadows)
             edits += _diverted_outputs(rule, place)
@@ -187,6 +190,13 @@ def _text_of(net: Net) -> bytes:
     node = net.definition.node
     data = node.source.data
     return data[node.value_start + 1 : node.value_end - 1] if node.name else data
+
+
+def _given_sizes(model: Model) -> list[list[Edit]]:
+    rules = (rule for net in model.nets for rule in rules_of(model, net))
+    if model.data_shapes and any(rule.fed_by_script for rule in rules):
+        return [list(given_size_edits(graph)) for graph in build_nets(model)]
+    return [[] for _ in model.nets]
 
 
 def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:

@@ -15,6 +15,7 @@ from protofit.model.locating import short
 from protofit.run.hazards import snapshot_prefix
 from protofit.run.log import Score
 from protofit.run.monitor import Death
+from protofit.run.pretrained import require_weights_to_match
 from protofit.sizes import Size
 from protofit.train import preflight
 from protofit.train.attempt import Attempt, attempt
@@ -81,6 +82,7 @@ def train(
         profile=profile,
     )
     model = target.running(model)
+    require_weights_to_match(model, weights)
     target = _with_the_right_program(model, target)
     flavour = flavour_as_built(model, target.require_caffe())
     preflight.require_one_process(model, solver, target, flavour)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from protofit.run import check_command
+from protofit import check, check_command, fit, load
 from protofit.sizes import MIB
 from tests.run.models import codes, hook, simple, wait_until
-from tests.support import cli
+from tests.support import cli, write
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,49 @@ def test_what_the_real_run_would_refuse_does_not_pass(caffe_binary):
     file = Path(simple())
     file.write_bytes(file.read_text().encode("utf-8-sig"))
     assert cli("check", file, *how).status == 3
+
+
+STAND_IN = """input: "x" input_dim: [1, 3, 1, 1]
+layer { name: "c" type: "Convolution" bottom: "x" top: "c"
+        convolution_param { num_output: 32 kernel_size: 3 pad: 1 } }
+"""
+RESIZED_BY_SCRIPT = """input: "data" input_shape { dim: [1, 3, 224, 224] }
+input: "rois" input_shape { dim: [1, 5] }
+layer { name: "r" type: "ReLU" bottom: "data" top: "r" }
+"""
+
+
+@pytest.mark.parametrize(
+    ("net", "why"), [(STAND_IN, "only a stand-in"), (RESIZED_BY_SCRIPT, "its own script")]
+)
+def test_a_run_at_a_size_that_is_never_used_says_so(caffe_binary, net, why):
+    how = {"device": "cpu", "caffe": caffe_binary}
+    trial = check(write("d.prototxt", net), **how)
+    assert trial.message.endswith("but not at its real size")
+    assert trial.warnings[0].code == "not_real_size" and why in trial.warnings[0].message
+    text = cli("check", "d.prototxt", "--device=cpu", "--caffe", caffe_binary).text
+    assert text.startswith("It is not known whether it fits") and "--data-shape" in text
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        'input: "x" input_dim: [1, 3, 1, 1]',
+        'layer { type: "Input" top: "x" input_param { shape { dim: [1, 3, 20, 20] } } }',
+    ],
+)
+def test_an_input_runs_at_the_size_that_is_given(caffe_binary, inputs):
+    file = write("d.prototxt", inputs + STAND_IN[STAND_IN.index("\n") :])
+    model = load(file, data_shape="3,500,500")
+    trial = check(model, device="cpu", caffe=caffe_binary)
+    assert (trial.outcome, trial.warnings) == ("fits", ())
+    assert trial.peak_bytes > 4 * (32 + 27) * 500 * 500 * 0.9  # The output and the columns.
+    assert fit(model, device="cpu", caffe=caffe_binary).peak_bytes > 50 * MIB
+
+
+def test_a_size_that_cannot_be_written_confirms_nothing(caffe_binary):
+    net = 'layer { type: "Input" top: "x" top: "y" input_param { shape { dim: [1, 3, 20, 20] } } }'
+    model = load(write("d.prototxt", net + STAND_IN[STAND_IN.index("\n") :]), data_shape="3,99,99")
+    how = {"device": "cpu", "caffe": caffe_binary}
+    assert codes(check(model, **how).warnings) == ["not_real_size"]
+    assert fit(model, **how).trials == 0

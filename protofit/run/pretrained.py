@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Iterator
 
-from protofit.errors import EditError
+from protofit.errors import EditError, NetError, ParseError
 from protofit.layers import Rule, show
-from protofit.memory import Graph
-from protofit.model import Shape
+from protofit.memory import Graph, build_nets
+from protofit.model import Model, Shape
 from protofit.model.weights import loads_into, weight_shapes
+
+
+def require_weights_to_match(model: Model, weights: Path | None) -> None:
+    """For a run of the model as it is. What cannot be told for certain is left to Caffe."""
+    if weights is None or (weights.suffix == ".h5" and not find_spec("h5py")):
+        return
+    with suppress(NetError, ParseError):
+        for graph in build_nets(model):
+            notices = (notice for rule in graph.data_rules for notice in rule.warnings)
+            if all(notice.code != "assumed_shape" for notice in notices):
+                require_loadable(graph, weights)
 
 
 def require_loadable(graph: Graph, weights: Path) -> None:

@@ -1,0 +1,43 @@
+"""Whether Caffe alone can run a model at the size that it has in use."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+from protofit.layers import Rule, forks
+from protofit.memory import Graph
+from protofit.text import Edit, Node
+
+
+def why_no_run_would_prove_it(graphs: Sequence[Graph]) -> str | None:
+    """Such a model would pass a test-run at a size that it never has in use."""
+    if forks.faster_rcnn.settings_used(graphs[0].rules) is not None:
+        return "only its own script can run this model"
+    inputs = [rule for graph in graphs for rule in graph.data_rules]
+    if any(notice.code == "stand_in_size" for rule in inputs for notice in rule.warnings):
+        return "the input's size is only a stand-in"
+    if any(_given_dims(rule) is None for rule in inputs):
+        return "--data-shape does not match the shapes that the input has in the file"
+    return None
+
+
+def given_size_edits(graph: Graph) -> Iterator[Edit]:
+    """Write the sizes of `--data-shape` into the inputs, as their script would set them."""
+    for rule in graph.data_rules:
+        for node, dim in _given_dims(rule) or ():
+            yield from rule.layer.replace(node, dim)
+
+
+def _given_dims(rule: Rule) -> list[tuple[Node, int]] | None:
+    """Each written dim with the value that it is counted at. None if no values would do."""
+    given = [name in rule.context.given for name in rule.layer.tops]
+    if not (any(given) and rule.is_written_out and rule.fed_by_script):
+        return []
+    written: list[list[Node]] = getattr(rule, "written_shapes", list)()
+    shapes = [top.shape for top in rule.top]
+    if len(written) == 1 and len(set(shapes)) == 1:  # One shape stands for all the tops.
+        shapes, given = shapes[:1], [True]
+    pairs = [(dims, shape) for dims, shape, is_given in zip(written, shapes, given) if is_given]
+    if len(written) != len(shapes) or any(len(dims) != len(shape) for dims, shape in pairs):
+        return None
+    return [each for dims, shape in pairs for each in zip(dims, shape)]
