@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from protofit.picture import plot
     from protofit.run import Trial, check, check_command
     from protofit.run.calibration import Calibration, calibrate
-    from protofit.train import Progress, TrainingRun
+    from protofit.train import Progress, Score, TrainingRun
     from protofit.train import train as run_training
 else:
     # The jobs that fitting never needs are imported on first use.
@@ -47,6 +47,7 @@ else:
         "check": ("run", "check"),
         "check_command": ("run", "check_command"),
         "Progress": ("train", "Progress"),
+        "Score": ("train", "Score"),
         "TrainingRun": ("train", "TrainingRun"),
         "run_training": ("train", "train"),
     }
@@ -88,6 +89,7 @@ __all__ = [
     "Progress",
     "ProtofitError",
     "Prototxt",
+    "Score",
     "Settings",
     "Split",
     "TrainingRun",
