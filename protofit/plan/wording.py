@@ -320,7 +320,7 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
     # When nothing fits.
     "fixed_costs": _fixed_costs,
     "blob_too_large": lambda: (
-        "One blob passes INT_MAX even at the smallest batch, so the input must be smaller."
+        "As it is, one blob passes Caffe's limit (INT_MAX) even at the smallest batch."
     ),
     "died_at_smallest": lambda settings: (
         f"A test-run ran out of memory even at {_a_batch(settings)}."
