@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from math import ceil, isqrt
 from pathlib import Path
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from protofit.edit.batches import find_batches, linked_groups
 from protofit.edit.crop import Cropping
@@ -17,7 +17,7 @@ from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import INT_MAX, Slot, mixes_sizes
 from protofit.memory import build_nets, lacks_loss
-from protofit.model import Layer, Model, Solver
+from protofit.model import Model, Solver
 from protofit.text import Edit, distinct
 
 
@@ -164,7 +164,7 @@ class Recipe:
         step = self.sharing.after if self.sharing.divides and group == 0 else 1
         return [
             size
-            for size in _divisors(self.samples(group))
+            for size in divisors(self.samples(group))
             if (size % step == 0 or size == current)
             and all(
                 self.samples(net) % self._in_proportion(net, group, size) == 0
@@ -198,11 +198,24 @@ class Recipe:
         test_sizes = tuple(tests) if self.sharing.divides_tests else settings.test_batch_sizes
         return replace(settings, batch_size=first, test_batch_sizes=test_sizes)
 
-    def seen_by(self, net: int, settings: Settings) -> Settings:
-        """Without the batches that change none of this net's layers."""
-        sizes, seen = settings.batch_sizes, self._batches_seen[net]
-        first, *tests = (size if index in seen else None for index, size in enumerate(sizes))
+    def only_for(self, nets: Iterable[int], settings: Settings) -> Settings:
+        """Without the batches that change no layer of these nets."""
+        groups = {self.batches[net].group for net in nets}
+        first, *tests = (
+            size if batch.group in groups else None
+            for batch, size in zip(self.batches, settings.batch_sizes)
+        )
         return replace(settings, batch_size=first, test_batch_sizes=tuple(tests))
+
+    def unwritable_groups(self, settings: Settings) -> set[int]:
+        """Those whose batch is refused before any net is built."""
+        refusing = set()
+        for batch, size in zip(self.batches, self.per_card(settings).batch_sizes):
+            try:
+                batch.edits(size)
+            except NetError:
+                refusing.add(batch.group)
+        return refusing
 
     def on_one_card(self, settings: Settings) -> Model:
         """A preview of what one card runs. It, or building it, raises NetError if a net breaks."""
@@ -216,18 +229,6 @@ class Recipe:
         if self.solver:
             edits += self._solver_edits(self.solver, settings)
         return distinct(edits)
-
-    @cached_property
-    def _batches_seen(self) -> list[set[int]]:
-        """For each net, itself and the nets whose batch is written in one of its layers."""
-        owners: dict[Layer, list[int]] = {}
-        for index, batch in enumerate(self.batches):
-            for layer in batch.slots:
-                owners.setdefault(layer, []).append(index)
-        return [
-            {index, *(owner for layer in net.layers for owner in owners.get(layer, ()))}
-            for index, net in enumerate(self.model.nets)
-        ]
 
     def _with_engines(self, settings: Settings) -> Model:
         """Engine edits are many, and the same at many batches, so their layers are read once."""
@@ -269,7 +270,7 @@ class Recipe:
         yield from self.sharing.edits(solver)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     """In rising order. Those above 2³¹ are of no use as a batch, and may be missing."""
     small = [each for each in range(1, min(isqrt(number), 1 << 20) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})

@@ -12,7 +12,7 @@ from protofit.memory.estimate import (
 from protofit.memory.graph import Graph
 from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.memory.read_only import ReadOnlyDict
-from protofit.memory.samples import build_deploy, build_net, build_nets
+from protofit.memory.samples import Builder, build_deploy, build_net, build_nets
 from protofit.memory.schedule import is_idle, lacks_loss
 from protofit.memory.tally import LayerEstimate, NetEstimate, NetTally, Trained, tally
 
@@ -20,6 +20,7 @@ __all__ = [
     "PROFILES",
     "Algorithm",
     "Basis",
+    "Builder",
     "Device",
     "Engine",
     "Estimate",

@@ -15,14 +15,47 @@ from protofit.model.flavour import INTEL, fork_of
 Hints = Tuple[Tuple[str, Hint], ...]
 
 
+class Builder:
+    """Builds any of a model's nets. What they have in common is worked out once."""
+
+    def __init__(self, model: Model, cudnn: bool) -> None:
+        hints = dict(hint for deploy in model.deploys for hint in _deploy_hints(model, deploy))
+        fork = fork_of(model)
+        cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
+        self._model = model
+        self._shared = Context(
+            model.nets[0], model.data, cudnn, hints=hints, fork=fork, config=model.config
+        )
+
+    def build(self, index: int, hints: Hints = (), adapt: Adapt | None = None) -> Graph:
+        """A test net takes the `training_hints` of the first."""
+        model, net = self._model, self._model.nets[index]
+        context = replace(
+            self._shared,
+            net=net,
+            given=_given(model, net),
+            hints={**self._shared.hints, **dict(hints)},
+            learned={
+                layer: shapes
+                for (of_net, layer), shapes in model.learned.items()
+                if of_net == learned.net_key(model, net)
+            },
+        )
+        graph = Graph(context, adapt)
+        # A data layer's label needs no shape from the user: the loss that reads it has only one.
+        labels = {} if graph.complete else dict(_label_shapes(graph))
+        if labels:
+            return Graph(replace(context, given={**labels, **context.given}), adapt)
+        return graph
+
+
 def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) -> list[Graph]:
     """A graph for each of `model.nets`."""
     _check_names(model)
-    shared = _shared_context(model, cudnn)
+    builder = Builder(model, cudnn)
     graphs: list[Graph] = []
-    for net, adapt in zip_longest(model.nets, adapts):
-        hints = training_hints(graphs[0]) if graphs else ()
-        graphs.append(_build(model, net, shared, hints, adapt))
+    for index, adapt in zip_longest(range(len(model.nets)), adapts):
+        graphs.append(builder.build(index, training_hints(graphs[0]) if graphs else (), adapt))
     if model.config and all(forks.faster_rcnn.settings_used(it.rules) is None for it in graphs):
         raise OptionError(
             "--config is for py-faster-rcnn and py-R-FCN, but this model has none of their layers"
@@ -31,8 +64,8 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
 
 
 def build_net(model: Model, index: int, cudnn: bool, hints: Hints = ()) -> Graph:
-    """One of `build_nets`. A test net takes the `training_hints` of the first."""
-    return _build(model, model.nets[index], _shared_context(model, cudnn), hints)
+    """One of `build_nets`."""
+    return Builder(model, cudnn).build(index, hints)
 
 
 def training_hints(graph: Graph) -> Hints:
@@ -45,33 +78,6 @@ def training_hints(graph: Graph) -> Hints:
 
 def build_deploy(model: Model, net: Net, adapt: Adapt | None = None) -> Graph:
     return Graph(Context(net, model.data, fork=fork_of(model), config=model.config), adapt)
-
-
-def _shared_context(model: Model, cudnn: bool) -> Context:
-    hints = dict(hint for deploy in model.deploys for hint in _deploy_hints(model, deploy))
-    fork = fork_of(model)
-    cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
-    return Context(model.nets[0], model.data, cudnn, hints=hints, fork=fork, config=model.config)
-
-
-def _build(
-    model: Model, net: Net, shared: Context, hints: Hints, adapt: Adapt | None = None
-) -> Graph:
-    """A data layer's label needs no shape from the user: the loss that reads it has only one."""
-    context = replace(
-        shared,
-        net=net,
-        given=_given(model, net),
-        hints={**shared.hints, **dict(hints)},
-        learned={
-            layer: shapes
-            for (of_net, layer), shapes in model.learned.items()
-            if of_net == learned.net_key(model, net)
-        },
-    )
-    graph = Graph(context, adapt)
-    labels = {} if graph.complete else dict(_label_shapes(graph))
-    return Graph(replace(context, given={**labels, **context.given}), adapt) if labels else graph
 
 
 def pins_size(deploy: Graph) -> bool:

@@ -9,7 +9,7 @@ from typing import Mapping, NamedTuple, Sequence, get_args
 from protofit.layers import INT_MAX, Kind
 from protofit.memory import forks, passes
 from protofit.memory.caveats import Doubts
-from protofit.memory.demand import NetDemand, own_cost
+from protofit.memory.demand import NetDemand, own_cost, rounding
 from protofit.memory.graph import Graph
 from protofit.memory.profile import Profile
 from protofit.memory.read_only import ReadOnlyDict
@@ -68,6 +68,12 @@ class NetTally(NamedTuple):
     blob_too_large: bool
     cudnn: bool
     fork: str | None
+
+    @property
+    def bytes_alone(self) -> int:
+        """About what the net adds to the others."""
+        overhead = sum(layer.overhead_bytes for layer in self.estimate.layers)
+        return sum(self.parts.values()) + rounding(self.demand.sizes) + overhead
 
 
 def tally(

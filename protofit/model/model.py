@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Mapping, Sequence
+from typing import Any, Callable, Literal, Mapping, Sequence
 
 from protofit.errors import Notice
 from protofit.model.data import DataFiles, Shape
@@ -15,7 +15,7 @@ from protofit.model.schema import message_class
 from protofit.model.section import Section
 from protofit.model.solver import Solver, is_solver
 from protofit.model.templates import Defines, value_of
-from protofit.text import Edit, Node, Replace, decode, encode
+from protofit.text import Edit, Node, Replace, Source, decode, encode
 
 Mode = Literal["train", "inference"]
 Tests = Literal["run", "skip"]
@@ -113,17 +113,11 @@ class Model:
 
     def edited(self, edits: Sequence[Edit]) -> Model:
         """The model with its text changed, read again and proven."""
-        if not edits:
-            return self
-        files = tuple(file.edited(edits) for file in self.files)
-        return replace(self, files=files, _known=_Known(self._known))
+        return self._with(File.edited, edits)
 
     def previewed(self, edits: Sequence[Edit]) -> Model:
         """The model with its fields changed but not its text: for estimates, never for writing."""
-        if not edits:
-            return self
-        files = tuple(file.previewed(edits) for file in self.files)
-        return replace(self, files=files, _known=_Known(self._known))
+        return self._with(File.previewed, edits)
 
     def filled(self) -> Model:
         """The model as Caffe must see it: each defined placeholder replaced by its value."""
@@ -140,6 +134,18 @@ class Model:
                 if value != decode(node.raw or b"")
             ]
         )
+
+    def _with(self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]) -> Model:
+        if not edits:
+            return self
+        by_source: dict[Source, list[Edit]] = {}
+        for edit in edits:
+            by_source.setdefault(edit.node.source, []).append(edit)
+        files = tuple(
+            apply(file, own) if (own := by_source.get(file.document.source)) else file
+            for file in self.files
+        )
+        return replace(self, files=files, _known=_Known(self._known))
 
     @cached_property
     def _in_files(self) -> dict[int, NetDefinition]:

@@ -81,10 +81,21 @@ class NetDefinition(Section):
         merged.MergeFrom(self.param.state)
         if state is not None:
             merged.MergeFrom(state)
-        layers = tuple(
-            each for each in self.layers if not each.has_rules or each.belongs_to(merged)
-        )
+        keys = (None, merged.level, *merged.stage)
+        places = sorted({place for key in keys for place in self._places.get(key, ())})
+        candidates = map(self.layers.__getitem__, places)
+        layers = tuple(each for each in candidates if not each.has_rules or each.belongs_to(merged))
         return Net(PHASES[merged.phase], layers, self, merged, test_iter)
+
+    @cached_property
+    def _places(self) -> dict[str | int | None, list[int]]:
+        """The layers by a stage or level that they need, so that no net looks at the others'."""
+        places: dict[str | int | None, list[int]] = {}
+        for place, layer in enumerate(self.layers):
+            only_includes = layer.has_rules and not layer.param.exclude
+            for key in map(_needed_by, layer.param.include) if only_includes else [None]:
+                places.setdefault(key, []).append(place)
+        return places
 
     def _layers(self, cache: LayerCache) -> Iterator[Layer]:
         inputs = dialects.view_of_inputs(self.node)
@@ -128,6 +139,14 @@ class Net:
 
     def phase_of(self, layer: Layer) -> Phase:
         return PHASES[int(layer.param.phase)] if layer.param.HasField("phase") else self.phase
+
+
+def _needed_by(rule: Any) -> str | int | None:
+    """The last stage that a rule names, or else the one level that it allows."""
+    if rule.stage:
+        return str(rule.stage[-1])
+    is_bounded = rule.HasField("min_level") and rule.HasField("max_level")
+    return int(rule.min_level) if is_bounded and rule.min_level == rule.max_level else None
 
 
 def _meets(state: Any, rule: Any) -> bool:

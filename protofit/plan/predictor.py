@@ -6,18 +6,18 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Callable, Sequence, Tuple, TypeVar
+from typing import TYPE_CHECKING, Callable, FrozenSet, Optional, Sequence, Tuple, TypeVar
 
 from protofit.edit import Recipe, Settings
 from protofit.errors import NetError
 from protofit.machine import Target
 from protofit.memory import (
+    Builder,
     Engine,
     Estimate,
     NetTally,
     Trained,
     add_up,
-    build_net,
     is_priced,
     larger_of,
     tally,
@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 
 Point = Tuple[int, int]
 """A size, and the memory that it needs."""
+
+# A net's tally depends on the settings that all nets share, and on its own and its group's batch.
+_Shared = Tuple[Engine, Optional[int], Optional[int], FrozenSet[str], Optional[Trained]]
+_Own = Tuple[int, Optional[int], Optional[int]]
 
 _T = TypeVar("_T")
 _MOST_POINTS = 7  # If a line has not found it by then, halving will.
@@ -45,9 +49,7 @@ class Predictor:
     target: Target
     runs: tuple[Run, ...] = ()
     _made: dict[tuple[Settings, Engine], Estimate | NetError] = field(default_factory=dict)
-    _tallies: dict[tuple[int, Engine, Settings, Trained | None], NetTally] = field(
-        default_factory=dict
-    )
+    _tallies: dict[_Shared, dict[_Own, NetTally | NetError]] = field(default_factory=dict)
 
     @cached_property
     def before(self) -> Estimate:
@@ -61,27 +63,31 @@ class Predictor:
         return larger_of(*(self.under(engine, settings) for engine in self.target.engines))
 
     def under(self, engine: Engine, settings: Settings) -> Estimate:
-        # The counts in the solver take no memory, and only cuDNN can be turned off.
-        plain = settings.plain_layers if engine == "cudnn" else ()
-        key = replace(
-            settings, iter_size=1, test_iters=(), plain_convolutions=0, plain_layers=plain
-        )
-        if (key, engine) not in self._made:
-            try:
-                self._made[key, engine] = self._add_up(engine, key)
-            except NetError as error:
-                self._made[key, engine] = error
-        result = self._made[key, engine]
-        if isinstance(result, NetError):
-            raise result
-        return result
+        return _unless_refused(self._outcome(engine, settings))
 
     def accepts(self, settings: Settings) -> bool:
-        try:
-            self.under(self._engines[0], settings)
-        except NetError:
-            return False
-        return True
+        return isinstance(self._outcome(self._engines[0], settings), Estimate)
+
+    def may_accept(self, settings: Settings) -> bool:
+        """As `accepts`, but it builds only a first net whose samples meet something fixed."""
+        if self.recipe.batches[0].tracking.is_delicate:
+            return self.accepts(settings)
+        return not self.recipe.unwritable_groups(settings)
+
+    def test_costs(self, settings: Settings) -> dict[int, int]:
+        """What each group of test nets takes by itself. One that refuses its batch is left out."""
+        recipe, engine = self.recipe, self._engines[0]
+        groups = recipe.groups.keys() - {0} - recipe.unwritable_groups(settings)
+        nets = [net for group in groups for net in recipe.groups[group]]
+        tallies = self._tally_tests(nets, engine, settings)
+        costs = dict.fromkeys(groups, 0)
+        for net, found in zip(nets, tallies):
+            group = recipe.batches[net].group
+            if isinstance(found, NetError):
+                costs.pop(group, None)
+            elif group in costs:
+                costs[group] += found.bytes_alone
+        return costs
 
     def need(self, settings: Settings) -> int:
         return max(self._need(engine, settings) for engine in self._engines)
@@ -169,30 +175,57 @@ class Predictor:
         engines = {correction.engine for correction in self._corrections}
         return sorted(engines, key=lambda engine: engine != self.before.engine)
 
+    def _outcome(self, engine: Engine, settings: Settings) -> Estimate | NetError:
+        # The counts in the solver take no memory, and only cuDNN can be turned off.
+        plain = settings.plain_layers if engine == "cudnn" else ()
+        key = replace(
+            settings, iter_size=1, test_iters=(), plain_convolutions=0, plain_layers=plain
+        )
+        if (key, engine) not in self._made:
+            try:
+                self._made[key, engine] = self._add_up(engine, key)
+            except NetError as error:
+                self._made[key, engine] = error.with_traceback(None)  # That would hold the nets.
+        return self._made[key, engine]
+
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
         target = self.target
-        first = self._tally(0, engine, settings, None)
-        tests = range(1, len(settings.batch_sizes))
-        nets = [first, *(self._tally(net, engine, settings, first.trained) for net in tests)]
+        tests = self._tally_tests(range(1, len(settings.batch_sizes)), engine, settings)
+        nets = [self._tally_first(engine, settings), *map(_unless_refused, tests)]
         found = add_up(self.recipe.model, nets, target.device, target.overhead, target.profile)
         return found.in_one_memory() if target.shares_host_memory else found
 
+    def _tally_first(self, engine: Engine, settings: Settings) -> NetTally:
+        return _unless_refused(*self._tally([0], engine, settings, None))
+
+    def _tally_tests(
+        self, nets: Sequence[int], engine: Engine, settings: Settings
+    ) -> list[NetTally | NetError]:
+        return self._tally(nets, engine, settings, self._tally_first(engine, settings).trained)
+
     def _tally(
-        self, net: int, engine: Engine, settings: Settings, beside: Trained | None
-    ) -> NetTally:
-        recipe, target = self.recipe, self.target
-        own = recipe.seen_by(net, settings)
-        key = net, engine, own, beside
-        if key not in self._tallies:
-            model = recipe.on_one_card(own)
+        self, nets: Sequence[int], engine: Engine, settings: Settings, beside: Trained | None
+    ) -> list[NetTally | NetError]:
+        """Only the nets that are new at these settings are built, all from one preview."""
+        recipe, target, sizes = self.recipe, self.target, settings.batch_sizes
+        plain = frozenset(settings.plain_layers)
+        kept = self._tallies.setdefault(
+            (engine, settings.crop_size, settings.prefetch, plain, beside), {}
+        )
+        keys = {net: (net, sizes[net], sizes[recipe.batches[net].group]) for net in nets}
+        if new := [net for net in nets if keys[net] not in kept]:
+            model = recipe.on_one_card(recipe.only_for(new, settings))
+            builder, hints = Builder(model, engine == "cudnn"), beside.hints if beside else ()
             unchanged = replace(recipe.current, iter_size=1, test_iters=())
-            if model is recipe.model and (engine, settings) == ("caffe", unchanged):
-                graph = recipe.graphs[net]
-            else:
-                graph = build_net(model, net, engine == "cudnn", beside.hints if beside else ())
+            is_built = model is recipe.model and (engine, settings) == ("caffe", unchanged)
             prices = target.profile if is_priced(target.device, target.overhead) else None
-            self._tallies[key] = tally(model, graph, prices, beside)
-        return self._tallies[key]
+            for net in new:
+                try:
+                    graph = recipe.graphs[net] if is_built else builder.build(net, hints)
+                    kept[keys[net]] = tally(model, graph, prices, beside)
+                except NetError as error:
+                    kept[keys[net]] = error.with_traceback(None)
+        return [kept[keys[net]] for net in nets]
 
     def _largest(
         self,
@@ -303,6 +336,12 @@ def last_that(
             low = start + 1
         blind_guess = (low + high) // 2
     return best
+
+
+def _unless_refused(outcome: _T | NetError) -> _T:
+    if isinstance(outcome, NetError):
+        raise outcome
+    return outcome
 
 
 def _cost_by_layer(estimate: Estimate) -> Counter[str]:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Recipe, Settings
 from protofit.edit.learning import STEADY_STATISTICS
+from protofit.edit.recipe import divisors
 from protofit.errors import OptionError
 from protofit.layers import INT_MAX
 from protofit.plan.predictor import Predictor, last_that
@@ -18,6 +19,7 @@ Prefer = Literal["batch", "crop"]
 
 _TEST_BATCH_SHARE = 8
 _MOST_PREFETCH_TRIED = 16
+_LONG_RUN = 64
 _NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 
@@ -165,7 +167,21 @@ class Search:
         may_rise = (freedom.grow or freedom.max_batch) and not recipe.may_mix_sizes
         most = min(freedom.most_batch, INT_MAX if may_rise else current)
         least = least if freedom.max_batch else min(least, current)
+        if isinstance(allowed, range):
+            allowed = allowed[self.batch_step - 1 :: self.batch_step]
         return allowed[bisect_left(allowed, least) : bisect_right(allowed, most)]
+
+    @cached_property
+    def batch_step(self) -> int:
+        """A net that refuses a long run of batches takes only whole parts of the current one."""
+        current = self.recipe.current.batch_size or 0
+
+        def may_fall_by(step: int) -> bool:
+            return self.predictor.may_accept(self.recipe.settings({0: current - step}))
+
+        if current <= _LONG_RUN or any(map(may_fall_by, range(1, _LONG_RUN + 1))):
+            return 1
+        return next(filter(may_fall_by, divisors(current)[:-1]), current)
 
     @cached_property
     def _test_batches(self) -> dict[int, list[int]]:
@@ -289,9 +305,7 @@ class Search:
         if smallest is None:
             return self, pick
         floor = pick if keeps_batch else Pick(smallest.batch_size or 0, pick.crop)
-        tests = self._least_tests(floor)
-        for group in groups:
-            tests[group] = self._largest_test(floor, tests, group) or tests[group]
+        tests = self._largest_tests(floor, groups)
         search = replace(self, kept_tests={group: tests[group] for group in groups})
         found = search._largest_batch(pick.crop, least=floor.batch)
         return (search, found) if found else (self, pick)
@@ -305,19 +319,73 @@ class Search:
         if not least or self.predictor.accepts(self._settings(pick, least)):
             return least
         # A net may refuse some batches, as a Slice into halves does an odd one.
-        return {group: self._first_test_accepted(group, each) for group, each in sizes.items()}
+        return {**{group: each[-1] for group, each in sizes.items()}, **self._first_tests(sizes)}
 
-    def _first_test_accepted(self, group: int, sizes: list[int]) -> int:
-        accepted = (
-            size for size in sizes if self.predictor.accepts(self.recipe.settings({group: size}))
-        )
-        return next(accepted, sizes[-1])
+    def _first_tests(self, sizes: Mapping[int, Sequence[int]]) -> dict[int, int]:
+        """The first of each group's sizes that it accepts, if any. The groups try side by side."""
+        found: dict[int, int] = {}
+        while tried := {group: each[0] for group, each in sizes.items() if each}:
+            accepted = self.predictor.test_costs(self.recipe.settings(tried))
+            found.update((group, size) for group, size in tried.items() if group in accepted)
+            sizes = {group: sizes[group][1:] for group in tried if group not in accepted}
+        return found
 
     def _with_largest_tests(self, pick: Pick) -> Settings:
+        return self._settings(pick, self._largest_tests(pick, list(self._test_batches)))
+
+    def _largest_tests(self, pick: Pick, groups: list[int]) -> dict[int, int]:
+        """Each of `groups` in turn takes the largest batch that still fits.
+
+        An estimate adds up all the nets, so the groups that get all or nothing are passed in bulk.
+        """
         tests = self._least_tests(pick)
-        for group in tests:
-            tests[group] = self._largest_test(pick, tests, group) or tests[group]
-        return self._settings(pick, tests)
+        while groups:
+            whole = self._whole_tests(pick, tests, groups)
+            tests.update(whole)
+            if groups := groups[len(whole) :]:
+                first, *rest = groups
+                tests[first] = self._largest_test(pick, tests, first) or tests[first]
+                groups = rest and self._with_room_to_rise(pick, tests, rest)
+        return tests
+
+    def _whole_tests(
+        self, pick: Pick, tests: Mapping[int, int], groups: list[int]
+    ) -> dict[int, int]:
+        """The largest batches of the first groups, for as many as can all have them."""
+        largest = [(group, self._test_batches[group][-1]) for group in groups]
+
+        def fit(count: int) -> bool:
+            return bool(self._fit_with(pick, {**tests, **dict(largest[:count])}))
+
+        return dict(largest[: last_that(fit, range(1, len(groups) + 1)) or 0])
+
+    def _with_room_to_rise(
+        self, pick: Pick, tests: Mapping[int, int], groups: list[int]
+    ) -> list[int]:
+        """Those that fit at their next batch. If one doesn't, nor do those that would add more."""
+        nexts = self._first_tests(
+            {
+                group: [size for size in self._test_batches[group] if size > tests[group]]
+                for group in groups
+            }
+        )
+        now, then = (
+            self.predictor.test_costs(self._settings(pick, each))
+            for each in (tests, {**tests, **nexts})
+        )
+        added = {group: then.get(group, 0) - now.get(group, 0) for group in nexts}
+        last = last_that(
+            lambda group: self._fit_with(pick, {**tests, group: nexts[group]}),
+            sorted(added, key=added.__getitem__),
+        )
+        return [
+            group for group in groups if last and group in added and added[group] <= added[last]
+        ]
+
+    def _fit_with(self, pick: Pick, tests: Mapping[int, int]) -> bool | None:
+        """None if a net refuses them."""
+        settings = self._settings(pick, tests)
+        return self.predictor.fits(settings) if self.predictor.accepts(settings) else None
 
     def _largest_test(self, pick: Pick, tests: Mapping[int, int], group: int) -> int | None:
         def settings_for(size: int) -> Settings:
