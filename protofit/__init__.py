@@ -3,63 +3,67 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from protofit.edit import Prototxt, Settings, read
-from protofit.errors import (
-    CaffeError,
-    EditError,
-    FileError,
-    GpuError,
-    Location,
-    NetError,
-    Notice,
-    OptionError,
-    ParseError,
-    ProtofitError,
-)
-from protofit.layers import LayerNeeds, register_layer
-from protofit.machine import Gpu, GpuProcess, gpus
-from protofit.memory import Estimate, LayerEstimate, NetEstimate, Profile
-from protofit.model import Change, File, Layer, Model, Written, load
-from protofit.plan import Plan, estimate, fit, set_values
-from protofit.text import Word
-
 if TYPE_CHECKING:
     from protofit.diagnose import Diagnosis
     from protofit.diagnose import diagnose as diagnose_log
+    from protofit.edit import Prototxt, Settings, read
+    from protofit.errors import (
+        CaffeError,
+        EditError,
+        FileError,
+        GpuError,
+        Location,
+        NetError,
+        Notice,
+        OptionError,
+        ParseError,
+        ProtofitError,
+    )
     from protofit.hdf5 import Part, Split, split_hdf5
+    from protofit.layers import LayerNeeds, register_layer
+    from protofit.machine import Gpu, GpuProcess, gpus
+    from protofit.memory import Estimate, LayerEstimate, NetEstimate, Profile
+    from protofit.model import Change, File, Layer, Model, Written, load
     from protofit.picture import plot
+    from protofit.plan import Plan, estimate, fit, set_values
     from protofit.run import Trial, check, check_command
     from protofit.run.calibration import Calibration, calibrate
+    from protofit.text import Word
     from protofit.train import Progress, Score, TrainingRun
     from protofit.train import train as run_training
+
+    set = set_values  # Not in __all__, where a star import would hide the built-in.
 else:
-    # The jobs that fitting never needs are imported on first use.
-    _LATER = {
-        "Calibration": ("run.calibration", "Calibration"),
-        "calibrate": ("run.calibration", "calibrate"),
-        "Diagnosis": ("diagnose", "Diagnosis"),
-        "diagnose_log": ("diagnose", "diagnose"),
-        "plot": ("picture", "plot"),
-        "Part": ("hdf5", "Part"),
-        "Split": ("hdf5", "Split"),
-        "split_hdf5": ("hdf5", "split_hdf5"),
-        "Trial": ("run", "Trial"),
-        "check": ("run", "check"),
-        "check_command": ("run", "check_command"),
-        "Progress": ("train", "Progress"),
-        "Score": ("train", "Score"),
-        "TrainingRun": ("train", "TrainingRun"),
-        "run_training": ("train", "train"),
+    # A package is imported when one of its names is first used, so a command loads only its own.
+    _PACKAGES = {
+        "diagnose": "Diagnosis diagnose_log",
+        "edit": "Prototxt Settings read",
+        "errors": "CaffeError EditError FileError GpuError Location NetError Notice OptionError "
+        "ParseError ProtofitError",
+        "hdf5": "Part Split split_hdf5",
+        "layers": "LayerNeeds register_layer",
+        "machine": "Gpu GpuProcess gpus",
+        "memory": "Estimate LayerEstimate NetEstimate Profile",
+        "model": "Change File Layer Model Written load",
+        "picture": "plot",
+        "plan": "Plan estimate fit set set_values",
+        "run": "Trial check check_command",
+        "run.calibration": "Calibration calibrate",
+        "text": "Word",
+        "train": "Progress Score TrainingRun run_training",
     }
+    _RENAMED = {"diagnose_log": "diagnose", "run_training": "train", "set": "set_values"}
 
     def __getattr__(name: str) -> object:
-        if name not in _LATER:
-            raise AttributeError(f"module 'protofit' has no attribute {name!r}")
-        package, attribute = _LATER[name]
-        return getattr(import_module(f"protofit.{package}"), attribute)
+        for package, names in _PACKAGES.items():
+            if name == package or name in names.split():
+                module = import_module(f"protofit.{package}")
+                return module if name == package else getattr(module, _RENAMED.get(name, name))
+        raise AttributeError(f"module 'protofit' has no attribute {name!r}")
 
+    def __dir__() -> "list[str]":
+        return [*globals(), *__all__, "set"]
 
-set = set_values  # Not in __all__, where a star import would hide the built-in.
 
 __all__ = [
     "CaffeError",

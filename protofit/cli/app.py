@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import codecs
-import gc
 import importlib
 import io
 import signal
@@ -91,7 +89,7 @@ def _in_ascii(error: UnicodeError) -> tuple[str, int]:
     return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
-def main() -> None:
+def run() -> None:
     codecs.register_error("protofit", _in_ascii)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -100,8 +98,4 @@ def main() -> None:
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, it is to be ignored.
             signal.signal(number, lambda received, _frame: sys.exit(128 + received))
-    # A net is many small objects. Looking for cycles among them, on the way and again on leaving,
-    # would take a fifth of the time.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     app(prog_name="protofit")
