@@ -1,4 +1,4 @@
-"""Edit the batches of random models, and run both sides in real Caffe on the CPU.
+"""Edit the batches and crops of random models, and run both sides in real Caffe on the CPU.
 
     python scripts/fuzz_training.py PYTHON_WITH_CAFFE [MODELS [FIRST_SEED]]
 
@@ -35,7 +35,7 @@ Caffe = Callable[..., Any]
 
 
 class Outcome(NamedTuple):
-    """`kind` is the plan's word for training, or else "inference", "refused" or "invalid"."""
+    """`kind` is the plan's word for training, "cropped", "inference", "refused" or "invalid"."""
 
     kind: str
     fault: str = ""
@@ -62,18 +62,38 @@ def started(python: str) -> Iterator[Caffe]:
 
 
 def random_edit(model: Model, chance: random.Random) -> protofit.Plan:
-    first, *tests = model.phases
-    if tests and chance.random() < 0.15:
+    (first, *tests), way = model.phases, chance.random()
+    crop = chance.choice([2, 3, 3, 5, 6, (3, 4)])
+    if tests and way < 0.15:
         net = protofit.load("net.prototxt", mode="inference")
+        if way < 0.04:
+            return protofit.set(net, engine="caffe", crop_size=crop)
         size = chance.choice(divisors(2 * tests[0].batch))
         return protofit.set(net, engine="caffe", batch_size=size)
+    if way > 0.8:
+        return random_fit(chance)
     batches = [size for size in divisors(first.batch * first.passes) if size != first.batch]
     values = {"batch_size": chance.choice([*batches, first.batch // 2, first.batch // 2])}
     if any(each.passes for each in tests) and chance.random() < 0.7:
         values["test_batch_size"] = chance.choice([2, 2, 1, 4, values["batch_size"]])
         if chance.random() < 0.3:
             del values["batch_size"]
+    if way > 0.65:
+        values["crop_size"] = crop
     return protofit.set(protofit.load("solver.prototxt"), engine="caffe", **values)
+
+
+def random_fit(chance: random.Random) -> protofit.Plan:
+    model, card = protofit.load("solver.prototxt"), {"engine": "caffe", "overhead": 0}
+    options = chance.choice(
+        [{}, {}, {"grow": True}, {"squeeze": True}, {"min_crop": 2, "prefer": "crop"}]
+    )
+    share = chance.uniform(0.3, 0.95) + ("grow" in options)
+    memory = int(share * protofit.estimate(model, **card).total_bytes)
+    plan = protofit.fit(model, memory=memory, headroom=0, verify=False, **card, **options)
+    if not (plan.fits and plan.changes):
+        raise protofit.EditError("no edit makes it fit")
+    return plan
 
 
 def random_plan(model: Model, seed: int) -> protofit.Plan:
@@ -138,7 +158,10 @@ def try_model(seed: int, caffe: Caffe) -> Outcome:
         return Outcome(kind, f"Caffe rejects the edited files: {words}")
     if kind == "identical" and weights_differ(old, new):
         return Outcome(kind, "the weights differ")
-    if any(each.code == "results_depend_on_batch" for each in plan.warnings):
+    codes = {each.code for each in plan.warnings}
+    if codes & {"crop_cuts", "resized"}:  # Nothing is promised, but that Caffe accepts it.
+        return Outcome("cropped", "" if plan.training == "changed" else f"a crop is {kind}")
+    if "results_depend_on_batch" in codes:
         return Outcome(kind)
     pairs = [(theirs, ours, True) for theirs, ours in zip(old["tests"], new["tests"]) if trains]
     pairs += (

@@ -15,6 +15,30 @@ from caffe.proto import caffe_pb2
 from google.protobuf import text_format
 
 
+class Flip(caffe.Layer):
+    """The models' Python layer. It turns the batch round."""
+
+    def setup(self, bottom, top):
+        pass
+
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].shape)
+
+    def forward(self, bottom, top):
+        top[0].data[...] = bottom[0].data[::-1]
+
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = top[0].diff[::-1]
+
+
+def feed(net):
+    """A MemoryData layer needs a multiple of its batch."""
+    if net.layers[0].type == "MemoryData":
+        chance = np.random.RandomState(0)
+        samples = chance.randn(144, *net.blobs["data"].data.shape[1:]).astype("f")
+        net.set_input_arrays(samples, chance.randint(0, 3, 144).astype("f"))
+
+
 def outputs(net, passes):
     """By name: an output's shape, its loss weight, and its values in each pass."""
     values = [{name: top.tolist() for name, top in net.forward().items()} for _ in range(passes)]
@@ -43,6 +67,7 @@ def fill(net):
 
 
 def scores(net, trained, passes):
+    feed(net)
     fill(net)
     net.share_with(trained)
     return outputs(net, passes)
@@ -52,6 +77,7 @@ def run(path, others):
     """The scores come first, so that they are those of the same weights on both sides."""
     settings = text_format.Parse(Path(path).read_text(), caffe_pb2.SolverParameter())
     solver = caffe.get_solver(path)
+    feed(solver.net)
     fill(solver.net)
     answer = {"tests": [], "others": []}
     for net, passes in zip(solver.test_nets, settings.test_iter):

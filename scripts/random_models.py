@@ -17,6 +17,7 @@ Shape = Tuple[int, ...]
 CLASSES = 3
 STORED = 53  # Samples in each source. No batch divides it, so the batches keep changing.
 MOST_VALUES = 4000
+MEAN_FILE = 'mean_file: "mean.binaryproto"'
 SOLVERS = [
     "momentum: 0.9",
     "weight_decay: 0.01",
@@ -99,7 +100,7 @@ def stored(tops: Sequence[Blob]) -> str:
 
 
 def store_images() -> None:
-    """The same 3×4×4 images as files and as a database."""
+    """The same 3×4×4 images as files, windows and a database. One list starts with a larger one."""
     chance = np.random.RandomState(0)
     with lmdb.open("images", 1 << 20) as database, database.begin(write=True) as records:
         for index in range(STORED):
@@ -107,15 +108,22 @@ def store_images() -> None:
             Path(f"{index}.ppm").write_bytes(b"P6 4 4 255\n" + pixels)
             with Path("images.txt").open("a") as listing:
                 print(f"{index}.ppm {label}", file=listing)
+            with Path("windows.txt").open("a") as windows:
+                boxes = f"{1 + label % 2} 1 0 0 3 3\n0 0 0 0 2 2"
+                print(f"# {index}\n{index}.ppm\n3 4 4 2\n{boxes}", file=windows)
             datum = bytes([8, 3, 16, 4, 24, 4, 34, 48]) + pixels + bytes([40, label])
             records.put(b"%02d" % index, datum)
+    Path("large.ppm").write_bytes(b"P6 6 6 255\n" + chance.bytes(108))
+    Path("mixed.txt").write_text("large.ppm 0\n" + Path("images.txt").read_text())
+    mean = np.full(48, 128, "<f4").tobytes()
+    Path("mean.binaryproto").write_bytes(bytes([8, 1, 16, 3, 24, 4, 32, 4, 42, 192, 1]) + mean)
 
 
 class Net:
     """Grows step by step. The nets of one model take the same steps, each at its own batch."""
 
-    def __init__(self, batch: int, oddness: float) -> None:
-        self.batch, self.oddness = batch, oddness
+    def __init__(self, phase: Phase, oddness: float) -> None:
+        self.batch, self.trains, self.oddness = phase.batch, phase.name == "TRAIN", oddness
         self.blobs: list[Blob] = []
         self.read: set[str] = set()
         self.lines: list[str] = []
@@ -213,14 +221,27 @@ class Net:
     # The steps.
 
     def data(self) -> None:
-        kind, batch = self.chance.choice(["HDF5Data"] * 4 + ["Data", "ImageData"]), self.batch
+        rare = ["WindowData", "MemoryData"] * self.odd()
+        kind = self.chance.choice(["HDF5Data", "Data", "ImageData"] * 2 + rare)
+        batch, mean = self.batch, self.chance.choice(["mean_value: 128", MEAN_FILE])
+        crop, listing = self.chance.choice(
+            [
+                ("", '"images.txt"'),
+                ("", '"mixed.txt" new_height: 4 new_width: 4'),
+                ("crop_size: 4", '"images.txt"' if mean == MEAN_FILE else '"mixed.txt"'),
+            ]
+        )
         self.blobs += Blob("data", (batch, 3, 4, 4)), Blob("label", (batch,), True)
         source = {
             "HDF5Data": f'hdf5_data_param {{ source: "{stored(self.blobs)}"',
             "Data": 'data_param { source: "images" backend: LMDB',
-            "ImageData": 'image_data_param { source: "images.txt"',
+            "ImageData": f"image_data_param {{ source: {listing}",
+            "WindowData": 'window_data_param { source: "windows.txt" fg_fraction: 0.5',
+            "MemoryData": "memory_data_param { channels: 3 height: 4 width: 4",
         }[kind]
-        scale = "transform_param { scale: 0.01 mean_value: 128 }" * (kind != "HDF5Data")
+        crop = "crop_size: 4" if kind == "WindowData" else crop
+        is_transformed = kind not in ("HDF5Data", "MemoryData")
+        scale = f"transform_param {{ scale: 0.01 {mean} {crop} }}" * is_transformed
         start = f'layer {{ name: "data" type: "{kind}" top: "data" top: "label"'
         self.lines.append(f"{start} {scale} {source} batch_size: {batch} }}")
 
@@ -257,11 +278,16 @@ class Net:
 
     def over_maps(self) -> None:
         blob = self.pick(4, 4)
-        rows, channels = blob.shape[:2]
-        need(min(blob.shape[2:]) > 1)
+        rows, channels, height, width = blob.shape
+        need(min(height, width) > 1)
+        whole = f"pooling_param {{ pool: AVE kernel_h: {height} kernel_w: {width} }}"
+        halves = (rows, channels, -(-height // 2), -(-width // 2))
         kind, shape, settings = self.chance.choice(
             [
                 ("Pooling", (rows, channels, 1, 1), "pooling_param { global_pooling: true }"),
+                ("Pooling", (rows, channels, 1, 1), whole),
+                ("Pooling", halves, "pooling_param { kernel_size: 2 stride: 2 }"),
+                ("SPP", (rows, channels * 5), "spp_param { pyramid_height: 2 }"),
                 ("SPP", (rows, channels, 1, 1), "spp_param { pyramid_height: 1 pool: AVE }"),
                 ("LRN", blob.shape, "lrn_param { local_size: 3 }"),
                 ("LRN", blob.shape, "lrn_param { local_size: 3 norm_region: WITHIN_CHANNEL }"),
@@ -273,7 +299,9 @@ class Net:
     def normalise(self) -> None:
         blob, kind = self.pick(2), self.chance.choice(["BatchNorm", "Softmax", "PReLU"])
         frozen = (
-            self.chance.choice(["", "use_global_stats: false"])
+            self.chance.choice(
+                ["", "use_global_stats: false", f"use_global_stats: {self.trains:d}"]
+            )
             if self.odd()
             else "use_global_stats: true"
         )
@@ -407,6 +435,13 @@ class Net:
         settings = "recurrent_param { num_output: 2 }"
         self.add(kind, bottoms, [(*blob.shape[:2], 2)], settings)
 
+    def script(self) -> None:
+        need(self.odd())
+        blob = self.pick(1)
+        self.add(
+            "Python", [blob], [blob.shape], 'python_param { module: "__main__" layer: "Flip" }'
+        )
+
     def decide(self) -> None:
         """These have no gradient, so only a figure without a weight reads them."""
         blob = self.pick(2)
@@ -475,7 +510,7 @@ class Net:
 TRUNK: list[Callable[[Net], object]] = [
     *(Net.dense, Net.neuron, Net.reshape, Net.broadcast, Net.window, Net.concat) * 2,
     *(Net.second_source, Net.over_maps, Net.normalise, Net.eltwise, Net.flatten, Net.slice),
-    *(Net.tile, Net.crop, Net.reduce, Net.route, Net.recur, Net.decide),
+    *(Net.tile, Net.crop, Net.reduce, Net.route, Net.recur, Net.script, Net.decide),
 ]
 HEADS: list[Callable[[Net], object]] = [Net.classify, Net.classify, Net.regress]
 
@@ -489,7 +524,7 @@ def random_model(seed: int) -> Model:
         phases.append(
             Phase("TEST", stage, chance.choice([batch, batch, 12]), chance.choice([0, 2, 2]))
         )
-    nets = [Net(phase.batch, oddness) for phase in phases]
+    nets = [Net(phase, oddness) for phase in phases]
     steps = [Net.data, *chance.choices(TRUNK, k=chance.randint(1, 8)), chance.choice(HEADS)]
     shared = len(steps)
     steps += [*chance.choices(TRUNK + HEADS * 4, k=chance.randint(0, 4)), Net.silence]

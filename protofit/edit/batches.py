@@ -8,6 +8,7 @@ from typing import Iterable, Iterator, Sequence
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import Tracking, constants_of
 from protofit.errors import NetError
+from protofit.layers import Rule, mixes_sizes
 from protofit.memory import Graph
 from protofit.model import Layer, Model
 from protofit.text import Edit, distinct
@@ -48,8 +49,12 @@ class NetBatch:
 
     def _scaled(self, factor: Fraction) -> list[Edit]:
         edits = list(_scaled(self.tracking, factor))
+        # A crop may make room for the first net's batch to grow, so `fit` and `set` see to that.
+        if factor < 1 or self.graph.net is not self._model.nets[0]:
+            require_one_size(_varying(self.graph), factor)
         for net, tracking in self.idle:
             with net.blamed():
+                require_one_size(_varying(tracking.graph), factor)
                 edits += _scaled(tracking, factor)
         edits = distinct(edits)
         # No estimate builds the idle nets, so the search would not see them break.
@@ -78,6 +83,24 @@ def _scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
                 "would cut through a group",
                 rule.layer.location,
             )
+
+
+def require_one_size(rules: Iterable[Rule], factor: Fraction) -> None:
+    """Images of several sizes may be sorted into batches, which only equal parts leave unmixed."""
+    for rule in filter(mixes_sizes, rules if factor.numerator > 1 else ()):
+        raise NetError(
+            f"{rule.layer} reads images of several sizes, and Caffe stops at the first batch that "
+            f"mixes them. Keep its batch of {rule.batch_slots()[0].value}, or give the images one "
+            "size with --crop-size, or with new_height and new_width",
+            rule.layer.location,
+        )
+
+
+def _varying(graph: Graph) -> Iterator[Rule]:
+    """The data layers whose source is worth looking through."""
+    for rule in graph.data_rules:
+        if any(notice.code == "varying_size" for notice in rule.warnings):
+            yield rule
 
 
 def find_batches(model: Model, graphs: Sequence[Graph]) -> list[NetBatch]:

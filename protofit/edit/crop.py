@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from fractions import Fraction
 from functools import cached_property
 from itertools import combinations, count, cycle
 from math import prod
 from pathlib import Path
-from typing import Iterator, Sequence, Tuple, Union
+from typing import Iterator, NamedTuple, Sequence, Tuple, Union
 
 from protofit.edit.learning import Effect, effect
+from protofit.edit.other_phases import IdleNet, idle_nets
+from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
-from protofit.layers import Blob, Rule, Slot
+from protofit.layers import Blob, Rule, Slot, show
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -27,6 +30,15 @@ NewSize = Union[int, Sides]
 LONGEST_GAP = 128  # Between two sizes that a net accepts.
 
 _MOST_GROWTH = 4
+_USUAL_DENOMINATOR = 9  # As in 16:9.
+
+
+class _Outcome(NamedTuple):
+    """`cutting` has the data layers that cut a larger window than before, or none before."""
+
+    edits: list[Edit]
+    first: Graph
+    cutting: list[Rule]
 
 
 class Cropping:
@@ -42,7 +54,7 @@ class Cropping:
         self.weights = weights
         self.size = _size_of(graphs[0])
         self._trained = layer_names(weights) if weights else set()
-        self._outcomes: dict[NewSize, tuple[list[Edit], Graph] | NetError] = {}
+        self._outcomes: dict[NewSize, _Outcome | NetError] = {}
 
     @property
     def largest(self) -> int:
@@ -60,7 +72,12 @@ class Cropping:
 
     def edits(self, size: NewSize) -> list[Edit]:
         """Raises NetError if a net does not accept the size."""
-        return [] if size == self.size else self._outcome(size)[0]
+        if size == self.size:
+            return []
+        edits, _, cutting = self._outcome(size)
+        for rule in cutting:
+            _require_room_in_every_image(rule)
+        return edits
 
     def accepts(self, size: int) -> bool:
         try:
@@ -71,7 +88,7 @@ class Cropping:
 
     def graph_at(self, size: NewSize | None) -> Graph:
         """The first net."""
-        return self.graphs[0] if not size or size == self.size else self._outcome(size)[1]
+        return self.graphs[0] if not size or size == self.size else self._outcome(size).first
 
     def keeps_proportions(self, size: int) -> bool:
         """Whether each output that is a map is as many times smaller than the input as before."""
@@ -135,7 +152,7 @@ class Cropping:
         for rule in (each for each in tests if each.reads_images):
             if lead.crops != rule.crops and rule.size_slots()[0].written:
                 yield effect("changed", "scales_differ", layer=rule.layer)
-        kept = _outputs_of_input_size(self._outcome(size)[1])
+        kept = _outputs_of_input_size(self._outcome(size).first)
         for name in _outputs_of_input_size(self.graphs[0]):
             if name not in kept:
                 yield effect("changed", "output_size", blob=name, size=size)
@@ -152,7 +169,7 @@ class Cropping:
         for size in count(kept + step, step):
             if not 0 < size <= self.largest or abs(size - kept) > LONGEST_GAP:
                 break
-            if self.accepts(size):
+            with suppress(NetError):
                 if self.lost_weights(size):
                     break
                 kept = size
@@ -167,7 +184,15 @@ class Cropping:
         sizes = {_size_of(graph) for graph in self.graphs}
         return [graph for graph in self._deploys if _size_of(graph) in sizes or pins_size(graph)]
 
-    def _outcome(self, size: NewSize) -> tuple[list[Edit], Graph]:
+    @cached_property
+    def _idle(self) -> list[tuple[IdleNet, Graph]]:
+        """The phases and stages that are not run here, and do not count as deploy nets."""
+        layers = {layer for net in self.model.nets for layer in net.layers}
+        inputs = {layer for net in self.model.staged_deploys for layer in net.data_layers} - layers
+        found = idle_nets(self.model, self.graphs, layers)
+        return [(net, graph) for net, graph in found if inputs.isdisjoint(graph.net.data_layers)]
+
+    def _outcome(self, size: NewSize) -> _Outcome:
         if size not in self._outcomes:
             try:
                 self._outcomes[size] = self._resize(size)
@@ -178,11 +203,33 @@ class Cropping:
             raise outcome
         return outcome
 
-    def _resize(self, size: NewSize) -> tuple[list[Edit], Graph]:
+    def _resize(self, size: NewSize) -> _Outcome:
+        if self.model.mode == "train":
+            return self._resize_with(size, self._idle)
+        # An edit for inference leaves the other phases alone, unless it reaches into them.
+        outcome = self._resize_with(size, ())
+        model = self.model.previewed(outcome.edits) if self._idle else self.model
+        reached = []
+        for net, old in self._idle:
+            with suppress(NetError):
+                if blob_shapes(self._rebuilt(net, old, model, outcome.first)) == blob_shapes(old):
+                    continue
+            reached.append((net, old))
+        return self._resize_with(size, reached) if reached else outcome
+
+    def _rebuilt(self, net: IdleNet, old: Graph, model: Model, first: Graph) -> Graph:
+        """Raises NetError if it breaks, or can no longer use the first net's weights."""
+        trained = self.graphs[0].weight_shapes()
+        with net.blamed():
+            new = net.build(model)
+            if all(trained.get(name, own) == own for name, own in old.weight_shapes().items()):
+                share_weights(new, first.weight_shapes())
+        return new
+
+    def _resize_with(self, size: NewSize, idle: Sequence[tuple[IdleNet, Graph]]) -> _Outcome:
+        olds = [*self.graphs, *(graph for _, graph in idle)]
         edits = [
-            edit
-            for graph in (*self.graphs, *self._following)
-            for edit in self._input_edits(graph, size)
+            edit for graph in (*olds, *self._following) for edit in self._input_edits(graph, size)
         ]
         # The deploy nets go first, because the other nets may take their samples' shape from them.
         resized = self.model.previewed(distinct(edits))
@@ -194,7 +241,19 @@ class Cropping:
         )
         for test in tests:
             share_weights(test, first.weight_shapes())
-        return distinct(edits), first
+        for other, old in idle:
+            with other.blamed():
+                other.build(resized, _follower(old, edits))
+        # No estimate builds these, so nothing else would see them under the other nets' edits.
+        resized = self.model.previewed(distinct(edits)) if idle else resized
+        tests += (self._rebuilt(other, old, resized, first) for other, old in idle)
+        cutting = [
+            now
+            for old, new in zip(olds, (first, *tests))
+            for was, now in zip(old.data_rules, new.data_rules)
+            if _cuts_more(was, now)
+        ]
+        return _Outcome(distinct(edits), first, cutting)
 
     def _input_edits(self, graph: Graph, size: NewSize) -> Iterator[Edit]:
         """Every net keeps the difference between its own size and the first net's."""
@@ -214,8 +273,31 @@ class Cropping:
             for slot, side in zip(slots, cycle(sides)):
                 in_proportion = own and len(sides) == 1
                 yield from slot.write(
-                    round(Fraction(slot.value * side, own)) if in_proportion else side
+                    _in_proportion(slot.value, own, side) if in_proportion else side
                 )
+
+
+def _in_proportion(length: int, old: int, new: int) -> int:
+    """By the usual ratio that `length` was rounded from, if any, so that roundings don't add up."""
+    ratio = Fraction(length, old)
+    usual = ratio.limit_denominator(_USUAL_DENOMINATOR)
+    return round(new * (usual if round(usual * old) == length else ratio))
+
+
+def _cuts_more(old: Rule, new: Rule) -> bool:
+    return new.crops and any(
+        now.written and (now.value > was.value or not was.written)
+        for was, now in zip(cycle(old.size_slots()), new.size_slots())
+    )
+
+
+def _require_room_in_every_image(rule: Rule) -> None:
+    if smallest := rule.smallest_image():
+        crop = rule.top[0].shape[2:]
+        rule.require(
+            all(side <= room for side, room in zip(crop, smallest)),
+            f"cannot cut {show(crop)} out of all its images: some have a side of {min(smallest)}",
+        )
 
 
 def _deploy_nets(model: Model) -> tuple[Net, ...]:

@@ -82,6 +82,7 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
         if index:
             change = batch.tracking.change_to(build_net(model, index, False, hints))
             yield from recipe.learning[index].effects_on_results(change)
+            yield from recipe.learning[index].effects_on(recipe.learning[0])
         for net, tracking in batch.idle:
             with net.blamed():
                 change = tracking.change_to(net.build(model))

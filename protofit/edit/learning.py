@@ -46,6 +46,7 @@ _WEARS_OUT = Dependence(
 )
 _SUMS = "gives a sum over the batch, which shrinks and grows with it"
 _LISTS = "gives a value for each place in the batch, and a test prints the mean of each place"
+_FEEDS_BACK = "takes its mean and variance from each test batch, and training then uses them"
 _REWEIGHTED = "is in a test net too, so its scaled loss_weight changes the loss that a test prints"
 
 
@@ -171,6 +172,16 @@ class Learning:
             yield effect(
                 "identical", "results_depend_on_batch", layers=_layers(rules), reason=reason
             )
+
+    def effects_on(self, training: Learning) -> Iterator[Effect]:
+        """Of another batch in a test net, which writes its live statistics into shared weights."""
+        live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
+        if layers := _layers(rule for rule in live if rule.layer.name in training._frozen_names):
+            yield effect("approximate", LIVE_STATISTICS.code, layers=layers, reason=_FEEDS_BACK)
+
+    @cached_property
+    def _frozen_names(self) -> set[str]:
+        return {rule.layer.name for rule in self.rules if not rule.dependence()}
 
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
         own, lost = rule.dependence(), self._tracking.lost_in(rule)

@@ -9,6 +9,7 @@ from typing import Any, Collection, Iterator, NamedTuple, Sequence
 from protofit.errors import EditError, NetError, ProtofitError
 from protofit.layers import Context
 from protofit.memory import Graph
+from protofit.memory.graph import Adapt
 from protofit.memory.samples import training_hints
 from protofit.model import Layer, Model, Net
 from protofit.model.net import PHASES
@@ -25,8 +26,8 @@ class IdleNet(NamedTuple):
     def select(self, model: Model) -> Net:
         return model.nets[self.beside].definition.select(PHASES[self.state.phase], self.state)
 
-    def build(self, model: Model) -> Graph:
-        return Graph(replace(self.context, net=self.select(model)))
+    def build(self, model: Model, adapt: Adapt | None = None) -> Graph:
+        return Graph(replace(self.context, net=self.select(model)), adapt)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -45,7 +46,7 @@ def idle_nets(
 ) -> Iterator[tuple[IdleNet, Graph]]:
     """Those that have a layer of their own, and that Caffe can build as they are.
 
-    None are needed if no layer among the `holders` of a batch is in any of them.
+    None are needed if none of them has a layer among the `holders` of a number that may change.
     """
     used = {layer for net in model.nets for layer in net.layers}
     places = {net.definition: index for index, net in enumerate(model.nets)}

@@ -94,7 +94,9 @@ class Tracking:
         for old, new in zip(self.graph.rules, edited.rules):
             if [blob.shape for blob in old.weights] != [blob.shape for blob in new.weights]:
                 raise other_weights(old.layer)
-        return ShapeChange(self.size, edited.batch_size, _shapes(self.graph), _shapes(edited))
+        return ShapeChange(
+            self.size, edited.batch_size, blob_shapes(self.graph), blob_shapes(edited)
+        )
 
     def first_misshapen(self, change: ShapeChange, rules: Iterable[Rule]) -> Rule | None:
         """The first of `rules` with a top whose shape for one sample is not what it was."""
@@ -244,5 +246,5 @@ def _is_scaled(old: Shape, new: Shape, layout: Layout, factor: Fraction) -> bool
     return not rest and new == (*old[:axis], rows, *old[axis + 1 :])
 
 
-def _shapes(graph: Graph) -> dict[str, Shape]:
+def blob_shapes(graph: Graph) -> dict[str, Shape]:
     return {name: blob.shape for name, blob in graph.blobs.items() if blob.known}

@@ -11,6 +11,7 @@ from protofit.layers.blob import FLOAT, Buffer, show, touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Shape
+from protofit.model.data import Sizes
 
 _CROP = "transform_param.crop_size"
 _MEAN = "transform_param.mean_file"
@@ -97,12 +98,21 @@ class Images(Prefetching):
         """C, H and W of the first stored sample. Raises FileError."""
         raise NotImplementedError
 
-    def stored_sizes_differ(self) -> bool | None:
+    def stored_sizes(self) -> Sizes:
         """Raises FileError."""
-        return None
+        raise FileError(f"{self.source} is not read")
 
     def mixes_sizes(self) -> bool | None:
-        return False if self.crop() or self.resized() else self.stored_sizes_differ()
+        return False if self.crop() or self.resized() else not self.stored_sizes().same
+
+    def smallest_image(self) -> Shape | None:
+        if self.resized() or self.enlarges_to_crop() or self.layer.tops[0] in self.context.given:
+            return None
+        try:
+            sizes = self.stored_sizes()
+        except FileError:
+            return None
+        return sizes.other and self.resize(tuple(map(min, sizes.first, sizes.other)))
 
     @property
     def resize_sides(self) -> tuple[str, ...]:
@@ -229,8 +239,11 @@ class Database(Images):
             )
         return (forced or shape[0], *shape[1:])
 
-    def stored_sizes_differ(self) -> bool:
-        return not self.context.data.listed_sizes(self.source, annotated=self.annotated).same
+    def stored_sizes(self) -> Sizes:
+        return self.context.data.listed_sizes(self.source, annotated=self.annotated)
+
+    def smallest_image(self) -> Shape | None:
+        return super().smallest_image() if self.encoded else None  # Raw ones are seldom unlike.
 
     def count_samples(self) -> int:
         return self.context.data.count_records(self.source)
@@ -273,8 +286,8 @@ class ImageList(Images):
         image = line.split()[:1] if self.paired else line.rsplit(None, 1)[:1]
         return [self.folder + path for path in image]
 
-    def stored_sizes_differ(self) -> bool:
-        return not self.context.data.listed_sizes(self.source, self.folder, self.paired).same
+    def stored_sizes(self) -> Sizes:
+        return self.context.data.listed_sizes(self.source, self.folder, self.paired)
 
     def count_samples(self) -> int:
         return self.context.data.count_lines(self.source)

@@ -100,7 +100,7 @@ class Pooling(Rule):
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         settings, old_map = self.param.pooling_param, self.shape[2:]
-        if bottom[2:] == old_map:
+        if all(old == new for old, new in sizes.items()):
             return []
         if (
             settings.pool != _AVE
@@ -109,7 +109,7 @@ class Pooling(Rule):
             or any(w.pad for w in self.windows)
         ):
             return []
-        if all(window.kernel >= size for window, size in zip(self.windows, old_map)):
+        if self._is_for_the_whole_map(bottom[2:]):
             return (
                 self._with_bins(bottom[2:])
                 if self.layer.dialect == "V0"
@@ -119,7 +119,18 @@ class Pooling(Rule):
             window.kernel == window.stride == self._kernel_for(size, bins)
             for window, size, bins in zip(self.windows, old_map, self.output_map)
         )
-        return self._with_bins(bottom[2:]) if tiles and self._in_pyramid() else []
+        follows = tiles and bottom[2:] != old_map and self._in_pyramid()
+        return self._with_bins(bottom[2:]) if follows else []
+
+    def _is_for_the_whole_map(self, new_map: Shape) -> bool:
+        """A window that slides covers a small map by chance, and stays while it gives an output."""
+        covers = all(window.kernel >= size for window, size in zip(self.windows, self.shape[2:]))
+        slides = all(
+            1 < window.stride < window.kernel
+            and pooled(size, window, round_up=self.rounds_up(), padded=False) > 0
+            for window, size in zip(self.windows, new_map)
+        )
+        return covers and not slides
 
     def _in_pyramid(self) -> bool:
         pools = (
@@ -157,6 +168,8 @@ class Pooling(Rule):
         if height != width and square:
             sides = {"kernel_h": height, "kernel_w": width, "stride_h": height, "stride_w": width}
             return self._with_geometry(sides)
+        if height == width and not square:
+            return self._with_geometry({"kernel_size": height, "stride": height})
         return [
             edit
             for name in _GEOMETRY

@@ -234,5 +234,9 @@ class Hdf5Output(Rule):
     def backward(self) -> None:
         pass
 
+    def dependence(self) -> Dependence:
+        reason = "saves one batch, and Caffe stops at a second pass"
+        return Dependence("changed", "file_per_batch", reason)
+
     def derived_from(self) -> str:
         return "BVLC Caffe"

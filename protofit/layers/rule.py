@@ -197,6 +197,10 @@ class Rule:
         """By top, a sample's shape on the disk, where that is known."""
         return {self.layer.tops[0]: self.stored} if self.stored else {}
 
+    def smallest_image(self) -> Shape | None:
+        """Before the crop, if its images differ in size. It looks through the whole source."""
+        return None
+
     def first_listed_files(self) -> list[str]:
         """If its source is a list of files, those that the first line names."""
         return []

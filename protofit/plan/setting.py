@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from fractions import Fraction
 from itertools import islice
 from typing import get_args
 
 from protofit.arguments import as_choice, as_count, as_file, as_name, as_size
 from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
+from protofit.edit.batches import require_one_size
 from protofit.edit.crop import LONGEST_GAP, Cropping
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import mixes_sizes
+from protofit.layers import rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Engine, Profile
 from protofit.model import Input, Model, Tests, load
@@ -80,16 +82,14 @@ def set_values(
 
 def _require_what_caffe_accepts(recipe: Recipe, settings: Settings, target: Target) -> None:
     current = recipe.current
-    cropped = settings.crop_size != current.crop_size
-    for graph, old, new in zip(recipe.graphs, current.batch_sizes, settings.batch_sizes):
-        for rule in graph.data_rules if old and new and old % new and not cropped else ():
-            if mixes_sizes(rule):
-                raise EditError(
-                    f"{rule.layer} reads images of several sizes, and Caffe stops at the first "
-                    f"batch that mixes them. Keep its batch of {old}, or give the images one size "
-                    "with --crop-size, or with new_height and new_width",
-                    rule.layer.location,
-                )
+    model = recipe.model.previewed(
+        recipe.crop.edits(settings.crop_size) if settings.crop_size else []
+    )
+    for net, old, new in zip(model.nets, current.batch_sizes, settings.batch_sizes):
+        try:
+            require_one_size(rules_of(model, net), Fraction(new or 1, old or 1))
+        except NetError as error:
+            raise EditError(error.message, error.location) from None
     if recipe.solver and settings.iter_size > current.iter_size and not target.has_iter_size:
         effective = (settings.batch_size or 1) * recipe.sharing.batches_after
         raise EditError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from math import isclose, log2, prod
 
 from protofit.layers.blob import touch
@@ -14,6 +15,7 @@ from protofit.model import Layer, Shape
 from protofit.text import Edit, Node
 
 _CORNERS = 4
+_DECIMALS, _LARGEST_DENOMINATOR = 4, 1100
 
 
 @rule("Normalize")
@@ -111,7 +113,7 @@ class PriorBox(ForkRule, OnHost):
         if new == old or len(bottom) != 4:
             return []
         lengths = [
-            (node, self.number(node) * min(new) / min(old))
+            (node, _box_side(self.number(node), min(old), min(new)))
             for node in self._nodes("min_size", "max_size")
         ]
         for axis, side in enumerate("hw"):
@@ -123,9 +125,7 @@ class PriorBox(ForkRule, OnHost):
             )
             steps = self._nodes(f"step_{side}", both[1])
             lengths += ((node, _step(new[axis], cells)) for node in steps)
-        return [
-            edit for node, length in lengths for edit in self.layer.replace(node, round(length, 2))
-        ]
+        return [edit for node, length in lengths for edit in self.layer.replace(node, length)]
 
     def _written_image(self) -> Shape:
         return tuple(self.integer(f"img_{side}", self.integer("img_size")) for side in "hw")
@@ -134,10 +134,20 @@ class PriorBox(ForkRule, OnHost):
         return [node for name in names for node in self.layer.find_all(self.path(name))]
 
 
+def _box_side(length: float, old: int, new: int) -> float:
+    """By the share that `length` was rounded from, so that roundings don't add up."""
+    share = Fraction(length) / old
+    simple = share.limit_denominator(_LARGEST_DENOMINATOR)
+    if float(round(simple * old, _DECIMALS)) == length:
+        share = simple
+    return float(round(share * new, _DECIMALS))
+
+
 def _step(side: int, cells: int) -> float:
     """The net's own stride, a power of two, where that gives so many cells."""
     stride = float(2 ** round(log2(side / cells)))
-    return stride if abs(side - cells * stride) <= stride / 2 and cells > 1 else side / cells
+    is_own = abs(side - cells * stride) <= stride / 2 and cells > 1
+    return stride if is_own else round(side / cells, 2)
 
 
 class BoxReader(ForkRule):
