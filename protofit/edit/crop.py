@@ -14,7 +14,7 @@ from protofit.edit.learning import Effect, effect
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
-from protofit.layers import Blob, Rule, Slot, show
+from protofit.layers import Blob, Rule, Slot, mixes_sizes, show
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -70,6 +70,14 @@ class Cropping:
         fed = bool(self.size) and graph.complete and graph.data_rules[0].fed_by_script
         return fed and bool(_outputs_of_input_size(graph))
 
+    @property
+    def would_cut(self) -> bool:
+        """Whether no crop is written, and one of `size` would not leave the images as they are."""
+        lead = self.graphs[0].data_rules[0]
+        if lead.size_slots()[0].written:
+            return False
+        return len(set(lead.top[0].shape[-2:])) > 1 or bool(mixes_sizes(lead))
+
     def edits(self, size: NewSize) -> list[Edit]:
         """Raises NetError if a net does not accept the size."""
         if size == self.size:
@@ -79,7 +87,7 @@ class Cropping:
             _require_room_in_every_image(rule)
         return edits
 
-    def accepts(self, size: int) -> bool:
+    def accepts(self, size: NewSize) -> bool:
         try:
             self.edits(size)
         except NetError:

@@ -83,6 +83,8 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
             change = batch.tracking.change_to(build_net(model, index, False, hints))
             yield from recipe.learning[index].effects_on_results(change)
             yield from recipe.learning[index].effects_on(recipe.learning[0])
+        tests = (each.graph.net for _, each in batch.idle if each.graph.net.phase == "test")
+        scored = running.union(*(net.data_layers for net in tests))
         for net, tracking in batch.idle:
             with net.blamed():
                 change = tracking.change_to(net.build(model))
@@ -93,6 +95,8 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
                 yield from Learning(tracking, trains=False).effects_on_results(change)
                 if reads_own_data:
                     yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
+            elif recipe.trains and scored.issuperset(tracking.graph.net.data_layers):
+                continue  # A stage that names no phase is for testing, beside one that trains.
             elif reads_own_data or index or not recipe.trains:
                 yield effect("unknown", "solver_factors", iter_size=factor, test_iters=[])
     if recipe.trains and settings.batch_size != recipe.current.batch_size:

@@ -246,16 +246,18 @@ def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:
 
 
 def _that_shape_weights(graph: Graph) -> list[Rule]:
-    """The layers on the way to a loss, or to statistics that are saved with the weights."""
+    """The layers on the way to a loss, to saved statistics, or to weights of unknown shape."""
     views = {top for rule in graph.steps if rule.is_view for top in rule.top}
     wanted: set[Blob] = set()
     rules = []
     for rule in reversed(graph.steps):
-        own = rule.dependence() if rule.weights else None
+        is_unseen = rule not in graph.ready
+        own = rule.dependence() if rule.weights or is_unseen else None
         if (
             any(rule.loss_weights)
             or not wanted.isdisjoint(rule.top)
             or rule.may_be_a_loss()
+            or (is_unseen and (rule.has_weights or rule.filler_block))
             or (own and own.code == LIVE_STATISTICS.code)
             or (rule.in_place and rule.bottom[0] in views)  # It changes what other layers read.
         ):

@@ -58,7 +58,10 @@ def idle_nets(
             if layer not in used
             for state in _states_for(layer)
         }
-        for state in states.values():
+        # A stage that names no phase is taken for the one that is not run here.
+        for state in sorted(
+            states.values(), key=lambda it: PHASES[it.phase] == model.nets[0].phase
+        ):
             context = graphs[index].context
             hints = {**context.hints, **dict(training_hints(graphs[0]))}
             net = IdleNet(index, state, replace(context, hints=hints))

@@ -56,6 +56,8 @@ def forward_inner_sigmoid(owner: Rule) -> None:
 
 @rule("PReLU")
 class PReLU(Rule):
+    has_weights = True
+
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")
         self.add_weights(() if self.param.prelu_param.channel_shared else self.shape[1:2])

@@ -14,6 +14,7 @@ _CUDNN_LRN_MAX_N = 16
 
 @rule("BatchNorm")
 class BatchNorm(Rule):
+    has_weights = True
     backward_ignores_propagate = True
 
     def set_up(self) -> list[Shape]:

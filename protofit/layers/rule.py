@@ -109,6 +109,7 @@ class Rule:
     is_implicit: ClassVar[bool] = False  # A split that Caffe adds. Its `layer` wrote its bottom.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
     filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
+    has_weights: ClassVar[bool] = False  # Even without a `filler_block`.
     usual_filler: ClassVar[str] = "xavier"
     output_field: ClassVar[str] = ""  # Names a file that it writes.
 

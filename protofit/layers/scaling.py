@@ -14,6 +14,7 @@ from protofit.model import Shape
 
 class Broadcast(Rule):
     bottom_range = (1, 2)
+    has_weights = True
 
     block: ClassVar[str]
 

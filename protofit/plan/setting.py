@@ -10,7 +10,7 @@ from typing import get_args
 from protofit.arguments import as_choice, as_count, as_file, as_name, as_size
 from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
 from protofit.edit.batches import require_one_size
-from protofit.edit.crop import LONGEST_GAP, Cropping
+from protofit.edit.crop import LONGEST_GAP, Cropping, Sides
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
@@ -47,22 +47,24 @@ def set_values(
         model, "estimate", gpu=gpu, caffe=caffe, engine=engine, profile=profile, overhead=overhead
     )
     weights = as_file("--weights", weights, model.root)
-    start = lay_groundwork(
-        target.reading(model),
-        tests=as_choice("--tests", tests, get_args(Tests)),
-        freeze_to=as_name("--freeze-to", freeze_to),
-        weights=weights,
-        sides=crop if isinstance(crop, tuple) else None,
-    )
-    if isinstance(crop, int) and model.mode == "inference" and model.data_shapes:
-        start = write_given_size(start.model)
-    recipe = Recipe(
-        start,
-        target.gpu,
-        as_count("--trained-on", trained_on),
-        as_count("--effective-batch", effective_batch),
-        weights,
-    )
+
+    def recipe_at(sides: Sides | None) -> Recipe:
+        start = lay_groundwork(
+            target.reading(model),
+            tests=as_choice("--tests", tests, get_args(Tests)),
+            freeze_to=as_name("--freeze-to", freeze_to),
+            weights=weights,
+            sides=sides,
+        )
+        if isinstance(crop, int) and model.mode == "inference" and model.data_shapes and not sides:
+            start = write_given_size(start.model)
+        cards = as_count("--trained-on", trained_on)
+        effective = as_count("--effective-batch", effective_batch)
+        return Recipe(start, target.gpu, cards, effective, weights)
+
+    recipe = recipe_at(crop if isinstance(crop, tuple) else None)
+    if isinstance(crop, int) and crop == recipe.crop.size and recipe.crop.would_cut:
+        recipe = recipe_at((crop, crop))
     settings = recipe.settings(_batches(recipe, *batches))
     if isinstance(crop, int):
         _require_crop(recipe.crop, crop)
@@ -178,12 +180,14 @@ def _require_crop(crop: Cropping, size: int) -> None:
     try:
         crop.edits(size)
     except NetError as error:
+
+        def accepts(other: int) -> bool:
+            return crop.accepts((other, other) if other == crop.size and crop.would_cut else other)
+
         current = crop.size or size
         below = range(min(size - 1, crop.largest or size), 0, -1)[: 8 * LONGEST_GAP]
         above = range(size + 1, min(max(size, current) + LONGEST_GAP, crop.largest) + 1)
-        accepted = [
-            each for side in (below, above) for each in islice(filter(crop.accepts, side), 1)
-        ]
+        accepted = [each for side in (below, above) for each in islice(filter(accepts, side), 1)]
         raise EditError(
             f"the net does not accept a crop of {size}: {error.message}. The nearest that it "
             f"accepts: {nearest(size, accepted)}",

@@ -253,3 +253,57 @@ def test_an_output_that_loses_the_inputs_size_is_named():
     net = inputs("data", 1, 3, 16, 16) + conv("conv", "data", 4, 2, "stride: 2") + up
     assert "'up'" in message(crop(net, 11), "output_size")
     assert "output_size" not in codes(crop(net, 12))
+
+
+FOLDED = layer("Reshape", "pool", "data", f"reshape_param {{ {shape(0, 3, 144)} }}")
+PHASES = database("TRAIN", 2, 12) + database("TEST", 2, 12)
+
+
+def test_a_phase_that_the_solver_does_not_run_is_cropped_too():
+    plan = crop(nets.solver(PHASES + FOLDED + TAIL), 10)
+    assert changed(plan) == [("crop_size", 12, 10), ("crop_size", 12, 10), ("dim", 144, 100)]
+
+
+@pytest.mark.parametrize(
+    ("body", "crops"),
+    [(pool("pool", "data", "pool: AVE kernel_size: 12") + TAIL, 1), (FOLDED, 2), (BODY, 2)],
+)
+def test_a_crop_for_inference_reaches_training_only_through_shared_shapes(body, crops):
+    plan = crop(PHASES + body, 10, mode="inference")
+    assert changed(plan).count(("crop_size", 12, 10)) == crops
+
+
+def priors(name, settings):
+    return layer("PriorBox", f"{name}_boxes", f"{name} data", f"prior_box_param {{ {settings} }}")
+
+
+SSD = (
+    inputs("data", 1, 3, 300, 300)
+    + pool("fine", "data", "kernel_size: 8 stride: 8")
+    + pool("coarse", "fine", "kernel_size: 16 stride: 16")
+    + priors("fine", "min_size: 30 max_size: 61 step: 8")
+    + priors("coarse", "min_size: 213 max_size: 264.5 step: 100 img_size: 300")
+)
+IN_TWO_STEPS = {
+    "SSD": (SSD, [(130, 263), (231, 165), (411, 512), (77, 299)]),
+    "SSD at 640": (SSD.replace("300", "640"), [(262, 563), (403, 639)]),
+    "pyramid": (inputs("data", 1, 3, 24, 24) + PYRAMID, [(17, 41), (41, 18), ((12, 30), (18, 18))]),
+    "4:3": (inputs("data", 1, 3, 480, 640), [(100, 240), (50, 479), (701, 333)]),
+    "16:9": (inputs("data", 1, 3, 1280, 720), [(100, 360), (77, 719)]),
+    "7:6": (inputs("data", 1, 3, 112, 96), [(39, 84)]),
+    "a map that comes back": (inputs("data", 1, 3, 32, 32) + WHOLE_MAP, [(20, 31)]),
+    "a window that slides": (
+        inputs("data", 1, 3, 14, 14) + pool("pool", "data", "pool: AVE kernel_size: 5 stride: 3"),
+        [(5, 11), (4, 20)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", IN_TWO_STEPS)
+def test_cropping_in_two_steps_gives_what_one_step_gives(case):
+    def cropped(text, size):
+        return crop(text, size).model.files[0].data.decode()
+
+    net, ways = IN_TWO_STEPS[case]
+    for first, second in ways:
+        assert cropped(cropped(net, first), second) == cropped(net, second) != net

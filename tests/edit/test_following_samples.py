@@ -139,6 +139,19 @@ def test_what_depends_on_the_split_is_said(case):
     assert (plan.training, code in codes(plan)) == ("approximate", True)
 
 
+@pytest.mark.parametrize(
+    ("reader", "training"),
+    [
+        (layer("ReLU", "it", "script"), "identical"),
+        (dense("it", "script"), "unknown"),
+        (layer("BatchNorm", "it", "script"), "unknown"),
+    ],
+)
+def test_weights_of_unknown_shape_count_even_off_the_way_to_a_loss(reader, training):
+    script = layer("Python", "script", "data", 'python_param { module: "m" layer: "L" }')
+    assert split(DATA + PLAIN + script + reader).training == training
+
+
 def test_the_least_batch_is_that_of_the_smallest_branch():
     model = protofit.load(nets.solver(LOST["one row in a second branch"][0]))
     assert Recipe(model).learning[0].least_batch == 8
@@ -180,6 +193,28 @@ def test_a_phase_that_the_solver_does_not_run_goes_along():
     plan = split(BOTH + reshape("flat", "data", 16, 48) + dense("score", "flat") + softmax_loss())
     assert sorted(each[2] for each in changed(plan) if each[0] != "iter_size") == [4, 4, 4]
     assert "-iterations) by 4" in message(plan, "solver_factors")
+
+
+def test_a_stage_that_names_no_phase_leaves_training_identical():
+    staged = BOTH.replace("phase: TRAIN", 'stage: "train"').replace("phase: TEST", 'stage: "val"')
+    net = staged + reshape("flat", "data", 16, 48) + dense("score", "flat") + softmax_loss()
+    plan = protofit.set(nets.solver(net, 'train_state { stage: "train" }'), batch_size=4)
+    assert (plan.training, changed(plan).count(("batch_size", 16, 4))) == ("identical", 2)
+
+
+def test_statistics_that_a_test_net_gives_to_training_depend_on_its_batch():
+    def norm(phase, frozen):
+        settings = f"{only(phase)} batch_norm_param {{ use_global_stats: {frozen} }}"
+        return layer("BatchNorm", "norm", "data", settings, "data")
+
+    plan = split(BOTH + norm("TRAIN", 1) + norm("TEST", 0) + PLAIN, 2, test_batch_size=4)
+    assert plan.training == "approximate"
+    assert "each test batch" in message(plan, "batch_norm")
+
+
+def test_a_batch_that_is_saved_to_a_file_is_named():
+    saved = scorer("HDF5Output", 'hdf5_output_param { file_name: "o" }', tops="")
+    assert "'it'" in message(split(BOTH + PLAIN + saved, 1, test_batch_size=4), "file_per_batch")
 
 
 def test_a_phase_that_cannot_go_along_is_named():

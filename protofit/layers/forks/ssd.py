@@ -15,7 +15,7 @@ from protofit.model import Layer, Shape
 from protofit.text import Edit, Node
 
 _CORNERS = 4
-_DECIMALS, _LARGEST_DENOMINATOR = 4, 1100
+_DECIMALS = 4
 
 
 @rule("Normalize")
@@ -137,9 +137,8 @@ class PriorBox(ForkRule, OnHost):
 def _box_side(length: float, old: int, new: int) -> float:
     """By the share that `length` was rounded from, so that roundings don't add up."""
     share = Fraction(length) / old
-    simple = share.limit_denominator(_LARGEST_DENOMINATOR)
-    if float(round(simple * old, _DECIMALS)) == length:
-        share = simple
+    simpler = (share.limit_denominator(2**power) for power in range(6, 14))
+    share = next((it for it in simpler if float(round(it * old, _DECIMALS)) == length), share)
     return float(round(share * new, _DECIMALS))
 
 
