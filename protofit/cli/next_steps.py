@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
-from typing import Collection, Iterator
+from typing import Collection, Iterator, Sequence
 
 import click
 from click.core import ParameterSource
@@ -12,7 +13,9 @@ from protofit.arguments import as_card_numbers, as_file
 from protofit.cli import output
 from protofit.layers import frozen_at_zero, rules_of
 from protofit.machine import Caffe, find_caffe
-from protofit.model import Model
+from protofit.memory.schedule import has_python_layers
+from protofit.model import Model, Solver
+from protofit.model.files import exists
 from protofit.model.locating import short
 from protofit.plan.regions import is_configured
 
@@ -33,7 +36,7 @@ def check_command(model: Model, file: Path) -> str:
     words = ["protofit", "check", file, *_as_typed(names)]
     for name, shape in model.data_shapes.items():  # Not one that was written into the file.
         words += "--data-shape", f"{name}=" * bool(name) + ",".join(map(str, shape))
-    return output.shell([*words, *_root(model)])
+    return python_path(model, file) + output.shell([*words, *_root(model)])
 
 
 def train_command(model: Model, solver: Path) -> str | None:
@@ -45,30 +48,64 @@ def train_command(model: Model, solver: Path) -> str | None:
         return None
     if model.solver is None or (any(frozen_at_zero(rules)) and not weights):
         return None
+    if words := _with_the_binary(model, model.solver, solver, weights):
+        commands = [["cd", model.root], words] if _root(model) else [words]
+        command = " && ".join(map(output.shell, commands))
+    elif len(model.solver.device_ids) > 1:  # `train` starts one process, and refuses these.
+        return None
+    else:
+        names = [*_RUNNING, "caffe", "define", *_FOR_UNWRITTEN * (solver == model.files[0].path)]
+        words = ["protofit", "train", solver, *_as_typed(names), *_root(model)]
+        command = python_path(model, solver) + output.shell(words)
+    snapshots = model.data.path(model.solver.text("snapshot_prefix") + "_").parent
+    if exists(snapshots):
+        return command
+    mkdir = ["mkdir", *["-p"] * (os.name != "nt"), short(snapshots)]
+    return f"{output.shell(mkdir)} && {command}"
+
+
+def _with_the_binary(
+    model: Model, solver: Solver, file: Path, weights: Path | None
+) -> Sequence[object] | None:
+    """The words to run from the root. None if Caffe needs the help of `protofit train`."""
+    given = click.get_current_context().params
     on_cpu, gpus = given.get("device") == "cpu", as_card_numbers(given["gpu"])
     caffe = find_caffe(given["caffe"], model.root)
     if caffe is None or (caffe.build and caffe.build.cpu_only and not on_cpu):
         caffe = Caffe(Path("caffe"))  # It is for another machine.
-    solver_on_cpu = model.solver.text("solver_mode", "GPU") in ("CPU", "0")
-    python_layers = any(rule.python_module for net in model.nets for rule in rules_of(model, net))
-    if not caffe.binary or model.defines or python_layers or (on_cpu and not solver_on_cpu):
-        words = [
-            "protofit",
-            "train",
-            solver,
-            *_as_typed([*_RUNNING, "caffe", "define"]),
-            *_root(model),
-        ]
-        return output.shell(words)
+    # A script of another name may start either the binary or a Python.
+    is_binary = caffe.binary and (caffe.build or caffe.binary.stem == "caffe")
+    solver_on_cpu = solver.text("solver_mode", "GPU") in ("CPU", "0")
+    is_misled = any(given[name] for name in _FOR_UNWRITTEN) or any(
+        notice.code == "net_path" for notice in model.warnings
+    )
+    if not is_binary or model.defines or has_python_layers(model) or (on_cpu and not solver_on_cpu):
+        return None
+    if is_misled and file == model.files[0].path:  # Only a copy gets the right paths to its nets.
+        return None
     if solver_on_cpu and not on_cpu:
-        gpus = gpus or tuple(model.solver.device_ids[:1])
-    from_root = short(solver, model.root), weights and short(weights, model.root)
-    commands = [caffe.train_command(*from_root, gpus)]
-    if level := model.nets[0].state.level:  # The binary puts its own in place of the solver's.
-        commands[0] += ["--level", str(level)]
-    if _root(model):
-        commands.insert(0, ["cd", str(model.root)])
-    return " && ".join(map(output.shell, commands))
+        gpus = gpus or tuple(solver.device_ids[:1])
+    from_root = short(file, model.root), weights and short(weights, model.root)
+    if len(solver.device_ids) > 1:  # TSN's fork gives each of these cards an MPI process.
+        return ["mpirun", "-np", len(solver.device_ids), *caffe.train_command(*from_root)]
+    level = model.nets[0].state.level  # The binary puts its own in place of the solver's.
+    return [*caffe.train_command(*from_root, gpus), *["--level", level] * bool(level)]
+
+
+def python_path(model: Model, file: Path) -> str:
+    """What lets a copy find the Python layers that lie beside the original."""
+    if file == model.files[0].path or not has_python_layers(model):
+        return ""
+    from protofit.run.process import module_folders
+
+    known = (Path.cwd().resolve(), model.root)
+    folders = [str(each) for each in module_folders(model) if each.resolve() not in known]
+    if not folders:
+        return ""
+    value = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *folders]))
+    if os.name == "nt":
+        return f'set "PYTHONPATH={value}" && '
+    return f"PYTHONPATH={output.shell([value])} "
 
 
 def _root(model: Model) -> list[object]:

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator
 
 import click
 
-from protofit.cli import options, output
+from protofit.cli import next_steps, options, output
 from protofit.cli.output import Exit
 from protofit.errors import Notice
 from protofit.model import Model
@@ -76,7 +76,7 @@ def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
         else:
             with _display(how["device"], verbose) as (progress, notify):
                 run = train(model, progress=progress, notify=notify, **how)
-            _report(run, model.root)
+            _report(run, model)
     click.get_current_context().exit(_ENDINGS[run.outcome][2])
 
 
@@ -158,7 +158,7 @@ def _figures(state: Progress, device: str) -> str:
     return "  ".join(figures)
 
 
-def _report(run: TrainingRun, root: Path) -> None:
+def _report(run: TrainingRun, model: Model) -> None:
     ending, style, _ = _ENDINGS[run.outcome]
     restarts = f", after {run.restarts} restart{'s' * (run.restarts > 1)}" * bool(run.restarts)
     output.line(
@@ -171,7 +171,8 @@ def _report(run: TrainingRun, root: Path) -> None:
     if run.snapshot and run.outcome == "finished":
         output.line(f"Last snapshot: {short(run.snapshot)}")
     elif run.snapshot:
-        output.line(f"To go on: {output.shell(_resuming(run, run.snapshot, root))}")
+        command = output.shell(_resuming(run, run.snapshot, model.root))
+        output.line(f"To go on: {next_steps.python_path(model, run.solver)}{command}")
 
 
 def _show_scores(scores: tuple[Score, ...]) -> None:

@@ -78,7 +78,7 @@ def check(
     warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
     flaws = [notice.message for notice in model.warnings if notice.code == "mended"]
     if flaws and trial.outcome == "fits":  # What ran was the repaired text, and not the files.
-        message = f"{flaws[0]}, as by `protofit fit --in-place`. After that, {trial.message}"
+        message = f"{flaws[0]}, as `protofit fit --in-place` does. After that, {trial.message}"
         return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)
     return replace(trial, warnings=warnings)
 

@@ -131,7 +131,7 @@ class CardMeter(Meter):
         if self.sees_the_run and self.was_full(_FULL):
             yield Notice(
                 "may_have_spilled",
-                "the card was full, and Windows then lends host memory rather than fail, so the "
+                "the card was full. Windows then uses host memory instead of failing, so the "
                 "model may need more than this peak",
             )
 

@@ -213,18 +213,22 @@ def describe_status(status: int) -> str:
     return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
+def module_folders(model: Model) -> list[Path]:
+    """Where the modules of the model's Python layers may lie. Empty if it has none."""
+    rules = (rule for net in model.nets for rule in rules_of(model, net))
+    modules = {rule.python_module.partition(".")[0] for rule in rules if rule.python_module}
+    folders = [model.root] if modules else []
+    for folder in (*(file.path.absolute().parent for file in model.files), Path.cwd()):
+        if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):
+            folders.append(folder)
+    return list(dict.fromkeys(folders))
+
+
 def _import_folders(model: Model) -> list[str]:
     """PYTHONPATH as seen from here and from the root, then where Python layers' modules lie."""
     listed = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     folders = [*(Path(entry).absolute() for entry in listed), *map(Path, listed)]
-    rules = (rule for net in model.nets for rule in rules_of(model, net))
-    modules = {rule.python_module.partition(".")[0] for rule in rules if rule.python_module}
-    if modules:
-        folders.append(model.root)
-    for folder in (*(file.path.absolute().parent for file in model.files), Path.cwd()):
-        if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):
-            folders.append(folder)
-    return list(dict.fromkeys(map(str, folders)))
+    return list(dict.fromkeys(map(str, [*folders, *module_folders(model)])))
 
 
 def _preparation(orphan_signal: int) -> Callable[[], None] | None:

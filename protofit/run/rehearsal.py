@@ -121,8 +121,7 @@ def write_rehearsal(
         else:
             fields += _test_net(path, schedule.passes[index - trains], net.state)
     if not trains:
-        idle = _field("train_net", folder / "idle.prototxt")  # An empty net cannot take a step.
-        fields.append(idle if schedule.steps else b"train_net_param {}")
+        fields.append(_field("train_net", folder / "idle.prototxt"))
     return Rehearsal(
         solver=_write_solver(folder, model, fields, target.device, schedule.steps),
         schedule=schedule,
@@ -237,8 +236,7 @@ def _stand_in_warnings(stand_ins: list[_StandIn]) -> Iterator[Notice]:
     message = f"{lacks}, so the test-run used stand-in data of the same shape"
     if hidden := sum(each.hidden_bytes for each in stand_ins):
         message += (
-            f"; the peak includes {format_size(hidden)} for the batches that real data prefetches "
-            "and the threads that read them"
+            f". The peak includes {format_size(hidden)} for the batches that real data prefetches"
         )
     yield Notice("stand_in_data", message)
 

@@ -105,7 +105,7 @@ def _follow(model: Model, watch: Watch, terms: Terms, cap: int | None, start: in
         for notice in neighbours.warnings() if neighbours else ():
             terms.warn(notice)
         if log.loss is not None and not math.isfinite(log.loss):
-            message = "the loss is no longer a number; a lower base_lr is the usual cure"
+            message = "the loss is NaN or infinite; a lower base_lr usually helps"
             terms.warn(Notice("diverged", message))
         left = pace.seconds_left(log.iteration)
         iteration = start if log.iteration is None else log.iteration

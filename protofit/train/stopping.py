@@ -41,16 +41,16 @@ def why_no_snapshot(model: Model, caffe: Caffe, watch: Watch | None = None) -> s
         return "Windows has no signal to ask for one"
     if not caffe.identity.is_python:
         flavour = flavour_as_built(model, caffe, watch.log.flavour if watch else None)
-        return "this Caffe hears no signals" if flavour.saves_on == "nothing" else None
+        return "this Caffe does not handle signals" if flavour.saves_on == "nothing" else None
     if not can_step(model):
-        return "this pycaffe must train in one call (the caffe binary need not)"
-    return "this pycaffe has no call for it" if watch and watch.log.cannot_snapshot else None
+        return "this pycaffe must train without a pause (the caffe binary can do it)"
+    return "this pycaffe has no Solver.snapshot" if watch and watch.log.cannot_snapshot else None
 
 
 def no_snapshot_notice(why: str) -> Notice:
     return Notice(
         "no_snapshot_on_stop",
-        f"Ctrl-C cannot take a snapshot, because {why}; stopping loses all that was learned "
+        f"Ctrl-C cannot take a snapshot, because {why}. Stopping loses all that was learned "
         "since the solver's last `snapshot`",
     )
 

@@ -35,6 +35,18 @@ def nested(file):
     virtual(file, "middle.h5", "data")
 
 
+def numbered(file):
+    endless = (h5py.h5s.UNLIMITED, 4)
+    layout, rows = (
+        h5py.h5p.create(h5py.h5p.DATASET_CREATE),
+        h5py.h5s.create_simple((10, 4), endless),
+    )
+    rows.select_hyperslab((0, 0), (h5py.h5s.UNLIMITED, 1), (10, 1), (10, 4))
+    layout.set_virtual(rows, b"part%b.h5", b"x", h5py.h5s.create_simple((10, 4)))
+    source("in/part0.h5")
+    h5py.h5d.create(file.id, b"data", h5py.h5t.IEEE_F32LE, rows, dcpl=layout)
+
+
 def linked(file):
     file["data"] = h5py.ExternalLink("source.h5", "x")
 
@@ -70,6 +82,7 @@ def test_values_that_lie_elsewhere_are_copied_into_the_parts(kind):
         (virtual, lambda: source(rows=9), "too short"),
         (sliced, lambda: source(rows=9), "too short"),
         (lambda file: virtual(file, ".", "data"), list, "ring"),
+        (numbered, list, "a numbered series"),
         (linked, Path("in/source.h5").unlink, "/data leads nowhere"),
         (raw, Path("values.bin").unlink, "values.bin, which is missing"),
         (raw, lambda: os.truncate("values.bin", 156), "values.bin, which is too short"),

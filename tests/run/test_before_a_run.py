@@ -1,5 +1,6 @@
 """What `check` and `train` find before Caffe is started, and which of their notes they show."""
 
+from math import prod
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,11 @@ TEST_ONLY = """layer { name: "probe" type: "InnerProduct" bottom: "data" top: "p
                        include { phase: TEST } inner_product_param { num_output: 2 } }"""
 
 
-def weights(layer, outputs, inputs=4):
+def weights(layer, outputs, has_values=True):
     net = message_class("NetParameter")()
     blobs = net.layer.add(name=layer).blobs
-    blobs.add().shape.dim.extend([outputs, inputs])
-    blobs.add().shape.dim.append(outputs)
+    for shape in ([outputs, 4], [outputs]):
+        blobs.add(shape={"dim": shape}, data=[0.5] * prod(shape) * has_values)
     Path("w.caffemodel").write_bytes(net.SerializeToString())
     return "w.caffemodel"
 
@@ -33,6 +34,11 @@ def test_weights_that_do_not_match_start_nothing(fork, layer, command, status):
     assert result.status == status and "shape mismatch" in result.text
     assert f"Rename the layer to '{layer}_new'" in result.text
     assert not events() and not Path("snap.log").exists()
+
+
+def test_weights_that_match_are_given_to_caffe(any_caffe):
+    how = {"weights": weights("score", 2, has_values=False), "device": "cpu", "caffe": any_caffe}
+    assert "data_size" in protofit.check(simple(sample="dim: 4"), **how).message
 
 
 def test_weights_are_not_refused_on_a_guess(fork):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from protofit import estimate, fit
 from protofit.machine import cards, find_target
 from protofit.model import load
 from protofit.run import check, check_command
@@ -13,7 +14,7 @@ from protofit.run.log import RunLog
 from protofit.sizes import MIB
 from tests.run.forks import events, fork  # noqa: F401
 from tests.run.models import codes, simple
-from tests.support import write
+from tests.support import SAMPLES, write
 
 # ruff: noqa: F811
 
@@ -167,3 +168,17 @@ def test_on_a_jetson_the_peak_has_the_host_and_the_swap(jetson):
 )
 def test_on_a_jetson_the_hosts_memory_is_the_cards(jetson, ending, outcome):
     assert check(simple(), caffe=jetson(ending)).outcome == outcome
+
+
+def test_on_a_jetson_the_hosts_need_counts_against_the_budget(jetson):
+    model = load(SAMPLES / "caffenet/solver.prototxt")
+    need = estimate(model)
+    assert round(need.overhead_parts["host"] / MIB) == 1652
+    on_the_gpu = need.total_bytes - need.host_bytes
+
+    budget = on_the_gpu + 100 * MIB  # Enough for the model as it is on a card of its own.
+    plan = fit(model, memory=budget, headroom="0%", verify=False)
+    assert plan.before.total_bytes == need.total_bytes
+    assert plan.fits and plan.settings.batch_size < 256
+    assert plan.after.overhead_parts["host"] == plan.after.host_bytes > 1000 * MIB
+    assert plan.after.total_bytes <= budget

@@ -8,6 +8,7 @@ patterns:
   - '\) == cudaSuccess \('
   - '(?:Cuda|CUDA) kernel failed'
   - 'CURAND_STATUS_(?:LAUNCH_FAILURE|INITIALIZATION_FAILED)'
+  - 'unhandled cuda error'
   - 'CUDA error: (?:unknown error|unspecified launch failure)'
 advice:
   - >-
