@@ -18,6 +18,7 @@ CLASSES = 3
 STORED = 53  # Samples in each source. No batch divides it, so the batches keep changing.
 MOST_VALUES = 4000
 MEAN_FILE = 'mean_file: "mean.binaryproto"'
+LEARNERS = ("InnerProduct", "Convolution", "Scale", "Bias", "PReLU")
 SOLVERS = [
     "momentum: 0.9",
     "weight_decay: 0.01",
@@ -187,6 +188,8 @@ class Net:
             self.read.add(tops[0].name)
         if bottoms and tops and self.odd() and self.chance.random() < 0.1:
             settings += " propagate_down: false" * len(bottoms)
+        if kind in LEARNERS and len(bottoms) == 1 and self.odd() and "param { name" not in settings:
+            settings += " param { lr_mult: 0 }"
         links = [f'bottom: "{blob.name}"' for blob in bottoms]
         links += (f'top: "{blob.name}"' for blob in tops)
         self.lines.append(f'layer {{ name: "{name}" type: "{kind}" {" ".join(links)} {settings}')
@@ -486,7 +489,9 @@ class Net:
 
     def loss_param(self) -> str:
         way = self.chance.choice(["VALID", "FULL", "BATCH_SIZE", "NONE"])
-        written = f"normalization: {way}" * (self.chance.random() < 0.4)
+        written = self.chance.choice(
+            [*[f"normalization: {way}"] * 3, "normalize: false", *[""] * 5]
+        )
         return f"loss_param {{ {written} {'ignore_label: 0' * self.odd()} }}"
 
     def regress(self) -> None:
@@ -528,7 +533,7 @@ def random_model(seed: int) -> Model:
     steps = [Net.data, *chance.choices(TRUNK, k=chance.randint(1, 8)), chance.choice(HEADS)]
     shared = len(steps)
     steps += [*chance.choices(TRUNK + HEADS * 4, k=chance.randint(0, 4)), Net.silence]
-    text = []
+    text = ["force_backward: true\n"] * (chance.random() < oddness / 3)
     for index, step in enumerate(steps):
         skips = shared <= index < len(steps) - 1 and chance.random() < 0.5
         left_out = chance.choice(nets) if skips else None

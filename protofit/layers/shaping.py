@@ -85,6 +85,12 @@ class Reshape(View):
         if samples.axis < axis:
             return Flow([samples])
         lead = self.layer.read(dims[0]) if dims and axis == samples.axis == 0 else None
+        if lead == -1 and self.param.reshape_param.num_axes == 1 and not self.layer.placeholders:
+            # The other dims come out of the batch alone, so they make groups.
+            group = prod(self.param.reshape_param.shape.dim[1:])
+            if group > 0 and samples.parts % group == 0:
+                return Flow([Samples(0, tuple(run // group for run in samples.runs))])
+            return Flow([samples], NO_RULE)
         if lead == 0 or (lead == -1 and len(samples.runs) == 1):
             return Flow([samples])
         if not isinstance(lead, int) or lead < 0 or self.layer.placeholders:

@@ -94,9 +94,11 @@ def _require_what_caffe_accepts(recipe: Recipe, settings: Settings, target: Targ
             raise EditError(error.message, error.location) from None
     if recipe.solver and settings.iter_size > current.iter_size and not target.has_iter_size:
         effective = (settings.batch_size or 1) * recipe.sharing.batches_after
+        whole = recipe.samples(0)
+        keeping = f", and so does --batch-size {whole}" * (whole != current.batch_size)
         raise EditError(
             f"this Caffe has no iter_size, and would refuse the solver. --effective-batch "
-            f"{effective} does without it, but changes training"
+            f"{effective}, which changes training, does without it{keeping}"
         )
 
 

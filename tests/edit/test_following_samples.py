@@ -1,10 +1,13 @@
 """Which numbers follow the batch, and which layers lose the samples. The fuzzer runs such nets."""
 
+import sys
+
 import pytest
 
 import protofit
 from protofit import EditError
 from protofit.edit import Recipe
+from protofit.machine import Caffe
 from protofit.memory import build_nets
 from tests import nets
 from tests.nets import changed, codes, dense, inputs, layer, message, only, shape, softmax_loss
@@ -71,6 +74,14 @@ def test_a_group_is_not_cut_even_where_caffe_would_accept_it():
     assert split(net, batch_size=2).training == "identical"
     with pytest.raises(EditError, match=r"'pairs' makes 8 group.*cut through a group"):
         split(net, batch_size=1)
+
+
+def test_groups_are_known_without_the_size_of_a_sample():
+    fours = layer("Reshape", "fours", "data", f"reshape_param {{ {shape(-1, 4)} num_axes: 1 }}")
+    net = nets.hdf5(None, 16) + PLAIN + fours
+    assert split(net).training == "identical"
+    with pytest.raises(EditError, match="cut through a group"):
+        split(net, batch_size=2)
 
 
 @pytest.mark.parametrize(
@@ -239,6 +250,14 @@ def test_each_input_is_told_from_a_constant_by_what_it_meets():
     plan = split(DATA + PLAIN + dense("wide", "data", 16) + pair(0) + pair(1))
     blobs = plan.after.nets[0].blobs
     assert [blobs[name] for name in ("rows0", "gain0", "rows1", "gain1")] == [(4,), (16,)] * 2
+
+
+def test_a_caffe_without_iter_size_is_offered_the_whole_batch(monkeypatch):
+    monkeypatch.setattr(Caffe, "has_iter_size", False)
+    with pytest.raises(EditError, match=r"--effective-batch 16.*--batch-size 64"):
+        split(DATA + PLAIN, trained_on=4, caffe=sys.executable)
+    plan = split(DATA + PLAIN, trained_on=4, batch_size=64, caffe=sys.executable)
+    assert (changed(plan), plan.training) == ([("batch_size", 16, 64)], "identical")
 
 
 def test_a_long_sequence_keeps_few_buffers():

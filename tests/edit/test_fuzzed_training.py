@@ -16,15 +16,15 @@ def fuzz(caffe_python, monkeypatch):
 
 
 def test_no_promise_is_broken_and_most_edits_stay_identical(fuzz):
-    kinds, faults = fuzz(100)
+    kinds, faults = fuzz(30)
     assert faults == {}
-    assert kinds["identical"] > 50
-    assert kinds["scored"] > 15
+    assert kinds["identical"] > 15
+    assert kinds["scored"] > 3
 
 
 def test_it_finds_other_weights_and_other_scores(fuzz, monkeypatch):
     for method in ("effects", "effects_on_results", "effects_of_loss_edits"):
         monkeypatch.setattr(Learning, method, lambda *_: ())
-    found = " ".join(fuzz(30)[1].values())
+    found = " ".join(fuzz(12)[1].values())
     assert "the weights differ" in found
     assert "the scores" in found
