@@ -1,6 +1,7 @@
 """A short run of scripts/fuzz_training.py, and proof that it can fail."""
 
 import importlib
+from functools import partial
 
 import pytest
 
@@ -12,11 +13,11 @@ from tests.support import PROJECT
 def fuzz(caffe_python, monkeypatch):
     monkeypatch.syspath_prepend(PROJECT / "scripts")
     script = importlib.import_module("fuzz_training")
-    return lambda models: script.fuzz(str(caffe_python), models)
+    return partial(script.fuzz, str(caffe_python))
 
 
 def test_no_promise_is_broken_and_most_edits_stay_identical(fuzz):
-    kinds, faults = fuzz(30)
+    kinds, faults = fuzz(30, first_seed=100)
     assert faults == {}
     assert kinds["identical"] > 15
     assert kinds["scored"] > 3
