@@ -16,10 +16,20 @@ INT_MAX = 2**31 - 1
 class Buffer:
     __slots__ = ("kind", "size", "touched")
 
+    padding = 0
+
     def __init__(self, kind: Kind, size: int = 0, touched: bool = False) -> None:
         self.kind = kind
         self.size = size
         self.touched = touched
+
+
+class Bundle(Buffer):
+    """Many equal buffers as one. `padding` is what CUDA would add to each, for all of them."""
+
+    def __init__(self, kind: Kind, size: int, padding: int) -> None:
+        super().__init__(kind, size, touched=True)
+        self.padding = padding
 
 
 class Blob:

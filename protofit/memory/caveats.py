@@ -38,7 +38,9 @@ class Doubts(NamedTuple):
             derived=[
                 (source, rule.layer.type) for rule in rules if (source := rule.derived_from())
             ],
-            foreign_fields=[node.name for rule in rules for node in rule.unknown_fields()],
+            foreign_fields=[
+                node.name for rule in rules if rule.layer.foreign for node in rule.unknown_fields()
+            ],
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple, Sequence
 
 from protofit.layers import Convolved, Rule
@@ -20,20 +21,22 @@ _SMALL, _GRAIN, _BLOCK = 1 * MIB, 512, 2 * MIB
 
 
 class NetDemand(NamedTuple):
-    """One net's share. `sizes` are those of its buffers, in order."""
+    """One net's share. `sizes` are those of its buffers, in order, and include the `padding`."""
 
     threads: int
     handles: int
     convolutions: Sequence[Convolved]
     sizes: Sequence[int]
+    padding: int
 
     @classmethod
-    def of(cls, rules: Sequence[Rule]) -> NetDemand:
+    def of(cls, rules: Sequence[Rule], sizes: Sequence[int], padding: int) -> NetDemand:
         return cls(
-            threads=sum(rule.prefetches for rule in rules),
-            handles=sum(rule.handles for rule in rules),
+            threads=sum(map(attrgetter("prefetches"), rules)),
+            handles=sum(map(attrgetter("handles"), rules)),
             convolutions=[rule.convolved for rule in rules if rule.convolved],
-            sizes=[buffer.size for rule in rules for buffer in rule.buffers if buffer.touched],
+            sizes=sizes,
+            padding=padding,
         )
 
 
@@ -52,11 +55,12 @@ class Demand:
     def of(cls, model: Model, nets: Sequence[NetDemand], fork: str | None) -> Demand:
         workspace = flavour_named(fork).workspace
         richness = model.solver.integer("richness") if model.solver and workspace == "pooled" else 0
+        sizes = [size for net in nets for size in net.sizes]
         return cls(
             threads=sum(net.threads for net in nets),
             handles=sum(net.handles for net in nets),
             convolutions=tuple(each for net in nets for each in net.convolutions),
-            rounding=rounding([size for net in nets for size in net.sizes]),
+            rounding=rounding(sizes) + sum(net.padding for net in nets),
             fork_workspace=workspace,
             pool_limit=(richness if richness > 0 else _DEFAULT_RICHNESS) * MIB,
         )
@@ -115,6 +119,20 @@ def rounding(sizes: Sequence[int]) -> int:
             insort(gaps, room - size)
     # The real order may pack worse, so the emptiest block counts as if a new one had just begun.
     return held + (_BLOCK - gaps[-1] if gaps else 0) - sum(sizes)
+
+
+def growth_between(near: Sequence[int], far: Sequence[int], low: int, batch: int, high: int) -> int:
+    """The least that CUDA holds more at `batch`, given one net's buffers at `low` and at `high`.
+
+    A buffer that is in proportion to the batch at both is so between them. No other one shrinks.
+    """
+    if len(near) != len(far):
+        return 0
+    grown = [
+        size * batch // low if size * high == later * low else size
+        for size, later in zip(near, far)
+    ]
+    return sum(grown) + rounding(grown) - sum(near) - rounding(near)
 
 
 def _one_copy(convolved: Convolved, profile: Profile) -> int:

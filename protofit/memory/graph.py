@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import cached_property
 from math import prod
-from operator import attrgetter
-from typing import Callable, Iterator
+from typing import Callable
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import (
@@ -27,8 +25,6 @@ Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
 MAX_AXES = 32
 MAX_COUNT = 2**56
 
-_is_known = attrgetter("known")
-
 
 class Graph:
     """`rules` has one rule for each of the net's layers; `steps` has the implicit splits too."""
@@ -41,14 +37,18 @@ class Graph:
         self.ready: set[Rule] = set()
         self.blobs: dict[str, Blob] = {}
         self.learnable: list[tuple[Rule, int]] = []
-        self._available: dict[str, list[Blob]] = {}
         self._shared: dict[str, Blob] = {}
+        split_tops: dict[str, list[Blob]] = {}  # Those that are still to be read.
         readers = _count_readers(self.net.layers)
         for index, layer in enumerate(self.net.layers):
-            bottoms = [self._available[name].pop() for name in layer.bottoms]
+            bottoms = [
+                split_tops[name].pop() if split_tops[name] else self.blobs[name]
+                for name in layer.bottoms
+            ]
             rule = self._add(adapt(index, layer, bottoms) if adapt else layer, bottoms)
-            for place, name in enumerate(layer.tops):
-                self._available[name] = self._for_readers(rule, place, readers[index, place])
+            for place, count in enumerate(readers[index]):
+                may_split = count > 1 or layer.loss_weights
+                split_tops[layer.tops[place]] = self._split(rule, place, count) if may_split else []
 
     @property
     def complete(self) -> bool:
@@ -84,10 +84,11 @@ class Graph:
     def _add(self, layer: Layer, bottoms: list[Blob]) -> Rule:
         rule = rule_for(layer, self.context, bottoms)
         rule = fork_reading(rule) or rule
-        rule.top = list(self._tops(rule))
-        rule.loss_weights = _loss_weights(rule)
-        _check_count(rule, "bottom", len(bottoms), rule.bottom_range)
-        _check_count(rule, "top", len(rule.top), rule.top_range)
+        self._add_tops(rule)
+        (least, most), (least_tops, most_tops) = rule.bottom_range, rule.top_range
+        if not (least <= len(bottoms) <= most and least_tops <= len(rule.top) <= most_tops):
+            _check_count(rule, "bottom", len(bottoms), rule.bottom_range)
+            _check_count(rule, "top", len(rule.top), rule.top_range)
         if not rule.in_place_allowed and rule.in_place:
             rule.reject("cannot work in place")
         self.rules.append(rule)
@@ -100,47 +101,56 @@ class Graph:
             self._share_weights(rule)
         return rule
 
-    def _tops(self, rule: Rule) -> Iterator[Blob]:
+    def _add_tops(self, rule: Rule) -> None:
         layer = rule.layer
         for place, name in enumerate(layer.tops):
-            if name not in self.blobs:
-                self.blobs[name] = rule.new_blob()
-            elif layer.bottoms[place : place + 1] != (name,):
+            blob = self.blobs.get(name)
+            if blob is None:
+                blob = self.blobs[name] = rule.new_blob()
+            elif place >= len(layer.bottoms) or layer.bottoms[place] != name:
                 rule.reject(f"writes '{name}', which an earlier layer writes too")
-            elif rule.bottom[place] is not self.blobs[name]:
+            elif rule.bottom[place] is not blob:
                 rule.reject(f"works in place on '{name}', which another layer has already read")
-            yield self.blobs[name]
+            rule.top.append(blob)
         if rule.is_loss and not layer.tops:
-            yield rule.new_blob()
+            rule.top.append(rule.new_blob())
+        rule.loss_weights = [0.0] * len(rule.top)
+        if layer.loss_weights:
+            rule.loss_weights = [*layer.loss_weights, *rule.loss_weights][: len(rule.top)]
+        elif rule.top and (rule.is_loss or (not rule.complete and layer.is_loss)):
+            rule.loss_weights[0] = 1.0
 
     def _set_up(self, rule: Rule) -> None:
         self.steps.append(rule)
         try:
             rule.layer.require_numbers()
-            shapes = rule.set_up() if all(map(_is_known, rule.bottom)) else None
+            for bottom in rule.bottom:
+                if not bottom.known:
+                    return
+            shapes = rule.set_up()
         except PlaceholderError as error:
             rule.give_up("placeholder", f"cannot be counted: {error.message}")
             return
-        if shapes is None:
-            return
         self.ready.add(rule)
-        for place, (top, shape) in enumerate(zip(rule.top, shapes)):
-            if shape is None or (top.known and shape == top.shape):
-                continue
-            if len(shape) > MAX_AXES or max(shape, default=0) > INT_MAX or prod(shape) > MAX_COUNT:
-                rule.reject(
-                    f"has a top beyond the limits: {MAX_AXES} axes, dims of {INT_MAX:,} and 2^56 "
-                    "values"
-                )
-            if top.known:  # Reshaped in place. The earlier layers go on seeing the old shape.
-                rule.top[place] = self.blobs[rule.layer.tops[place]] = Blob(top.data, top.diff)
-            rule.reshape(rule.top[place], shape)
+        for top, shape in zip(rule.top, shapes):
+            if shape is not None and not (top.known and shape == top.shape):
+                self._reshape_top(rule, top, shape)
 
-    def _for_readers(self, rule: Rule, place: int, readers: int) -> list[Blob]:
-        """The blobs that a top's readers get, last reader first. Several get a Split's tops."""
+    def _reshape_top(self, rule: Rule, top: Blob, shape: Shape) -> None:
+        if len(shape) > MAX_AXES or max(shape or (0,)) > INT_MAX or prod(shape) > MAX_COUNT:
+            rule.reject(
+                f"has a top beyond the limits: {MAX_AXES} axes, dims of {INT_MAX:,} and 2^56 values"
+            )
+        if top.known:  # Reshaped in place. The earlier layers go on seeing the old shape.
+            place = rule.top.index(top)
+            top = rule.top[place] = self.blobs[rule.layer.tops[place]] = Blob(top.data, top.diff)
+        rule.reshape(top, shape)
+
+    def _split(self, rule: Rule, place: int, readers: int) -> list[Blob]:
+        """A Split's tops, last reader first, if the top has several readers. A loss is one."""
         weight = rule.loss_weights[place] if rule.layer.loss_weights else 0
         if readers + bool(weight) < 2:
-            return [rule.top[place]]
+            return []
         split = implicit_split(rule, rule.top[place], readers + bool(weight))
         split.loss_weights = [weight, *[0.0] * (len(split.top) - 1)]
         rule.loss_weights[place] = float(rule.is_loss and place == 0)
@@ -172,13 +182,6 @@ def _is_written_vector(rule: Rule) -> bool:
     return rule.is_written_out and all(len(top.shape) == 1 for top in rule.top)
 
 
-def _loss_weights(rule: Rule) -> list[float]:
-    weights = list(rule.layer.loss_weights)
-    if not weights and (rule.is_loss or (not rule.complete and rule.layer.is_loss)):
-        weights = [1.0]
-    return (weights + [0.0] * len(rule.top))[: len(rule.top)]
-
-
 def _check_count(rule: Rule, what: str, count: int, allowed: tuple[int, int]) -> None:
     least, most = allowed
     if count < least:
@@ -195,11 +198,11 @@ def _check_lists(rule: Rule) -> None:
         rule.reject("needs one loss_weight for each top, or none")
 
 
-def _count_readers(layers: tuple[Layer, ...]) -> dict[tuple[int, int], int]:
-    """How many bottoms read each top, by the layer's index and the top's place."""
-    writers: dict[str, tuple[int, int]] = {}
-    readers: dict[tuple[int, int], int] = defaultdict(int)
-    for index, layer in enumerate(layers):
+def _count_readers(layers: tuple[Layer, ...]) -> list[list[int]]:
+    """How many bottoms read each top of each layer."""
+    writers: dict[str, tuple[list[int], int]] = {}
+    readers = []
+    for layer in layers:
         for name in layer.bottoms:
             if name not in writers:
                 known = ", ".join(f"'{each}'" for each in list(writers)[-5:]) or "none"
@@ -207,7 +210,9 @@ def _count_readers(layers: tuple[Layer, ...]) -> dict[tuple[int, int], int]:
                     f"{layer} reads the unknown bottom '{name}' (the last tops before it: {known})",
                     layer.location,
                 )
-            readers[writers[name]] += 1
+            counts, place = writers[name]
+            counts[place] += 1
+        readers.append([0] * len(layer.tops))
         for place, name in enumerate(layer.tops):
-            writers[name] = index, place
+            writers[name] = readers[-1], place
     return readers

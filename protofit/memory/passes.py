@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Mapping, Sequence
 
 from protofit.layers import Blob, Buffer, Rule, show, solver_width, touch
@@ -24,8 +25,8 @@ def forward(graph: Graph) -> None:
     for rule in graph.steps:
         if rule in graph.ready:
             rule.forward()
-            for top, weight in zip(rule.top, rule.loss_weights):
-                if weight:
+            if any(rule.loss_weights):
+                for top in compress(rule.top, rule.loss_weights):
                     touch(top.data, top.diff)
 
 
@@ -58,13 +59,12 @@ def plan_backward(graph: Graph) -> list[Rule]:
     wants_gradient: set[Blob] = set()
     for rule in graph.steps:
         written = () if rule.is_implicit else rule.layer.propagate_down
-        rule.require(
-            len(written) in (0, len(rule.bottom)),
-            "needs one propagate_down for each bottom, or none",
-        )
+        if written and len(written) != len(rule.bottom):
+            rule.reject("needs one propagate_down for each bottom, or none")
         inherited = [bottom in wants_gradient for bottom in rule.bottom]
         rule.propagates = list(written) or inherited
-        rule.learns = [bool(rule.multipliers(index)[0]) for index in range(len(rule.weights))]
+        if rule.weights:
+            rule.learns = [bool(rule.multipliers(index)[0]) for index in range(len(rule.weights))]
         if any(inherited) or any(rule.learns):
             needed.append(rule)
             wants_gradient.update(rule.top)
@@ -109,7 +109,8 @@ def _leading_to_loss(graph: Graph, needed: set[Rule]) -> set[Rule]:
             rule.propagates = [False] * len(rule.bottom)
         else:
             running.add(rule)
-        skipped.update(bottom for bottom, wanted in zip(rule.bottom, rule.propagates) if not wanted)
+        if not all(rule.propagates):
+            skipped.update(blob for blob, wanted in zip(rule.bottom, rule.propagates) if not wanted)
     return running
 
 
@@ -120,9 +121,9 @@ def _update(graph: Graph, solver: Solver | None) -> None:
     width = solver_width(solver)
     for rule, index in graph.learnable:
         blob = rule.weights[index]
-        touch(blob.data, blob.diff)
+        blob.data.touched = blob.diff.touched = True
         signs = l1 and bool(rule.multipliers(index)[1])
         size = blob.count * width
-        rule.buffers += (Buffer("history", size, touched=True) for _ in range(copies + signs))
+        rule.buffers += [Buffer("history", size, True)] * (copies + signs)
         if size != blob.data.size:  # NVCaffe updates a copy, in the solver's own precision.
             rule.buffers.append(Buffer("weights", size, touched=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence, get_args
 
@@ -73,7 +74,9 @@ class NetTally(NamedTuple):
     def bytes_alone(self) -> int:
         """About what the net adds to the others."""
         overhead = sum(layer.overhead_bytes for layer in self.estimate.layers)
-        return sum(self.parts.values()) + rounding(self.demand.sizes) + overhead
+        return (
+            sum(self.parts.values()) + rounding(self.demand.sizes) + self.demand.padding + overhead
+        )
 
 
 def tally(
@@ -89,24 +92,18 @@ def tally(
         passes.share_weights(graph, dict(beside.weight_shapes) if beside else {})
         (passes.set_up_only if is_idle(model, graph.net) else passes.forward)(graph)
     forks.adjust(graph, trains)
-    rules, estimate = graph.steps, _net_estimate(graph, prices)
-    parts = dict.fromkeys(get_args(Kind), 0)
-    for layer in estimate.layers:
-        for kind, size in layer.parts.items():
-            parts[kind] += size
+    rules, buffers = graph.steps, _add_up_buffers(graph)
     return NetTally(
-        estimate=estimate,
-        parts=parts,
-        demand=NetDemand.of(rules),
+        estimate=_net_estimate(graph, buffers.by_layer, prices),
+        parts=buffers.parts,
+        demand=NetDemand.of(rules, buffers.sizes, buffers.padding),
         doubts=Doubts.of(graph.rules),
         trained=_trained(graph) if trains else None,
-        filled_weights=sum(
-            buffer.size for rule in rules for buffer in rule.buffers if buffer.kind == "weights"
-        ),
-        host_bytes=sum(rule.host_bytes for rule in rules),
+        filled_weights=buffers.filled_weights,
+        host_bytes=sum(map(attrgetter("host_bytes"), rules)),
         whole_files=[(rule.whole_file, rule.host_bytes) for rule in rules if rule.whole_file],
         complete=graph.complete,
-        blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
+        blob_too_large=max(map(attrgetter("largest_count"), rules), default=0) > INT_MAX,
         cudnn=graph.context.cudnn,
         fork=graph.context.fork,
     )
@@ -117,13 +114,36 @@ def _trained(graph: Graph) -> Trained:
     return Trained(training_hints(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
 
 
-def _net_estimate(graph: Graph, prices: Profile | None) -> NetEstimate:
+class _Buffers(NamedTuple):
+    by_layer: dict[Layer, dict[str, int]]
+    parts: dict[str, int]
+    sizes: list[int]
+    padding: int
+    filled_weights: int
+
+
+def _add_up_buffers(graph: Graph) -> _Buffers:
+    """In one pass, since a net has thousands."""
     by_layer: dict[Layer, dict[str, int]] = {rule.layer: {} for rule in graph.rules}
+    parts = dict.fromkeys(get_args(Kind), 0)
+    sizes, padding, untouched_weights = [], 0, 0
     for rule in graph.steps:
-        parts = by_layer[rule.layer]
+        own = by_layer[rule.layer]
         for buffer in rule.buffers:
             if buffer.touched:
-                parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
+                kind, size = buffer.kind, buffer.size
+                own[kind] = own.get(kind, 0) + size
+                parts[kind] += size
+                sizes.append(size + buffer.padding)
+                padding += buffer.padding
+            elif buffer.kind == "weights":
+                untouched_weights += buffer.size
+    return _Buffers(by_layer, parts, sizes, padding, parts["weights"] + untouched_weights)
+
+
+def _net_estimate(
+    graph: Graph, by_layer: Mapping[Layer, Mapping[str, int]], prices: Profile | None
+) -> NetEstimate:
     return NetEstimate(
         phase=graph.net.phase,
         batch_size=graph.batch_size,

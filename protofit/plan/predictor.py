@@ -22,6 +22,7 @@ from protofit.memory import (
     larger_of,
     tally,
 )
+from protofit.memory.demand import growth_between
 from protofit.plan.corrections import Correction, Run, corrections
 from protofit.sizes import MIB, parse_share
 
@@ -74,20 +75,18 @@ class Predictor:
             return self.accepts(settings)
         return not self.recipe.unwritable_groups(settings)
 
-    def test_costs(self, settings: Settings) -> dict[int, int]:
-        """What each group of test nets takes by itself. One that refuses its batch is left out."""
+    def test_tallies(self, settings: Settings) -> dict[int, list[NetTally]]:
+        """By the group of test nets. One that refuses its batch is left out."""
         recipe, engine = self.recipe, self._engines[0]
         groups = recipe.groups.keys() - {0} - recipe.unwritable_groups(settings)
         nets = [net for group in groups for net in recipe.groups[group]]
-        tallies = self._tally_tests(nets, engine, settings)
-        costs = dict.fromkeys(groups, 0)
-        for net, found in zip(nets, tallies):
-            group = recipe.batches[net].group
-            if isinstance(found, NetError):
-                costs.pop(group, None)
-            elif group in costs:
-                costs[group] += found.bytes_alone
-        return costs
+        found: dict[int, list[NetTally]] = {group: [] for group in groups}
+        for net, outcome in zip(nets, self._tally_tests(nets, engine, settings)):
+            if not isinstance(outcome, NetError):
+                found[recipe.batches[net].group].append(outcome)
+        return {
+            group: each for group, each in found.items() if len(each) == len(recipe.groups[group])
+        }
 
     def need(self, settings: Settings) -> int:
         return max(self._need(engine, settings) for engine in self._engines)
@@ -234,12 +233,20 @@ class Predictor:
         settings_for: Callable[[int], Settings | None],
         points: list[Point],
     ) -> int | None:
+        fitting: list[Settings] = []
+
         def fits(size: int) -> bool | None:
             settings = settings_for(size)
+            least = self._need_beyond(engine, fitting[-1], settings) if fitting and settings else 0
+            if least - _REPACKING > self.target.budget_bytes:
+                points.append((size, least))
+                return False
             if settings is None or not self.accepts(settings):
                 return None
             points.append((size, self._need(engine, settings)))
-            return self._fits(engine, settings)
+            verdict = self._fits(engine, settings)
+            fitting.extend([settings] * verdict)
+            return verdict
 
         best = last_that(fits, sizes, lambda: self._guess(sizes, points))
         above = sizes[0 if best is None else bisect_right(sizes, best) :]
@@ -259,6 +266,28 @@ class Predictor:
         spare = self.target.budget_bytes - near_need
         return bisect_right(sizes, near + spare * (far - near) // (far_need - near_need)) - 1
 
+    def _need_beyond(self, engine: Engine, known: Settings, settings: Settings) -> int:
+        """The least that a larger batch needs, without building it. 0 where that is not known."""
+        recipe, current = self.recipe, self.recipe.current
+        low, batch, high = (
+            recipe.per_card(it).batch_size or 0 for it in (known, settings, current)
+        )
+        only_batches = all(
+            (it.crop_size, it.prefetch, it.plain_layers) == (current.crop_size, None, ())
+            for it in (known, settings)
+        )
+        if not (0 < low < batch < high and only_batches and _no_smaller(settings, known)):
+            return 0
+        if self.runs or self._sheds_workspace(engine) or recipe.batches[0].tracking.is_delicate:
+            return 0
+        near, far = (self._tally_first(engine, each).demand.sizes for each in (known, current))
+        return self._need(engine, known) + growth_between(near, far, low, batch, high)
+
+    def _sheds_workspace(self, engine: Engine) -> bool:
+        """A workspace that outgrows the cap is not taken, so a larger size can need less."""
+        profile = self.target.profile
+        return (engine, profile.workspace, profile.algorithm) == ("cudnn", "capped", "copies")
+
     def _least_need(self, settings: Settings) -> int:
         """No engine edits go under this: the context, and the blocks that hold the buffers."""
         profile = self.target.profile
@@ -276,9 +305,7 @@ class Predictor:
     def _may_shed_workspace(
         self, engine: Engine, settings_for: Callable[[int], Settings | None], size: int
     ) -> bool:
-        """A workspace that outgrows the cap is not taken, so a larger size can need less."""
-        profile = self.target.profile
-        if (engine, profile.workspace, profile.algorithm) != ("cudnn", "capped", "copies"):
+        if not self._sheds_workspace(engine):
             return False
         settings = settings_for(size)
         if settings is None or settings.plain_layers or not self.accepts(settings):

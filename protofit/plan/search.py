@@ -314,18 +314,15 @@ class Search:
         return self._settings(pick, self._least_tests(pick))
 
     def _least_tests(self, pick: Pick) -> dict[int, int]:
+        """A net may refuse some batches, as a Slice into halves does an odd one."""
         sizes = {group: self._tests_beside(group, pick.batch) for group in self._test_batches}
-        least = {group: each[0] for group, each in sizes.items()}
-        if not least or self.predictor.accepts(self._settings(pick, least)):
-            return least
-        # A net may refuse some batches, as a Slice into halves does an odd one.
         return {**{group: each[-1] for group, each in sizes.items()}, **self._first_tests(sizes)}
 
     def _first_tests(self, sizes: Mapping[int, Sequence[int]]) -> dict[int, int]:
         """The first of each group's sizes that it accepts, if any. The groups try side by side."""
         found: dict[int, int] = {}
         while tried := {group: each[0] for group, each in sizes.items() if each}:
-            accepted = self.predictor.test_costs(self.recipe.settings(tried))
+            accepted = self.predictor.test_tallies(self.recipe.settings(tried))
             found.update((group, size) for group, size in tried.items() if group in accepted)
             sizes = {group: sizes[group][1:] for group in tried if group not in accepted}
         return found
@@ -369,10 +366,7 @@ class Search:
                 for group in groups
             }
         )
-        now, then = (
-            self.predictor.test_costs(self._settings(pick, each))
-            for each in (tests, {**tests, **nexts})
-        )
+        now, then = (self._test_costs(pick, each) for each in (tests, {**tests, **nexts}))
         added = {group: then.get(group, 0) - now.get(group, 0) for group in nexts}
         last = last_that(
             lambda group: self._fit_with(pick, {**tests, group: nexts[group]}),
@@ -381,6 +375,10 @@ class Search:
         return [
             group for group in groups if last and group in added and added[group] <= added[last]
         ]
+
+    def _test_costs(self, pick: Pick, tests: Mapping[int, int]) -> dict[int, int]:
+        tallies = self.predictor.test_tallies(self._settings(pick, tests))
+        return {group: sum(net.bytes_alone for net in nets) for group, nets in tallies.items()}
 
     def _fit_with(self, pick: Pick, tests: Mapping[int, int]) -> bool | None:
         """None if a net refuses them."""
