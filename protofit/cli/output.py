@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack, contextmanager
@@ -141,10 +139,16 @@ def progress() -> Iterator[Callable[[str], None]]:
 def shell(words: Sequence[object]) -> str:
     """A command line, quoted for this system's shell."""
     texts = [str(word) for word in words]
-    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
+    if os.name == "nt":
+        from subprocess import list2cmdline
+
+        return list2cmdline(texts)
+    return shlex.join(texts)
 
 
 def print_json(value: dict[str, Any]) -> None:
+    import json
+
     click.echo(json.dumps(value, indent=2, default=str))
 
 

@@ -48,11 +48,11 @@ class Groundwork(NamedTuple):
         return tuple(sorted(made, key=lambda change: (change.file, change.line)))
 
     def _original_line(self, change: Change) -> int:
-        from difflib import SequenceMatcher
-
         for old, new in zip(self.original.files, self.model.files):
             moved = old.data.count(b"\n") != new.data.count(b"\n")
             if moved and new.document.source.name == change.file:
+                from difflib import SequenceMatcher
+
                 matcher = SequenceMatcher(None, old.data.split(b"\n"), new.data.split(b"\n"))
                 for _, start, end, new_start, new_end in matcher.get_opcodes():
                     if new_start < change.line <= new_end:

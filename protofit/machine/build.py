@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import re
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -154,6 +153,8 @@ def _libraries(name: str, folder: Path) -> Iterator[Path]:
 
 
 def _output_of(command: list[str]) -> list[str]:
+    import subprocess
+
     # With the cards hidden, a GPU build takes nothing, and fails otherwise than a CPU-only one.
     quiet = {"CUDA_VISIBLE_DEVICES": "", "GLOG_logtostderr": "1", "GLOG_minloglevel": "0"}
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -106,6 +105,8 @@ def _in_cuda_order(cards: list[Gpu]) -> list[Gpu]:
 
 @lru_cache(maxsize=None)
 def _bus_ids_from_cuda() -> list[str]:
+    import subprocess
+
     variables = {name: it for name, it in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-I", "-S", "-c", _ASK_CUDA]
     with suppress(OSError, subprocess.TimeoutExpired):

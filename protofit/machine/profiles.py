@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
@@ -116,6 +115,8 @@ def keep_profile(profile: Profile, card: Gpu, caffe: Caffe, copy: Path | None) -
 
 
 def profile_text(profile: Profile, card: Gpu, caffe: Caffe) -> bytes:
+    import json
+
     content = {"format": FORMAT, **asdict(profile), "measured_with": _circumstances(card, caffe)}
     return json.dumps(content, indent=2).encode() + b"\n"
 
@@ -132,6 +133,8 @@ def _circumstances(card: Gpu, caffe: Caffe) -> dict[str, object]:
 
 
 def _read(path: Path, cure: str) -> tuple[Profile, dict[str, Any]]:
+    import json
+
     def damaged(why: str, location: Location | None = None) -> FileError:
         return FileError(f"the profile {path} is damaged: {why}; {cure}", location)
 
