@@ -186,7 +186,9 @@ class Memory:
         others = sum({pid: int(size) for kind, pid, size in staying if kind != "L"}.values())
         self.free = int((card / "total").read_text()) - others
         # The stand-in NVML forgets no line, so those of earlier runs go.
-        self.holders.write_text(re.sub(r"(?m)^L .*\n", "", self.holders.read_text()))
+        fresh = card / "next"  # A watcher must never see the file empty.
+        fresh.write_text(re.sub(r"(?m)^L .*\n", "", self.holders.read_text()))
+        fresh.replace(self.holders)
 
     def take(self, size, failure=NO_MEMORY):
         if not size:

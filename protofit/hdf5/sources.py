@@ -23,7 +23,7 @@ def _lacks_of_virtual(table: Any, depth: int) -> Iterator[str]:
     for index in range(layout.get_virtual_count()):
         written, name = layout.get_virtual_filename(index), layout.get_virtual_dsetname(index)
         if "%b" in (written + name).replace("%%", ""):
-            yield f"a numbered series ({written}, {name}), in which a gap cannot be noticed"
+            yield f"a numbered series ({written}, {name}), in which a gap cannot be seen"
             continue
         written, name = written.replace("%%", "%"), name.replace("%%", "%")
         path = home if written == "." else next(filter(Path.exists, _places(written, home)), None)

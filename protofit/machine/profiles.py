@@ -160,7 +160,7 @@ def _read(path: Path, cure: str) -> tuple[Profile, dict[str, Any]]:
         )
     values = {field.name: content.get(field.name) for field in fields(Profile)}
     for name in _invalid(values):
-        raise damaged(f"`{name}` is missing, or has a value that cannot be meant")
+        raise damaged(f"`{name}` is missing, or has an impossible value")
     circumstances = content.get("measured_with")
     return Profile(**values), circumstances if isinstance(circumstances, dict) else {}
 

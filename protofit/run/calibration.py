@@ -279,7 +279,7 @@ class _Measuring:
         )
 
     def _skip(self, reason: str, *terms: str) -> None:
-        told = f"{reason}, so the built-in profile {self._built_in.name} stands in"
+        told = f"{reason}, so the built-in profile {self._built_in.name} is used instead"
         self.unmeasured.update(dict.fromkeys(terms, told))
 
 
