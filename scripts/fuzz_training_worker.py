@@ -14,6 +14,8 @@ import numpy as np
 from caffe.proto import caffe_pb2
 from google.protobuf import text_format
 
+FED = []  # Caffe keeps only pointers to these arrays.
+
 
 class Flip(caffe.Layer):
     """The models' Python layer. It turns the batch round."""
@@ -36,7 +38,8 @@ def feed(net):
     if net.layers[0].type == "MemoryData":
         chance = np.random.RandomState(0)
         samples = chance.randn(144, *net.blobs["data"].data.shape[1:]).astype("f")
-        net.set_input_arrays(samples, chance.randint(0, 3, 144).astype("f"))
+        FED.append((samples, chance.randint(0, 3, (144, 1, 1, 1)).astype("f")))
+        net.set_input_arrays(*FED[-1])
 
 
 def outputs(net, passes):
