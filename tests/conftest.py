@@ -13,9 +13,18 @@ from hypothesis import HealthCheck, settings
 from protofit.machine import find_target
 from tests.pretend_fixture import pretend_card  # noqa: F401
 from tests.run.machine import Machine
-from tests.support import PUBLIC
+from tests.support import PUBLIC, write
 
 STAND_INS = Path(__file__).with_name("run")
+
+# pycaffe spends most of its start on importing these, for image functions that no run calls.
+_UNUSED = {
+    "skimage/__init__.py": "",
+    "skimage/io.py": "",
+    "skimage/transform.py": "resize = None",
+    "scipy/__init__.py": "",
+    "scipy/ndimage.py": "zoom = None",
+}
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -133,3 +142,16 @@ def temp_folder(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _one_blas_thread(monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def empty_image_packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packages")
+    for name, text in _UNUSED.items():
+        write(folder / name, text)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def quick_pycaffe(empty_image_packages, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(empty_image_packages), prepend=os.pathsep)

@@ -161,7 +161,8 @@ class Recipe:
             return []
         if not self.trains:
             return range(1, current + 1)
-        step = self.sharing.after if self.sharing.divides and group == 0 else 1
+        is_divided = self.sharing.divides and (group == 0 or self.sharing.divides_tests)
+        step = self.sharing.after if is_divided else 1  # NVCaffe rounds any other batch up.
         return [
             size
             for size in divisors(self.samples(group))

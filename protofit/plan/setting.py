@@ -167,8 +167,11 @@ def _test_batches(recipe: Recipe, size: int, training_batch: int | None) -> dict
         if size not in allowed:
             samples = recipe.samples(group)
             what = f"the {samples} samples that a test scores" if recipe.solver else samples
+            fault = f"divide {what}"
+            if recipe.sharing.divides and samples % size == 0:
+                fault = "go evenly with the cards"
             raise EditError(
-                f"a test batch of {size} does not divide {what}; the nearest that do are "
+                f"a test batch of {size} does not {fault}; the nearest that do are "
                 f"{nearest(size, allowed)}"
             )
     return dict.fromkeys(groups, size)

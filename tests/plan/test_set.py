@@ -208,6 +208,9 @@ def test_nvcaffe_divides_the_batch_among_the_cards():
     write("net.prototxt", b"default_forward_math: FLOAT\n" + protofit.read("net.prototxt").data)
     assert protofit.estimate(protofit.load(solver), gpu=[0, 1]).nets[0].blobs["data"][0] == 8
     assert set_(solver, trained_on=4).changes == ()
+    assert set_(solver, test_batch_size=5).changes
+    with pytest.raises(EditError, match="evenly with the cards; the nearest that do are 4 and 6"):
+        set_(solver, test_batch_size=5, gpu=[0, 1])
 
 
 def test_a_smaller_effective_batch_takes_the_batch_down_with_it():
