@@ -158,7 +158,7 @@ def _groups(trackings: Sequence[Tracking]) -> list[int]:
 
 
 def _clashes(
-    trackings: Sequence[Tracking], groups: Iterable[int]
+    trackings: Sequence[Tracking], groups: Sequence[int]
 ) -> Iterator[tuple[int, NetError]]:
     """The groups with a number that is the batch in one net, and something else in another."""
     held = {
@@ -166,7 +166,13 @@ def _clashes(
         for tracking, group in zip(trackings, groups)
         for layer, slots in tracking.slots.items()
     }
-    for tracking in trackings:
+    for tracking, own in zip(trackings, groups):
+        for rule in tracking.unchecked():
+            message = (
+                f"{rule.layer} lays the batch against weights or another axis, and the shape of "
+                f"'{rule.layer.bottoms[0]}' is not known; give it with --data-shape"
+            )
+            yield own, NetError(message, rule.layer.location)
         for layer in filter(held.__contains__, tracking.graph.net.layers):
             group, values = held[layer]
             if values != [slot.value for slot in tracking.slots.get(layer, ())]:

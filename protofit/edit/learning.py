@@ -280,7 +280,7 @@ def _misused_gradients(
             overwritten.add(rule.top[0])
             if any(rule.layer.loss_weights) and not rule.is_implicit:
                 yield rule, _UNSCALABLE
-        runs = rule in wanted or not rule.in_place
+        runs = rule in wanted or not rule.in_place or graph.net.definition.param.force_backward
         if rule.spoils_gradient() and runs and not learned.isdisjoint(rule.top):
             yield rule, _SPOILS
     for rule, place in summed:

@@ -89,6 +89,17 @@ class Tracking:
         """Whether the layer has fewer rows than any data layer gives."""
         return (self.rows(rule) or self._fewest) < self._fewest
 
+    def unchecked(self) -> Iterator[Rule]:
+        """The layers of unknown shape that lay the batch against weights or another axis."""
+        for rule, bottoms in self.bottoms.items():
+            if bottoms and not rule.bottom[0].known and self.lost_in(rule) is MIXES_SAMPLES:
+                is_laid = (
+                    isinstance(each, Samples) and blob.known and rule.meets_at(place)
+                    for place, (blob, each) in enumerate(zip(rule.bottom, bottoms))
+                )
+                if any(is_laid) or (len(bottoms) == 1 and (rule.has_weights or rule.filler_block)):
+                    yield rule
+
     def change_to(self, edited: Graph) -> ShapeChange:
         """Raises EditError if the edited net has other weights."""
         for old, new in zip(self.graph.rules, edited.rules):

@@ -128,6 +128,14 @@ LOST = {
         DATA + SCORE + layer("Power", "power", "score", tops="score") + softmax_loss(),
         "overwritten_gradient",
     ),
+    "Log in place, run backward by force": (
+        "force_backward: true\n"
+        + DATA
+        + PLAIN
+        + dense("side", "data")
+        + layer("Log", "log", "side", tops="side"),
+        "overwritten_gradient",
+    ),
     "HingeLoss without a weight": (
         DATA + PLAIN + layer("HingeLoss", "hinge", "score label", "loss_weight: 0"),
         "overwritten_gradient",
@@ -161,6 +169,20 @@ def test_what_depends_on_the_split_is_said(case):
 def test_weights_of_unknown_shape_count_even_off_the_way_to_a_loss(reader, training):
     script = layer("Python", "script", "data", 'python_param { module: "m" layer: "L" }')
     assert split(DATA + PLAIN + script + reader).training == training
+
+
+@pytest.mark.parametrize(
+    ("it", "good", "bad"),
+    [
+        (layer("Bias", "it", "script label", "bias_param { axis: N }"), "0", "1"),
+        (dense("it", "script", more="axis: N"), "1", "0"),
+    ],
+)
+def test_a_batch_that_is_laid_against_an_unknown_axis_is_refused(it, good, bad):
+    script = layer("Python", "script", "data", 'python_param { module: "m" layer: "L" }')
+    with pytest.raises(EditError, match=r"'it' lays the batch against .* 'script' is not known"):
+        split(DATA + PLAIN + script + it.replace("N", bad))
+    assert split(DATA + PLAIN + script + it.replace("N", good)).changes
 
 
 def test_the_least_batch_is_that_of_the_smallest_branch():
