@@ -178,7 +178,7 @@ class Recipe:
         sizes = list(self.current.batch_sizes)
         for group, size in batches.items():
             for net in self.groups[group]:
-                sizes[net] = int(self._in_proportion(net, group, size))
+                sizes[net] = size if net == group else int(self._in_proportion(net, group, size))
         counts = [
             -(-self.samples(net) // (size or 1)) if self.trains else 1
             for net, size in enumerate(sizes)

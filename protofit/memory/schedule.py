@@ -34,7 +34,7 @@ def notices(model: Model) -> Iterator[Notice]:
             "this net has no loss, so it is counted as if its outputs had one. For exact "
             "figures, give the net that trains",
         )
-    if model.tests != "run" and any(_never_scheduled(model, net) for net in model.nets[1:]):
+    if model.tests != "run" and _never_scheduled(model, *model.nets[1:]):
         yield Notice(
             "idle_test_net",
             "the solver never runs a test net, but a script may, so it is counted. If none "
@@ -45,16 +45,16 @@ def notices(model: Model) -> Iterator[Notice]:
         )
 
 
-def _never_scheduled(model: Model, net: Net) -> bool:
-    """Whether the solver, left to itself, would never run this net."""
-    solver = model.solver
-    if solver is None or model.mode != "train" or net.test_iter is None:
+def _never_scheduled(model: Model, *nets: Net) -> bool:
+    """Whether the solver, left to itself, would never run one of these nets."""
+    solver, counts = model.solver, [net.test_iter for net in nets if net.test_iter]
+    if solver is None or model.mode != "train" or not counts:
         return False
     if any(node.name in _SCHEDULE for node in solver.placeholders):
         return False
     param = solver.param
     too_late = 0 < param.max_iter < param.test_interval and not param.test_initialization
-    return solver.count(net.test_iter) == 0 or (too_late and not is_nvcaffe(model))
+    return 0 in map(solver.count, counts) or (too_late and not is_nvcaffe(model))
 
 
 def has_python_layers(model: Model) -> bool:

@@ -19,7 +19,8 @@ Prefer = Literal["batch", "crop"]
 
 _TEST_BATCH_SHARE = 8
 _MOST_PREFETCH_TRIED = 16
-_LONG_RUN = 64
+_MOST_TEST_SEARCHES = 4
+_LONG_RUN = 64  # Of refused batches.
 _NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 
@@ -120,14 +121,15 @@ class Search:
         searches = [self._squeezed]
         if lean and self.may_edit_engines:
             searches.append(replace(self._squeezed, plain=None))
-        found = (each._first_accepted(self.batches, self._smallest_crop()) for each in searches)
+        found = (each._least_accepted(self._smallest_crop()) for each in searches)
         return min(filter(None, found), key=self.predictor.need, default=None)
 
     def shrunk(self, settings: Settings, factor: int) -> Settings | None:
         """The allowed settings nearest to 1/`factor` of this batch, with the least test batches."""
         count = max(bisect_right(self.batches, (settings.batch_size or 0) // factor), 1)
         search = replace(self._squeezed, plain=settings.plain_layers)
-        return search._first_accepted(self.batches[:count][::-1], settings.crop_size or 0)
+        batches = self.worth_trying(self.batches[:count])[::-1]
+        return search._first_accepted(batches, settings.crop_size or 0)
 
     def freer(self, **freedom: Any) -> Search:
         return replace(self, freedom=replace(self.freedom, **freedom))
@@ -167,21 +169,28 @@ class Search:
         may_rise = (freedom.grow or freedom.max_batch) and not recipe.may_mix_sizes
         most = min(freedom.most_batch, INT_MAX if may_rise else current)
         least = least if freedom.max_batch else min(least, current)
-        if isinstance(allowed, range):
-            allowed = allowed[self.batch_step - 1 :: self.batch_step]
         return allowed[bisect_left(allowed, least) : bisect_right(allowed, most)]
 
+    def worth_trying(self, batches: Sequence[int]) -> Sequence[int]:
+        """These rising batches, without the long runs of them that the net refuses."""
+        if not isinstance(batches, range) or len(batches) <= _LONG_RUN:
+            return batches
+        if step := self._batch_step:
+            return batches[-batches[0] % step :: step]
+        return [size for size in [self.recipe.current.batch_size or 0] if size in batches]
+
     @cached_property
-    def batch_step(self) -> int:
-        """A net that refuses a long run of batches takes only whole parts of the current one."""
+    def _batch_step(self) -> int | None:
+        """A net that takes no batch near the current one takes whole parts of it, or no other."""
         current = self.recipe.current.batch_size or 0
 
-        def may_fall_by(step: int) -> bool:
-            return self.predictor.may_accept(self.recipe.settings({0: current - step}))
+        def may_move_by(step: int) -> bool:
+            sizes = (size for size in (current - step, current + step) if size > 0)
+            return any(self.predictor.may_accept(self.recipe.settings({0: it})) for it in sizes)
 
-        if current <= _LONG_RUN or any(map(may_fall_by, range(1, _LONG_RUN + 1))):
+        if any(map(may_move_by, range(1, _LONG_RUN + 1))):
             return 1
-        return next(filter(may_fall_by, divisors(current)[:-1]), current)
+        return next(filter(may_move_by, divisors(current)), None)
 
     @cached_property
     def _test_batches(self) -> dict[int, list[int]]:
@@ -239,7 +248,7 @@ class Search:
             return self._largest_batch(enlarged.crop) if enlarged else uncropped
         if uncropped or len(self._crops) == 1:
             return uncropped
-        smallest = self._first_accepted(self.batches, self._smallest_crop())
+        smallest = self._least_accepted(self._smallest_crop())
         return self._largest_crop(smallest.batch_size or 0) if smallest else None
 
     def _largest_batch(self, crop: int, least: int = 0) -> Pick | None:
@@ -250,7 +259,7 @@ class Search:
             (0, fixed + before.overhead_bytes),
             (self.recipe.current.batch_size or 0, before.total_bytes),
         ]
-        sizes = self.batches[bisect_left(self.batches, least) :]
+        sizes = self.worth_trying(self.batches[bisect_left(self.batches, least) :])
         if self.plain is None:  # Each try takes three builds, so a bound goes first.
             whole = replace(self, plain=())
             reach = self.predictor.within_reach(
@@ -283,6 +292,9 @@ class Search:
     def _smallest_crop(self) -> int:
         return next(filter(self.allows_crop, self._crops), self.recipe.current.crop_size or 0)
 
+    def _least_accepted(self, crop: int) -> Settings | None:
+        return self._first_accepted(self.worth_trying(self.batches), crop)
+
     def _first_accepted(self, batches: Sequence[int], crop: int) -> Settings | None:
         if not all(self._test_batches.values()):
             return None
@@ -301,7 +313,7 @@ class Search:
         ]
         is_whole = pick.batch == recipe.current.batch_size
         keeps_batch = first.has_live_statistics or (is_whole and first.is_changed_by_a_split)
-        smallest = self._first_accepted(self.batches, pick.crop) if groups else None
+        smallest = self._least_accepted(pick.crop) if groups else None
         if smallest is None:
             return self, pick
         floor = pick if keeps_batch else Pick(smallest.batch_size or 0, pick.crop)
@@ -330,51 +342,59 @@ class Search:
     def _with_largest_tests(self, pick: Pick) -> Settings:
         return self._settings(pick, self._largest_tests(pick, list(self._test_batches)))
 
-    def _largest_tests(self, pick: Pick, groups: list[int]) -> dict[int, int]:
+    def _largest_tests(self, pick: Pick, groups: Sequence[int]) -> dict[int, int]:
         """Each of `groups` in turn takes the largest batch that still fits.
 
-        An estimate adds up all the nets, so the groups that get all or nothing are passed in bulk.
+        An estimate adds up all the nets, so those that get all they can hope for go in bulk.
+        Each of the others leaves less room than one more step would take. After a few of them,
+        what is left is not worth a search.
         """
         tests = self._least_tests(pick)
-        while groups:
-            whole = self._whole_tests(pick, tests, groups)
-            tests.update(whole)
-            if groups := groups[len(whole) :]:
-                first, *rest = groups
-                tests[first] = self._largest_test(pick, tests, first) or tests[first]
-                groups = rest and self._with_room_to_rise(pick, tests, rest)
+        hopes = [(group, self._test_batches[group][-1]) for group in groups]
+
+        def all_fit(count: int) -> bool:
+            return bool(self._fit_with(pick, {**tests, **dict(hopes[:count])}))
+
+        for _ in range(_MOST_TEST_SEARCHES):
+            count = last_that(all_fit, range(1, len(hopes) + 1)) or 0
+            tests.update(hopes[:count])
+            if count == len(hopes):
+                break
+            first, *rest = (group for group, _ in hopes[count:])
+            tests[first] = self._largest_test(pick, tests, first) or tests[first]
+            hopes = sorted(self._hopes(pick, tests, rest).items())
         return tests
 
-    def _whole_tests(
-        self, pick: Pick, tests: Mapping[int, int], groups: list[int]
-    ) -> dict[int, int]:
-        """The largest batches of the first groups, for as many as can all have them."""
-        largest = [(group, self._test_batches[group][-1]) for group in groups]
-
-        def fit(count: int) -> bool:
-            return bool(self._fit_with(pick, {**tests, **dict(largest[:count])}))
-
-        return dict(largest[: last_that(fit, range(1, len(groups) + 1)) or 0])
-
-    def _with_room_to_rise(
-        self, pick: Pick, tests: Mapping[int, int], groups: list[int]
-    ) -> list[int]:
-        """Those that fit at their next batch. If one doesn't, nor do those that would add more."""
-        nexts = self._first_tests(
-            {
-                group: [size for size in self._test_batches[group] if size > tests[group]]
-                for group in groups
+    def _hopes(self, pick: Pick, tests: Mapping[int, int], groups: list[int]) -> dict[int, int]:
+        """The batch that each group could rise to if no other did, for those that could rise."""
+        hopes: dict[int, int] = {}
+        rising = {group: tests[group] for group in groups}
+        while rising:
+            larger = {
+                group: [size for size in self._test_batches[group] if size > reached]
+                for group, reached in rising.items()
             }
+            rising = self._affordable(pick, tests, self._first_tests(larger))
+            hopes.update(rising)
+        return hopes
+
+    def _affordable(
+        self, pick: Pick, tests: Mapping[int, int], wishes: Mapping[int, int]
+    ) -> dict[int, int]:
+        """The batches that fit, each by itself. If one doesn't, nor do those that add more."""
+        if not wishes:
+            return {}
+        now, then = (self._test_costs(pick, each) for each in (tests, {**tests, **wishes}))
+        added = {
+            group: then[group] - now[group] for group in wishes if group in then and group in now
+        }
+        examples = {cost: {group: wishes[group]} for group, cost in added.items()}
+        most = last_that(
+            lambda cost: self._fit_with(pick, {**tests, **examples[cost]}), sorted(examples)
         )
-        now, then = (self._test_costs(pick, each) for each in (tests, {**tests, **nexts}))
-        added = {group: then.get(group, 0) - now.get(group, 0) for group in nexts}
-        last = last_that(
-            lambda group: self._fit_with(pick, {**tests, group: nexts[group]}),
-            sorted(added, key=added.__getitem__),
-        )
-        return [
-            group for group in groups if last and group in added and added[group] <= added[last]
-        ]
+        if most is None:
+            return {}
+        return {group: wishes[group] for group, cost in added.items() if cost <= most}
 
     def _test_costs(self, pick: Pick, tests: Mapping[int, int]) -> dict[int, int]:
         tallies = self.predictor.test_tallies(self._settings(pick, tests))
