@@ -129,6 +129,11 @@ class Recipe:
         """Whether a larger batch could hold images of several sizes, at which Caffe stops."""
         return any(mixes_sizes(rule) is not False for rule in self.graphs[0].data_rules)
 
+    @cached_property
+    def is_delicate(self) -> bool:
+        """Whether the first net may refuse a batch that can be written."""
+        return self.batches[0].tracking.is_delicate
+
     def with_plain(self, settings: Settings, names: Sequence[str]) -> Settings:
         """These settings, with `engine: CAFFE` in just these layers."""
         convolutions = sum(self.cudnn_users[name].rank > 0 for name in names)

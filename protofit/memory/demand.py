@@ -121,20 +121,6 @@ def rounding(sizes: Sequence[int]) -> int:
     return held + (_BLOCK - gaps[-1] if gaps else 0) - sum(sizes)
 
 
-def growth_between(near: Sequence[int], far: Sequence[int], low: int, batch: int, high: int) -> int:
-    """The least that CUDA holds more at `batch`, given one net's buffers at `low` and at `high`.
-
-    A buffer that is in proportion to the batch at both is so between them. No other one shrinks.
-    """
-    if len(near) != len(far):
-        return 0
-    grown = [
-        size * batch // low if size * high == later * low else size
-        for size, later in zip(near, far)
-    ]
-    return sum(grown) + rounding(grown) - sum(near) - rounding(near)
-
-
 def _one_copy(convolved: Convolved, profile: Profile) -> int:
     if profile.algorithm == "copies":
         return convolved.operand_bytes

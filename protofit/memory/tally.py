@@ -70,6 +70,24 @@ class NetTally(NamedTuple):
     cudnn: bool
     fork: str | None
 
+    def grown(self, far: NetTally, low: int, batch: int, high: int) -> NetTally:
+        """A lower bound for a `batch` between its own, `low`, and `far`'s, `high`.
+
+        A buffer that is in proportion to the batch at both is so between them. No other shrinks.
+        """
+        sizes = self.demand.sizes
+        if len(sizes) != len(far.demand.sizes):
+            return self
+        grown = [
+            size * batch // low if size * high == later * low else size
+            for size, later in zip(sizes, far.demand.sizes)
+        ]
+        activations = self.parts["activations"] + sum(grown) - sum(sizes)
+        return self._replace(
+            parts={**self.parts, "activations": activations},
+            demand=self.demand._replace(sizes=grown),
+        )
+
     @property
     def bytes_alone(self) -> int:
         """About what the net adds to the others."""

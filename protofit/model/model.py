@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Literal, Mapping, Sequence
+from typing import Any, Callable, Iterable, Literal, Mapping, Sequence
 
 from protofit.errors import Notice
 from protofit.model.data import DataFiles, Shape
@@ -26,6 +26,13 @@ class _Known:
 
     def __init__(self, earlier: _Known | None = None) -> None:
         self.layers: LayerCache = dict(earlier.layers) if earlier else {}
+
+    def follow(self, roots: Iterable[Node]) -> None:
+        """In files that were scanned again, a layer whose text is the same need not be read."""
+        by_text = {node.text: layer for node, layer in self.layers.values()}
+        for node in (node for root in roots for node in root.find_all("layer")):
+            if twin := node.text in by_text and by_text[node.text].moved_to(node):
+                self.layers[id(node)] = node, twin
 
     def __reduce__(self) -> tuple[type[_Known], tuple[()]]:
         return _Known, ()
@@ -113,7 +120,10 @@ class Model:
 
     def edited(self, edits: Sequence[Edit]) -> Model:
         """The model with its text changed, read again and proven."""
-        return self._with(File.edited, edits)
+        model = self._with(File.edited, edits)
+        pairs = zip(self.files, model.files)
+        model._known.follow(new.document.root for old, new in pairs if new is not old)
+        return model
 
     def previewed(self, edits: Sequence[Edit]) -> Model:
         """The model with its fields changed but not its text: for estimates, never for writing."""

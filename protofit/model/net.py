@@ -58,6 +58,14 @@ class Layer(Section):
             )
         return Layer(node, view, self.dialect, self.defines)
 
+    def moved_to(self, node: Node) -> Layer | None:
+        """The layer at another node with the same text. None if it must be read again."""
+        if self.dialect != "current" or self.foreign or self.placeholders or self.mends:
+            return None
+        twin = object.__new__(Layer)
+        vars(twin).update(vars(self), node=node, view=node)
+        return twin
+
     def belongs_to(self, state: Any) -> bool:
         include, exclude = self.param.include, self.param.exclude
         if include and exclude:

@@ -22,7 +22,6 @@ from protofit.memory import (
     larger_of,
     tally,
 )
-from protofit.memory.demand import growth_between
 from protofit.plan.corrections import Correction, Run, corrections
 from protofit.sizes import MIB, parse_share
 
@@ -70,8 +69,8 @@ class Predictor:
         return isinstance(self._outcome(self._engines[0], settings), Estimate)
 
     def may_accept(self, settings: Settings) -> bool:
-        """As `accepts`, but it builds only a first net whose samples meet something fixed."""
-        if self.recipe.batches[0].tracking.is_delicate:
+        """As `accepts`, but no net is built unless the first is delicate."""
+        if self.recipe.is_delicate:
             return self.accepts(settings)
         return not self.recipe.unwritable_groups(settings)
 
@@ -164,6 +163,11 @@ class Predictor:
             engine, others = refusing[0], [engine]
             sizes, known = sizes[: bisect_left(sizes, size)], ()
 
+    def largest_known(self) -> int:
+        """The largest batch that has been seen to fit with no change but the batches. Or 0."""
+        known = self._known_fit(self._engines[0], self.recipe.current)
+        return (known and known.batch_size) or 0
+
     @cached_property
     def _corrections(self) -> list[Correction]:
         return corrections(self.runs, self.target, self.under)
@@ -188,9 +192,11 @@ class Predictor:
         return self._made[key, engine]
 
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
-        target = self.target
         tests = self._tally_tests(range(1, len(settings.batch_sizes)), engine, settings)
-        nets = [self._tally_first(engine, settings), *map(_unless_refused, tests)]
+        return self._sum([self._tally_first(engine, settings), *map(_unless_refused, tests)])
+
+    def _sum(self, nets: Sequence[NetTally]) -> Estimate:
+        target = self.target
         found = add_up(self.recipe.model, nets, target.device, target.overhead, target.profile)
         return found.in_one_memory() if target.shares_host_memory else found
 
@@ -233,20 +239,16 @@ class Predictor:
         settings_for: Callable[[int], Settings | None],
         points: list[Point],
     ) -> int | None:
-        fitting: list[Settings] = []
-
         def fits(size: int) -> bool | None:
             settings = settings_for(size)
-            least = self._need_beyond(engine, fitting[-1], settings) if fitting and settings else 0
+            least = self._lower_bound(engine, settings) if settings else 0
             if least - _REPACKING > self.target.budget_bytes:
                 points.append((size, least))
                 return False
             if settings is None or not self.accepts(settings):
                 return None
             points.append((size, self._need(engine, settings)))
-            verdict = self._fits(engine, settings)
-            fitting.extend([settings] * verdict)
-            return verdict
+            return self._fits(engine, settings)
 
         best = last_that(fits, sizes, lambda: self._guess(sizes, points))
         above = sizes[0 if best is None else bisect_right(sizes, best) :]
@@ -266,22 +268,45 @@ class Predictor:
         spare = self.target.budget_bytes - near_need
         return bisect_right(sizes, near + spare * (far - near) // (far_need - near_need)) - 1
 
-    def _need_beyond(self, engine: Engine, known: Settings, settings: Settings) -> int:
-        """The least that a larger batch needs, without building it. 0 where that is not known."""
-        recipe, current = self.recipe, self.recipe.current
+    def _lower_bound(self, engine: Engine, settings: Settings) -> int:
+        """What a batch between two known ones needs at least, without building the first net."""
+        recipe, known = self.recipe, self._known_fit(engine, settings)
+        if known is None or self._sheds_workspace(engine):
+            return 0
         low, batch, high = (
-            recipe.per_card(it).batch_size or 0 for it in (known, settings, current)
+            recipe.per_card(each).batch_size or 0 for each in (known, settings, recipe.current)
         )
-        only_batches = all(
-            (it.crop_size, it.prefetch, it.plain_layers) == (current.crop_size, None, ())
-            for it in (known, settings)
+        if not low < batch < high or recipe.is_delicate:
+            return 0
+        near, far = (self._tally_first(engine, each) for each in (known, recipe.current))
+        own_group = set(recipe.groups[0])
+        others = [net for net in range(len(recipe.graphs)) if net not in own_group]
+        try:
+            tests = list(map(_unless_refused, self._tally(others, engine, settings, near.trained)))
+        except NetError:
+            return 0
+        return self._sum([near.grown(far, low, batch, high), *tests]).total_bytes
+
+    def _known_fit(self, engine: Engine, like: Settings) -> Settings | None:
+        """Of the settings estimated so far that change only batches, the largest that fit.
+
+        None if `like` changes more than batches, or once a test-run has corrected the estimates.
+        """
+
+        def changes_only_batches(it: Settings) -> bool:
+            return it.crop_size == self.recipe.current.crop_size and not (
+                it.prefetch or it.plain_layers
+            )
+
+        if self.runs or not changes_only_batches(like):
+            return None
+        fitting = (
+            settings
+            for (settings, its_engine), made in self._made.items()
+            if its_engine == engine and changes_only_batches(settings) and settings.batch_size
+            if isinstance(made, Estimate) and made.total_bytes <= self.target.budget_bytes
         )
-        if not (0 < low < batch < high and only_batches and _no_smaller(settings, known)):
-            return 0
-        if self.runs or self._sheds_workspace(engine) or recipe.batches[0].tracking.is_delicate:
-            return 0
-        near, far = (self._tally_first(engine, each).demand.sizes for each in (known, current))
-        return self._need(engine, known) + growth_between(near, far, low, batch, high)
+        return max(fitting, key=lambda settings: settings.batch_size or 0, default=None)
 
     def _sheds_workspace(self, engine: Engine) -> bool:
         """A workspace that outgrows the cap is not taken, so a larger size can need less."""

@@ -259,6 +259,15 @@ class Search:
             (0, fixed + before.overhead_bytes),
             (self.recipe.current.batch_size or 0, before.total_bytes),
         ]
+        seen = Pick(self.predictor.largest_known(), crop)  # In an earlier search.
+        is_alike = (self.plain, self.prefetch, crop) == (
+            (),
+            None,
+            self.recipe.current.crop_size or 0,
+        )
+        may_start = is_alike and seen.batch > least and seen.batch in self.batches
+        if may_start and self._fit_with(seen, self._least_tests(seen)):
+            least = seen.batch
         sizes = self.worth_trying(self.batches[bisect_left(self.batches, least) :])
         if self.plain is None:  # Each try takes three builds, so a bound goes first.
             whole = replace(self, plain=())

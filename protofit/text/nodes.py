@@ -81,6 +81,11 @@ class Node(NamedTuple):
         return self.end != self.value_end
 
     @property
+    def text(self) -> bytes:
+        """The value as it stands in the source. In a preview, that is as it was."""
+        return self.source.data[self.value_start : self.value_end]
+
+    @property
     def location(self) -> Location:
         return self.source.locate(self.value_start if self.in_list else self.start)
 
