@@ -1,12 +1,14 @@
-"""How long `fit` takes: beside pycaffe, as nets grow, and beside halving the batch by trial.
+"""How long `fit` takes: beside pycaffe, as files grow, and beside halving the batch by trial.
 
-    PROTOFIT_CAFFE=/path/to/python python scripts/benchmark.py
+    PROTOFIT_CAFFE=/path/to/python python scripts/benchmark.py [TABLE ...]
 
-Prints the tables of docs/speed.md. Needs Linux, and an otherwise idle machine.
+Prints the tables of docs/speed.md, or those that are named. Needs Linux, and an otherwise idle
+machine.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -85,9 +87,10 @@ def resnet(blocks: tuple[int, ...], filler: tuple[str, ...]) -> Iterator[str]:
     )
 
 
-def write_deploy(name: str, batch: int, blocks: tuple[int, ...] = RESNET_152) -> str:
-    shape = f"input_param {{ shape {{ dim: [{batch}, 3, 224, 224] }} }}"
-    Path(name).write_text(layer("Input", "data", "", "data", shape) + "".join(resnet(blocks, ())))
+def write_deploy(name: str, batch: int) -> str:
+    Path(name).write_text(
+        written_input("data", batch, 3, 224, 224) + "".join(resnet(RESNET_152, ()))
+    )
     return name
 
 
@@ -104,22 +107,92 @@ def write_solver(blocks: tuple[int, ...] = RESNET_152) -> str:
     return "solver.prototxt"
 
 
-def run(*command: object) -> Cost:
+def shape(*dims: int) -> str:
+    return f"shape {{ dim: {list(dims)} }}"
+
+
+def written_input(name: str, *dims: int) -> str:
+    return layer("Input", name, "", name, block("input_param", shape(*dims)))
+
+
+def labelled_data(width: int, *rules: str) -> str:
+    shapes = block("dummy_data_param", shape(64, width), shape(64))
+    return layer("DummyData", "data", "", "data label", *rules, shapes)
+
+
+def classifier(bottom: str) -> str:
+    outputs = block("inner_product_param", "num_output: 10")
+    return layer("InnerProduct", "score", bottom, "score", outputs) + layer(
+        "SoftmaxWithLoss", "loss", "score label", "loss"
+    )
+
+
+def solver_for(net: str, *fields: str) -> str:
+    return "\n".join([f"net_param {{\n{net}}}", *fields])
+
+
+def with_layers(scale: int) -> tuple[str, str]:
+    blocks = tuple(scale * units for units in RESNET_152)
+    return written_input("data", 64, 3, 224, 224) + "".join(resnet(blocks, ())), f"{11 * scale}GiB"
+
+
+def with_test_nets(scale: int) -> tuple[str, str]:
+    """A stage for each. There is room for only some of them to keep their batch."""
+    stages = [f'stage: "s{number}"' for number in range(40 * scale)]
+    net = labelled_data(1_000_000, "include { phase: TRAIN }")
+    net += "".join(labelled_data(100_000, f"include {{ phase: TEST {each} }}") for each in stages)
+    net += layer("Reduction", "sum", "data", "sum", block("reduction_param", "axis: 1"))
+    net += layer("Reshape", "column", "sum", "column", block("reshape_param", shape(0, 1)))
+    tests = (f"test_iter: 10 test_state {{ {stage} }}" for stage in stages)
+    solver = solver_for(net + classifier("column"), "test_interval: 5", *tests)
+    return solver, f"{600 + 400 * scale}MiB"
+
+
+def with_inputs(scale: int) -> tuple[str, str]:
+    """Each has the batch as its first dim, but one that a layer lays against its outputs."""
+    net = labelled_data(1_000_000) + classifier("data")
+    for name in (f"in{number}" for number in range(200 * scale)):
+        net += written_input(name, 64, 10)
+        net += layer(
+            "Bias", f"{name}_sum", f"score {name}", f"{name}_sum", "bias_param { axis: 0 }"
+        )
+    net += layer("InnerProduct", "wide", "data", "wide", "inner_product_param { num_output: 64 }")
+    net += written_input("factors", 64) + layer("Scale", "scaled", "wide factors", "scaled")
+    return solver_for(net), "1GiB"
+
+
+def with_batch(scale: int) -> tuple[str, str]:
+    """The net takes the whole batch or half of it, and no other."""
+    batch, width = 10_000 * scale, 100_000 // scale
+    halves = block("reshape_param", shape(-1, batch * width // 2))
+    net = written_input("data", batch, width) + layer("Reshape", "halves", "data", "halves", halves)
+    return net + layer("ReLU", "out", "halves", "out"), "1GiB"
+
+
+def with_time_steps(scale: int) -> tuple[str, str]:
+    steps, hidden = 10_000 * scale, block("recurrent_param", "num_output: 64")
+    net = written_input("h0", steps, 4, 8) + written_input("cont", steps, 4)
+    for depth in range(1, 11):
+        net += layer("LSTM", f"h{depth}", f"h{depth - 1} cont", f"h{depth}", hidden)
+    return net, "1GiB"
+
+
+def run(*command: object, status: int = 0) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)),
         stdout=subprocess.DEVNULL,
         env={**os.environ, "GLOG_minloglevel": "2"},
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    _, ending, usage = os.wait4(process.pid, 0)
+    if not os.WIFEXITED(ending) or os.WEXITSTATUS(ending) != status:
         sys.exit(f"failed: {command}")
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-def medians(*commands: tuple[object, ...]) -> list[Cost]:
+def medians(*commands: tuple[object, ...], status: int = 0) -> list[Cost]:
     """The commands take turns, so a busy moment falls on all alike. The first turn warms up."""
-    turns = [[run(*command) for command in commands] for _ in range(REPEATS + 1)][1:]
+    turns = [[run(*command, status=status) for command in commands] for _ in range(REPEATS + 1)][1:]
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*turns)]
 
 
@@ -143,18 +216,25 @@ def beside_pycaffe() -> None:
         print(f"| {label} | {ours} | {theirs} | {ours.seconds / theirs.seconds:.2f} |", flush=True)
 
 
-def as_nets_grow() -> None:
-    print("\n| layers | `fit --no-verify` | time | memory |\n|---|---|---|---|")
-    files = [
-        write_deploy(f"x{scale}", 64, tuple(scale * units for units in RESNET_152))
-        for scale in (1, 10)
-    ]
-    costs = medians(fit(files[0], "11GiB"), fit(files[1], "110GiB"))
-    for file, cost in zip(files, costs):
-        layers = Path(file).read_text().count("layer {")
+def as_files_grow() -> None:
+    print("| what grows | fits | smaller | ten times as large | time | memory |")
+    print("|---|---|---|---|---|---|")
+    for label, write, fits in (
+        ("layers: 670 to 6,520", with_layers, True),
+        ("test nets: 40 to 400", with_test_nets, True),
+        ("inputs: 200 to 2,000", with_inputs, False),
+        ("batch: 10,000 to 100,000", with_batch, False),
+        ("time steps: 10,000 to 100,000", with_time_steps, False),
+    ):
+        commands = []
+        for scale in (1, 10):
+            text, memory = write(scale)
+            Path(f"x{scale}.prototxt").write_text(text)
+            commands.append(fit(f"x{scale}.prototxt", memory))
+        small, large = medians(*commands, status=0 if fits else 1)
         print(
-            f"| {layers} | {cost} | ×{cost.seconds / costs[0].seconds:.1f} | "
-            f"×{cost.mib / costs[0].mib:.1f} |",
+            f"| {label} | {'yes' if fits else 'no'} | {small} | {large} | "
+            f"×{large.seconds / small.seconds:.1f} | ×{large.mib / small.mib:.1f} |",
             flush=True,
         )
 
@@ -196,7 +276,7 @@ def fitting(solver: Path, *options: object) -> tuple[int, str]:
 
 def beside_halving() -> None:
     solver = copy_of(PROJECT / "sample_models/caffenet/solver.prototxt")
-    print("\n| CaffeNet into 1500 MiB | runs of Caffe | seconds | batches |\n|---|---|---|---|")
+    print("| CaffeNet into 1500 MiB | runs of Caffe | seconds | batches |\n|---|---|---|---|")
     for label, way in (("`fit`", fitting), ("halving", halving)):
         start = time.perf_counter()
         runs, batches = way(solver, "--device", "cpu", "--memory", "1500MiB", "--caffe", CAFFE)
@@ -210,7 +290,7 @@ def on_a_pretend_card() -> None:
     caffenet = copy_of(PROJECT / "sample_models/caffenet/solver.prototxt")
     resnet = copy_of(Path(write_solver(RESNET_50)))
     unknown = {"context": 1100, "thread": 120, "handle": 16}
-    print("\n| net | pretend card | `fit`: runs | batches | halving: runs | batches |")
+    print("| net | pretend card | `fit`: runs | batches | halving: runs | batches |")
     print("|---|---|---|---|---|---|")
     for number, (name, solver, label, stack, gib) in enumerate(
         (name, solver, *build, gib)
@@ -239,8 +319,19 @@ def copy_of(solver: Path) -> Path:
     return folder / solver.name
 
 
+TABLES = {
+    table.__name__: table
+    for table in (beside_pycaffe, as_files_grow, beside_halving, on_a_pretend_card)
+}
+
+
 def main() -> None:
-    if not CAFFE:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}")
+    names = parser.parse_args().tables or list(TABLES)
+    if unknown := [name for name in names if name not in TABLES]:
+        parser.error(f"there is no table {unknown[0]}; choose from {', '.join(TABLES)}")
+    if not CAFFE and {"beside_pycaffe", "beside_halving"}.intersection(names):
         sys.exit("Set PROTOFIT_CAFFE to a Python that has pycaffe.")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -248,10 +339,10 @@ def main() -> None:
         os.environ.update(
             PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder, XDG_CONFIG_HOME=folder
         )
-        beside_pycaffe()
-        as_nets_grow()
-        beside_halving()
-        on_a_pretend_card()
+        # The pretend card comes last, since it stays in the environment.
+        for name in (name for name in TABLES if name in names):
+            TABLES[name]()
+            print()
 
 
 if __name__ == "__main__":
