@@ -94,7 +94,7 @@ def test_more_test_nets_take_hardly_more_estimates(work, kind):
 
 @pytest.mark.parametrize(
     ("mib", "batches"),
-    [(35, (1, 4, 1, 1)), (36, (1, 4, 1, 2)), (41, (1, 8, 1, 2)), (60, (4, 4, 1, 2))],
+    [(35, (1, 4, 1, 1)), (36, (1, 4, 1, 2)), (38, (1, 8, 1, 1)), (60, (4, 4, 1, 2))],
 )
 def test_each_test_net_in_turn_takes_what_is_left(mib, batches):
     """A sample takes 8, 1, 4 and 2 MiB, and the rest of the model a little over 15."""
