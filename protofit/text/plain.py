@@ -29,7 +29,7 @@ _node = partial(tuple.__new__, Node)  # Twice as quick as calling Node.
 
 
 def plain_block(source: Source, start: int) -> tuple[Node, int] | None:
-    """The block whose name is at `start` and its number of fields, or None if it is not plain."""
+    """The block that comes next from `start` and its number of fields. None if it is not plain."""
     fields: list[Node] = []
     around: list[tuple[re.Match[bytes], list[Node]]] = []
     count = 0

@@ -93,16 +93,22 @@ class _Scanner:
         while self.text != closer:
             if self.kind == "end" and opened_at is not None:
                 self.fail(f"this block is never closed with {closer.decode()}", opened_at)
-            plain = plain_block(self.source, self.start) if depth <= _PLAIN_DEPTH else None
-            if plain and self.count + plain[1] <= MAX_FIELDS:
-                nodes.append(plain[0])
-                self.count += plain[1]
-                self.resume(plain[0].end)
-            else:
-                nodes += self.field(depth, empty_lists)
+            plain = self.plain_blocks() if depth <= _PLAIN_DEPTH else []
+            nodes += plain or self.field(depth, empty_lists)
             if self.text in (b";", b","):
                 self.advance()
         return tuple(nodes), tuple(empty_lists)
+
+    def plain_blocks(self) -> list[Node]:
+        """Those that come next, up to the first that is not plain."""
+        blocks, offset = [], self.start
+        while (plain := plain_block(self.source, offset)) and self.count + plain[1] <= MAX_FIELDS:
+            blocks.append(plain[0])
+            self.count += plain[1]
+            offset = plain[0].end
+        if blocks:
+            self.resume(offset)
+        return blocks
 
     def field(self, depth: int, empty_lists: list[Node]) -> list[Node]:
         if not _NAME.fullmatch(self.text):
