@@ -151,7 +151,7 @@ def _show_next_steps(plan: Plan, written: Written | None) -> None:
         output.line("  protofit check -- COMMAND")
         unconfirmed = False
     if written is None:
-        pending = bool(plan.diff())
+        pending = any(file.data != file.first_text for file in model.files)
         done = "Nothing was written: add -o DIR or --in-place. " * pending
         file = Path(_SUGGESTED_FOLDER, first.name) if pending else first
         steps = {

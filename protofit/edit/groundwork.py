@@ -48,9 +48,9 @@ class Groundwork(NamedTuple):
         return tuple(sorted(made, key=lambda change: (change.file, change.line)))
 
     def _original_line(self, change: Change) -> int:
-        for old, new in zip(self.original.files, self.model.files):
-            moved = old.data.count(b"\n") != new.data.count(b"\n")
-            if moved and new.document.source.name == change.file:
+        for old, new in zip(self.original.files, self.model.files) if self.changes else ():
+            is_its_file = new.document.source.name == change.file
+            if is_its_file and old.data.count(b"\n") != new.data.count(b"\n"):
                 from difflib import SequenceMatcher
 
                 matcher = SequenceMatcher(None, old.data.split(b"\n"), new.data.split(b"\n"))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Sequence
 
 from protofit.layers.blob import FLOAT, show
 from protofit.layers.data import DataLayer
 from protofit.layers.rule import MANY, Rule, Slot, rule
-from protofit.model import Shape
+from protofit.model import Net, Shape
 from protofit.text import Node
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
@@ -89,11 +90,8 @@ class Input(Literal):
         """A tiny image before a net of convolutions that takes any size, as OpenPose's are."""
         if len(shape) != 4 or max(shape[2:]) > _LARGEST_STAND_IN:
             return False
-        layers = self.context.net.layers
-        wide = [each for each in layers if max(each.param.convolution_param.kernel_size or [0]) > 1]
-        feeds_one = any(each.bottoms[:1] == self.layer.tops[:1] for each in wide)
-        takes_any_size = all(each.type != "InnerProduct" for each in layers)
-        return feeds_one and takes_any_size and (shape[2:] == (1, 1) or len(wide) >= _DEEP)
+        fed, wide = _wide_convolutions(self.context.net)
+        return self.layer.tops[:1] in fed and (shape[2:] == (1, 1) or wide >= _DEEP)
 
     def size_slots(self) -> list[Slot]:
         return [] if self.layer.tops[0] in self.context.given else super().size_slots()
@@ -139,3 +137,12 @@ class MemoryData(DataLayer):
 
     def derived_from(self) -> str:
         return "BVLC Caffe"
+
+
+@lru_cache(maxsize=1)  # Each input of a net asks.
+def _wide_convolutions(net: Net) -> tuple[set[tuple[str, ...]], int]:
+    """What they read first, and their number. Nothing in a net that takes only one size."""
+    if any(each.type == "InnerProduct" for each in net.layers):
+        return set(), 0
+    wide = [each for each in net.layers if max(each.param.convolution_param.kernel_size or [0]) > 1]
+    return {each.bottoms[:1] for each in wide}, len(wide)

@@ -167,7 +167,7 @@ def flavour_of(model: Model) -> Flavour:
     if model.fork:
         return _BY_NAME[model.fork]
     suspects, names_mkl = [], False
-    for section in model.sections:
+    for section in model.foreign_sections:
         for node in section.foreign:
             if node.name == "engine" and b"MKL" in (node.raw or b""):
                 names_mkl = True

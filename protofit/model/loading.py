@@ -106,11 +106,12 @@ class _Files:
     def __init__(self) -> None:
         self.files: list[File] = []
         self.warnings: list[Notice] = []
+        self._places: dict[Path, int] = {}
 
     def add(self, file: File) -> int:
-        for index, known in enumerate(self.files):
-            on_disk = known.original is not None and file.original is not None
-            if on_disk and known.path.resolve() == file.path.resolve():
+        if file.original is not None:
+            index = self._places.setdefault(file.path.resolve(), len(self.files))
+            if index < len(self.files):
                 return index
         document = file.document
         for what, flaw in {flaw.what: flaw for flaw in reversed(document.flaws)}.items():

@@ -118,6 +118,11 @@ class Model:
         layers = [layer for definition in definitions for layer in definition.layers]
         return [*filter(None, [self.solver]), *definitions, *layers]
 
+    @cached_property
+    def foreign_sections(self) -> list[Section]:
+        """Those with a field that stock Caffe lacks."""
+        return [section for section in self.sections if section.foreign]
+
     def edited(self, edits: Sequence[Edit]) -> Model:
         """The model with its text changed, read again and proven."""
         model = self._with(File.edited, edits)

@@ -141,6 +141,12 @@ class Net:
             if layer.tops and not layer.bottoms and layer.type != "Parameter"
         ]
 
+    @cached_property
+    def input_tops(self) -> frozenset[str]:
+        return frozenset(
+            top for each in self.data_layers if each.type == "Input" for top in each.tops
+        )
+
     @property
     def is_fragment(self) -> bool:
         return not any(layer.bottoms for layer in self.layers)

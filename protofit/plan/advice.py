@@ -118,7 +118,7 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
     if recipe.may_mix_sizes:
         yield tip("mixed_sizes")
     elif batch and not recipe.learning[0].fixed_by:
-        sizes = range(batch + 1, batch * _MOST_GROWTH)
+        sizes = search.worth_trying(range(batch + 1, batch * _MOST_GROWTH))
         if most := predictor.largest(sizes, lambda size: recipe.settings({**tests, 0: size})):
             effective = most * recipe.sharing.batches_after if recipe.trains else None
             yield tip("room_for_batch", batch=most, effective=effective)

@@ -187,9 +187,9 @@ class ProposalTarget(PythonLayer):
 
 def _is_resized_by_the_script(input_rule: Rule) -> bool:
     net = input_rule.context.net
-    inputs = [layer for layer in net.data_layers if layer.type == "Input"]
-    if not any(top in ("im_info", "rois") for layer in inputs for top in layer.tops):
+    if net.input_tops.isdisjoint(("im_info", "rois")):
         return False
+    inputs = [layer for layer in net.data_layers if layer.type == "Input"]
     shapes = [tuple(shape.dim) for layer in inputs for shape in layer.param.input_param.shape]
     if _has(net, Proposal):
         return _STAND_IN_IMAGE in shapes or bool(input_rule.context.config)
