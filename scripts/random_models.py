@@ -433,7 +433,14 @@ class Net:
 
     def recur(self) -> None:
         need(self.odd())
-        blob, kind = self.pick(3), self.chance.choice(["LSTM", "RNN"])
+        blob, kind = self.pick(3), self.chance.choice(["LSTM", "RNN", "LSTMUnit"])
+        if kind == "LSTMUnit":
+            shape = (1, blob.shape[0], prod(blob.shape[1:]))
+            cell = self.add("Reshape", [blob], [shape], f"reshape_param {{ {dims(shape)} }}")
+            four = "tile_param { axis: 2 tiles: 4 }"
+            gates = self.add("Tile", cell, [(*shape[:2], 4 * shape[2])], four)
+            self.add(kind, [*cell, *gates, self.constant(shape[:2], label=True)], [shape] * 2)
+            return
         bottoms = [blob, self.constant(blob.shape[:2], label=True)]
         settings = "recurrent_param { num_output: 2 }"
         self.add(kind, bottoms, [(*blob.shape[:2], 2)], settings)

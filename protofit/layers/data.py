@@ -109,10 +109,14 @@ class Images(Prefetching):
         if self.resized() or self.enlarges_to_crop() or self.layer.tops[0] in self.context.given:
             return None
         try:
-            sizes = self.stored_sizes()
+            least = self.least_sides()
         except FileError:
             return None
-        return sizes.other and self.resize(tuple(map(min, sizes.first, sizes.other)))
+        return self.resize(least) if least else None
+
+    def least_sides(self) -> Shape:
+        """Of the stored images. Raises FileError."""
+        return ()
 
     @property
     def resize_sides(self) -> tuple[str, ...]:
@@ -242,8 +246,10 @@ class Database(Images):
     def stored_sizes(self) -> Sizes:
         return self.context.data.listed_sizes(self.source, annotated=self.annotated)
 
-    def smallest_image(self) -> Shape | None:
-        return super().smallest_image() if self.encoded else None  # Raw ones are seldom unlike.
+    def least_sides(self) -> Shape:
+        if not self.encoded:
+            return ()  # Raw records seldom differ in size.
+        return self.context.data.least_sides(self.source, annotated=self.annotated)
 
     def count_samples(self) -> int:
         return self.context.data.count_records(self.source)
@@ -288,6 +294,9 @@ class ImageList(Images):
 
     def stored_sizes(self) -> Sizes:
         return self.context.data.listed_sizes(self.source, self.folder, self.paired)
+
+    def least_sides(self) -> Shape:
+        return self.context.data.least_sides(self.source, self.folder, self.paired)
 
     def count_samples(self) -> int:
         return self.context.data.count_lines(self.source)

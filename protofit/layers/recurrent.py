@@ -27,6 +27,7 @@ class Recurrent(Rule):
 
     bottom_range = (2, 5)
     top_range = (1, 3)
+    has_weights = True
     label_bottom = 1
 
     states: ClassVar[int]
@@ -140,7 +141,9 @@ class LstmUnit(Rule):
 
     def set_up(self) -> list[Shape]:
         self.require(
-            len(self.shape) == 3 and self.bottom[1].count == 4 * self.count,
+            len(self.shape) == 3
+            and self.bottom[1].count == 4 * self.count
+            and all(blob.shape[:2] == (1, self.shape[1]) for blob in self.bottom),
             "needs bottoms of 1×N×D, 1×N×4D and 1×N",
         )
         return [self.shape] * 2

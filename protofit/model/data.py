@@ -5,9 +5,22 @@ from __future__ import annotations
 import io
 import math
 import time
+from contextlib import closing, suppress
 from functools import wraps
 from pathlib import Path
-from typing import IO, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Tuple, TypeVar, cast
+from typing import (
+    IO,
+    Any,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Tuple,
+    TypeVar,
+    cast,
+)
 
 from protofit.errors import FileError
 from protofit.model.databases import count_records, is_database, open_records
@@ -120,15 +133,30 @@ class DataFiles:
         self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
     ) -> Sizes:
         """Whether all images of a list, or all records of a database, have one height and width."""
+        with closing(self._sizes(source, folder, paired, annotated)) as sizes:
+            return _compared(sizes, source)
+
+    @_reader
+    def least_sides(
+        self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
+    ) -> Shape:
+        """The least height and the least width, of as many samples as there is time for."""
+        least: Shape = ()
+        with closing(self._sizes(source, folder, paired, annotated)) as sizes, suppress(FileError):
+            for _, size in _in_time(sizes, source):
+                least = tuple(map(min, least or size, size))
+        return least
+
+    def _sizes(
+        self, source: str, folder: str, paired: bool, annotated: bool
+    ) -> Generator[tuple[str, Shape], None, None]:
         if is_database(self.path(source)):
             with open_records(self.path(source)) as values:
-                sizes = (
-                    (f"record {number}", _record(value, annotated).shape[1:])
-                    for number, value in enumerate(values, 1)
-                )
-                return _compared(sizes, source)
-        names = self._listed_names(source, paired)
-        return _compared(((name, _image_size(self.path(folder + name))) for name in names), source)
+                for number, value in enumerate(values, 1):
+                    yield f"record {number}", _record(value, annotated).shape[1:]
+        else:
+            for name in self._listed_names(source, paired):
+                yield name, _image_size(self.path(folder + name))
 
     @_reader
     def count_records(self, source: str) -> int:

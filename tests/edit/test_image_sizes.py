@@ -52,7 +52,7 @@ def test_a_batch_does_not_grow_if_that_of_a_linked_net_cannot(test_iter, last, b
 
 @pytest.mark.parametrize("more", ["", "transform_param { crop_size: 6 }"])
 def test_a_crop_must_fit_a_small_image_that_comes_late(more):
-    net = images([12] * 50 + [(10, 8)], 1, more=more) + BODY
+    net = images([12] * 50 + [13, (10, 8)], 1, more=more) + BODY
     with pytest.raises(EditError, match=r"some have a side of 8.*accepts: 8\b(?! and)"):
         protofit.set(net, crop_size=9)
     assert protofit.set(net, crop_size=8).settings.crop_size == 8
