@@ -169,7 +169,7 @@ def _clashes(
     for tracking, own in zip(trackings, groups):
         for rule in tracking.unchecked():
             message = (
-                f"{rule.layer} lays the batch against weights or another axis, and the shape of "
+                f"{rule.layer} may work only at the current batch, and the shape of "
                 f"'{rule.layer.bottoms[0]}' is not known; give it with --data-shape"
             )
             yield own, NetError(message, rule.layer.location)

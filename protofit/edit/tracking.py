@@ -90,9 +90,11 @@ class Tracking:
         return (self.rows(rule) or self._fewest) < self._fewest
 
     def unchecked(self) -> Iterator[Rule]:
-        """The layers of unknown shape that lay the batch against weights or another axis."""
+        """The layers of unknown shape that may cut the batch, or lay it against another axis."""
         for rule, bottoms in self.bottoms.items():
-            if bottoms and not rule.bottom[0].known and self.lost_in(rule) is MIXES_SAMPLES:
+            if any(bottoms) and rule.may_cut_samples():
+                yield rule
+            elif bottoms and not rule.bottom[0].known and self.lost_in(rule) is MIXES_SAMPLES:
                 is_laid = (
                     isinstance(each, Samples) and blob.known and rule.meets_at(place)
                     for place, (blob, each) in enumerate(zip(rule.bottom, bottoms))

@@ -121,6 +121,9 @@ class Slice(AlongAxis):
             lengths = [length // parts] * parts
         return [(*self.shape[:axis], each, *self.shape[axis + 1 :]) for each in lengths]
 
+    def may_cut_samples(self) -> bool:
+        return self.known_axis(self.written_axis()) is None and not self.is_view
+
     def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
         samples, axis, parts = bottoms[0], self.known_axis(self.written_axis()), len(self.top)
         if axis is None or self.layer.placeholders:

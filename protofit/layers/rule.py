@@ -260,6 +260,10 @@ class Rule:
         """Whether its top is one figure for the whole batch."""
         return self.is_loss
 
+    def may_cut_samples(self) -> bool:
+        """Whether only its bottom's shape, which is not known, would tell if it cuts the batch."""
+        return False
+
     def stacks_samples(self) -> bool:
         """Whether it joins its bottoms along the batch."""
         return False
@@ -273,6 +277,10 @@ class Rule:
         return any(node.name == "loss_weight" for node in self.layer.placeholders)
 
     # Where its numbers are written.
+
+    def written_shapes(self) -> list[list[Node]]:
+        """If it `is_written_out`, the dims of each top, or of all at once."""
+        return []
 
     def batch_slots(self) -> list[Slot]:
         """The numbers that are in proportion to the batch."""

@@ -176,11 +176,16 @@ def test_weights_of_unknown_shape_count_even_off_the_way_to_a_loss(reader, train
     [
         (layer("Bias", "it", "script label", "bias_param { axis: N }"), "0", "1"),
         (dense("it", "script", more="axis: N"), "1", "0"),
+        (
+            layer("Slice", "it", "script", "slice_param { axis: N slice_point: 2 }", "a b"),
+            "1",
+            "-2",
+        ),
     ],
 )
 def test_a_batch_that_is_laid_against_an_unknown_axis_is_refused(it, good, bad):
     script = layer("Python", "script", "data", 'python_param { module: "m" layer: "L" }')
-    with pytest.raises(EditError, match=r"'it' lays the batch against .* 'script' is not known"):
+    with pytest.raises(EditError, match=r"'it' may work only at .* 'script' is not known"):
         split(DATA + PLAIN + script + it.replace("N", bad))
     assert split(DATA + PLAIN + script + it.replace("N", good)).changes
 
