@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Literal, Mapping, NamedTuple, Sequence
 
@@ -14,12 +14,12 @@ from protofit.edit.recipe import divisors
 from protofit.errors import OptionError
 from protofit.layers import INT_MAX
 from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.scoring import ScoringSearch
 
 Prefer = Literal["batch", "crop"]
 
 _TEST_BATCH_SHARE = 8
 _MOST_PREFETCH_TRIED = 16
-_MOST_TEST_SEARCHES = 4
 _LONG_RUN = 64  # Of refused batches.
 _NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
@@ -260,14 +260,11 @@ class Search:
             (self.recipe.current.batch_size or 0, before.total_bytes),
         ]
         seen = Pick(self.predictor.largest_known(), crop)  # In an earlier search.
-        is_alike = (self.plain, self.prefetch, crop) == (
-            (),
-            None,
-            self.recipe.current.crop_size or 0,
-        )
-        may_start = is_alike and seen.batch > least and seen.batch in self.batches
-        if may_start and self._fit_with(seen, self._least_tests(seen)):
-            least = seen.batch
+        is_uncropped = crop == (self.recipe.current.crop_size or 0)
+        is_alike = is_uncropped and self.plain == () and self.prefetch is None
+        if is_alike and seen.batch > least and seen.batch in self.batches:
+            scoring = self._scoring(seen)
+            least = seen.batch if scoring.fits(scoring.least()) else least
         sizes = self.worth_trying(self.batches[bisect_left(self.batches, least) :])
         if self.plain is None:  # Each try takes three builds, so a bound goes first.
             whole = replace(self, plain=())
@@ -326,100 +323,20 @@ class Search:
         if smallest is None:
             return self, pick
         floor = pick if keeps_batch else Pick(smallest.batch_size or 0, pick.crop)
-        tests = self._largest_tests(floor, groups)
+        tests = self._scoring(floor).largest(groups)
         search = replace(self, kept_tests={group: tests[group] for group in groups})
         found = search._largest_batch(pick.crop, least=floor.batch)
         return (search, found) if found else (self, pick)
 
     def _with_least_tests(self, pick: Pick) -> Settings:
-        return self._settings(pick, self._least_tests(pick))
-
-    def _least_tests(self, pick: Pick) -> dict[int, int]:
-        """A net may refuse some batches, as a Slice into halves does an odd one."""
-        sizes = {group: self._tests_beside(group, pick.batch) for group in self._test_batches}
-        return {**{group: each[-1] for group, each in sizes.items()}, **self._first_tests(sizes)}
-
-    def _first_tests(self, sizes: Mapping[int, Sequence[int]]) -> dict[int, int]:
-        """The first of each group's sizes that it accepts, if any. The groups try side by side."""
-        found: dict[int, int] = {}
-        while tried := {group: each[0] for group, each in sizes.items() if each}:
-            accepted = self.predictor.test_tallies(self.recipe.settings(tried))
-            found.update((group, size) for group, size in tried.items() if group in accepted)
-            sizes = {group: sizes[group][1:] for group in tried if group not in accepted}
-        return found
+        return self._settings(pick, self._scoring(pick).least())
 
     def _with_largest_tests(self, pick: Pick) -> Settings:
-        return self._settings(pick, self._largest_tests(pick, list(self._test_batches)))
+        return self._settings(pick, self._scoring(pick).largest(list(self._test_batches)))
 
-    def _largest_tests(self, pick: Pick, groups: Sequence[int]) -> dict[int, int]:
-        """Each of `groups` in turn takes the largest batch that still fits.
-
-        An estimate adds up all the nets, so those that get all they can hope for go in bulk.
-        Each of the others leaves less room than one more step would take. After a few of them,
-        what is left is not worth a search.
-        """
-        tests = self._least_tests(pick)
-        hopes = [(group, self._test_batches[group][-1]) for group in groups]
-
-        def all_fit(count: int) -> bool:
-            return bool(self._fit_with(pick, {**tests, **dict(hopes[:count])}))
-
-        for _ in range(_MOST_TEST_SEARCHES):
-            count = last_that(all_fit, range(1, len(hopes) + 1)) or 0
-            tests.update(hopes[:count])
-            if count == len(hopes):
-                break
-            first, *rest = (group for group, _ in hopes[count:])
-            tests[first] = self._largest_test(pick, tests, first) or tests[first]
-            hopes = sorted(self._hopes(pick, tests, rest).items())
-        return tests
-
-    def _hopes(self, pick: Pick, tests: Mapping[int, int], groups: list[int]) -> dict[int, int]:
-        """The batch that each group could rise to if no other did, for those that could rise."""
-        hopes: dict[int, int] = {}
-        rising = {group: tests[group] for group in groups}
-        while rising:
-            larger = {
-                group: [size for size in self._test_batches[group] if size > reached]
-                for group, reached in rising.items()
-            }
-            rising = self._affordable(pick, tests, self._first_tests(larger))
-            hopes.update(rising)
-        return hopes
-
-    def _affordable(
-        self, pick: Pick, tests: Mapping[int, int], wishes: Mapping[int, int]
-    ) -> dict[int, int]:
-        """The batches that fit, each by itself. If one doesn't, nor do those that add more."""
-        if not wishes:
-            return {}
-        now, then = (self._test_costs(pick, each) for each in (tests, {**tests, **wishes}))
-        added = {
-            group: then[group] - now[group] for group in wishes if group in then and group in now
-        }
-        examples = {cost: {group: wishes[group]} for group, cost in added.items()}
-        most = last_that(
-            lambda cost: self._fit_with(pick, {**tests, **examples[cost]}), sorted(examples)
-        )
-        if most is None:
-            return {}
-        return {group: wishes[group] for group, cost in added.items() if cost <= most}
-
-    def _test_costs(self, pick: Pick, tests: Mapping[int, int]) -> dict[int, int]:
-        tallies = self.predictor.test_tallies(self._settings(pick, tests))
-        return {group: sum(net.bytes_alone for net in nets) for group, nets in tallies.items()}
-
-    def _fit_with(self, pick: Pick, tests: Mapping[int, int]) -> bool | None:
-        """None if a net refuses them."""
-        settings = self._settings(pick, tests)
-        return self.predictor.fits(settings) if self.predictor.accepts(settings) else None
-
-    def _largest_test(self, pick: Pick, tests: Mapping[int, int], group: int) -> int | None:
-        def settings_for(size: int) -> Settings:
-            return self._settings(pick, {**tests, group: size})
-
-        known = [(tests[group], self.predictor.need(settings_for(tests[group])))]
-        return self.predictor.largest(self._tests_beside(group, pick.batch), settings_for, known)
+    def _scoring(self, pick: Pick) -> ScoringSearch:
+        choices = {group: self._tests_beside(group, pick.batch) for group in self._test_batches}
+        return ScoringSearch(self.predictor, choices, partial(self._settings, pick))
 
     def _settings(self, pick: Pick, tests: Mapping[int, int]) -> Settings:
         batches = {0: pick.batch, **tests} if pick.batch else tests
