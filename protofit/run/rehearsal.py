@@ -236,7 +236,8 @@ def _stand_in_warnings(stand_ins: list[_StandIn]) -> Iterator[Notice]:
     message = f"{lacks}, so the test-run used stand-in data of the same shape"
     if hidden := sum(each.hidden_bytes for each in stand_ins):
         message += (
-            f". The peak includes {format_size(hidden)} for the batches that real data prefetches"
+            f". The peak includes {format_size(hidden)} for the batches and threads of the real "
+            "data layers"
         )
     yield Notice("stand_in_data", message)
 
