@@ -11,13 +11,12 @@ from click.core import ParameterSource
 
 from protofit.arguments import as_card_numbers, as_file
 from protofit.cli import output
-from protofit.layers import frozen_at_zero, rules_of
+from protofit.layers import forks, frozen_at_zero, rules_of
 from protofit.machine import Caffe, find_caffe
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
 from protofit.model.files import exists
 from protofit.model.locating import short
-from protofit.plan.regions import is_configured
 
 # What a command needs to be told again. The written solver leads to its nets by itself.
 _READING = ("mode", "define", "stage", "level", "config")
@@ -27,7 +26,7 @@ _FOR_UNWRITTEN = ("net", "test_net")
 
 def needs_its_script(model: Model) -> bool:
     """Whether Caffe alone cannot run the model at its real sizes."""
-    return is_configured(rules_of(model, model.nets[0]))
+    return forks.faster_rcnn.is_configured(rules_of(model, model.nets[0]))
 
 
 def check_command(model: Model, file: Path) -> str:

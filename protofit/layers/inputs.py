@@ -23,10 +23,6 @@ class Literal(Rule):
     top_range = (1, MANY)
     is_written_out = True
 
-    def written_shapes(self) -> list[list[Node]]:
-        """The dims of each top, or of all at once."""
-        raise NotImplementedError
-
     def set_up(self) -> Sequence[Shape | None]:
         shapes = [tuple(map(self.layer.read_integer, dims)) for dims in self.written_shapes()]
         self.require(len(shapes) in (1, len(self.top)), "needs one shape, or one for each top")

@@ -11,7 +11,7 @@ from protofit.text import Edit, Node
 
 def why_no_run_would_prove_it(graphs: Sequence[Graph]) -> str | None:
     """Such a model would pass a test-run at a size that it never has in use."""
-    if forks.faster_rcnn.settings_used(graphs[0].rules) is not None:
+    if forks.faster_rcnn.is_configured(graphs[0].rules):
         return "only its own script can run this model"
     inputs = [rule for graph in graphs for rule in graph.data_rules]
     if any(notice.code == "stand_in_size" for rule in inputs for notice in rule.warnings):
@@ -33,7 +33,7 @@ def _given_dims(rule: Rule) -> list[tuple[Node, int]] | None:
     given = [name in rule.context.given for name in rule.layer.tops]
     if not (any(given) and rule.is_written_out and rule.fed_by_script):
         return []
-    written: list[list[Node]] = getattr(rule, "written_shapes", list)()
+    written = rule.written_shapes()
     shapes = [top.shape for top in rule.top]
     if len(written) == 1 and len(set(shapes)) == 1:  # One shape stands for all the tops.
         shapes, given = shapes[:1], [True]

@@ -56,7 +56,7 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
         graphs.append(builder.build(index, training_hints(graphs[0]) if graphs else (), adapt))
-    if model.config and all(forks.faster_rcnn.settings_used(it.rules) is None for it in graphs):
+    if model.config and not any(forks.faster_rcnn.is_configured(it.rules) for it in graphs):
         raise OptionError(
             "--config is for py-faster-rcnn and py-R-FCN, but this model has none of their layers"
         )

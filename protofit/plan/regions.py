@@ -7,7 +7,7 @@ from typing import Any, Dict, NamedTuple, Sequence
 
 from protofit.edit import Recipe
 from protofit.errors import NetError
-from protofit.layers import Rule, forks
+from protofit.layers import forks
 from protofit.plan.predictor import Predictor, last_that
 
 Values = Dict[str, Any]
@@ -33,17 +33,12 @@ class Cure(NamedTuple):
         )
 
 
-def is_configured(rules: Sequence[Rule]) -> bool:
-    """Whether it is such a model. Only its own script can then run it at its real sizes."""
-    return forks.faster_rcnn.settings_used(rules) is not None
-
-
 def cures(predictor: Predictor) -> list[Cure]:
     """Each is enough by itself: fewer images, smaller ones, fewer regions, or else all at once.
 
     There are none for any other model, or where the weights alone are too much.
     """
-    used = forks.faster_rcnn.settings_used(predictor.recipe.graphs[0].rules) or {}
+    used = forks.faster_rcnn.settings_used(predictor.recipe.graphs[0].rules)
     images, scales, regions = _fewer_images(used), _smaller_scales(used), _fewer_regions(used)
     found = [cure for rising in (images, scales, regions) if (cure := _mildest(predictor, rising))]
     if found:

@@ -8,6 +8,7 @@ import pytest
 
 import protofit
 from protofit.edit import Recipe
+from protofit.layers.forks.faster_rcnn import is_configured
 from protofit.machine import find_target
 from protofit.plan import regions
 from protofit.plan.predictor import Predictor
@@ -202,11 +203,8 @@ def test_following_a_cure_fits(net, short_by, keys):
 
 def test_other_models_get_no_such_cure():
     other = predictor(protofit.load(nets.classifier()), MIB)
-    assert (regions.is_configured(other.recipe.graphs[0].rules), regions.cures(other)) == (
-        False,
-        [],
-    )
-    assert regions.is_configured(Recipe(protofit.load(DEPLOY)).graphs[0].rules)
+    assert not is_configured(other.recipe.graphs[0].rules) and regions.cures(other) == []
+    assert is_configured(Recipe(protofit.load(DEPLOY)).graphs[0].rules)
 
 
 def test_vgg16_end_to_end_takes_the_3_gb_of_its_readme(public):

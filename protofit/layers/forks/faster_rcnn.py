@@ -222,10 +222,15 @@ class ResizedInput(Configured, Input):
         return []
 
 
-def settings_used(rules: Iterable[Rule]) -> dict[str, Any] | None:
-    """What these rules took from the configuration. None if they are not py-faster-rcnn's."""
-    own = [each.used for each in rules if isinstance(each, Configured)]
-    return {key: value for used in own for key, value in used.items()} if own else None
+def is_configured(rules: Iterable[Rule]) -> bool:
+    """Whether they are py-faster-rcnn's. Only its own script can run them at their real sizes."""
+    return any(isinstance(each, Configured) for each in rules)
+
+
+def settings_used(rules: Iterable[Rule]) -> dict[str, Any]:
+    """What these rules took from the configuration."""
+    own = (each.used for each in rules if isinstance(each, Configured))
+    return {key: value for used in own for key, value in used.items()}
 
 
 def counts_regions(context: Context) -> bool:
