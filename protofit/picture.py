@@ -93,7 +93,7 @@ def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
     bound = "" if estimate.complete else "at least "
     figure.suptitle(
         f"Predicted: {bound}{format_size(estimate.total_bytes)}{wording.at_its_batches(estimate)}, "
-        + wording.setting(estimate)
+        + wording.conditions(estimate)
     )
     picture = io.BytesIO()
     with warnings.catch_warnings():

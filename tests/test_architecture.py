@@ -84,8 +84,9 @@ def trees(*packages):
 
 
 def test_no_two_files_or_classes_share_a_name():
-    found = trees("machine", "run", "edit", "plan", "train", "diagnose", "memory")
-    names = Counter(path.name for path in found if path.name != "__init__.py")
+    found = trees(".")
+    named_freely = (path for path in found if path.parent.name != "cli")  # Not after a command.
+    names = Counter(path.name for path in named_freely if path.name != "__init__.py")
     classes = (node for tree in found.values() for node in tree.body)
     names.update(node.name for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from protofit.cli import options, outcome, output
-from protofit.cli.outcome import Verdict
+from protofit.cli.outcome import Headline
 from protofit.cli.output import Exit
 from protofit.model import Model
 from protofit.plan import Plan, fit
@@ -96,11 +96,11 @@ def command(
             {**outcome.as_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show(plan, written, verbose, _verdict(plan))
+        outcome.show(plan, written, verbose, _headline(plan))
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
 
 
-def _verdict(plan: Plan) -> Verdict:
+def _headline(plan: Plan) -> Headline:
     fits = "It fits" + ("" if plan.changes else " as it is")
     runs = f"{plan.trials} test-run{'s' * (plan.trials != 1)}"
     if plan.fits is False:
@@ -108,13 +108,13 @@ def _verdict(plan: Plan) -> Verdict:
         other = plan.before.other_engine
         is_the_build = other and not plan.trials and other.total_bytes <= (plan.budget_bytes or 0)
         build = f" {BUILDS[plan.before.engine]}" if is_the_build else ""
-        return Verdict(f"It does not fit{build}", "bold red", f"{basis}, and nothing was written.")
+        return Headline(f"It does not fit{build}", "bold red", f"{basis}, and nothing was written.")
     if plan.verified == "gpu":
-        return Verdict(fits, "bold green", f"Confirmed on the GPU, in {runs}.")
+        return Headline(fits, "bold green", f"Confirmed on the GPU, in {runs}.")
     if plan.verified:
         basis = f"Confirmed under a cap on RAM, in {runs}. That is no proof for a GPU."
-        return Verdict(f"{fits}, on the CPU", "bold green", basis)
+        return Headline(f"{fits}, on the CPU", "bold green", basis)
     if plan.fits:
-        return Verdict(fits, "bold green", f"This is a prediction: {plan.unverified}.")
+        return Headline(fits, "bold green", f"This is a prediction: {plan.unverified}.")
     basis = f"Some of the model cannot be counted, and {plan.unverified}. See below."
-    return Verdict("It is not known whether it fits", "bold yellow", basis)
+    return Headline("It is not known whether it fits", "bold yellow", basis)

@@ -29,7 +29,7 @@ def needs_its_script(model: Model) -> bool:
     return forks.faster_rcnn.is_configured(rules_of(model, model.nets[0]))
 
 
-def check_command(model: Model, file: Path) -> str:
+def command_to_check(model: Model, file: Path) -> str:
     names = [*_READING, *_RUNNING, "memory", "headroom", *["tests"] * (model.tests == "run")]
     names += _FOR_UNWRITTEN * (file == model.files[0].path)
     words = ["protofit", "check", file, *_as_typed(names)]
@@ -38,7 +38,7 @@ def check_command(model: Model, file: Path) -> str:
     return python_path(model, file) + output.shell([*words, *_root(model)])
 
 
-def train_command(model: Model, solver: Path) -> str | None:
+def command_to_train(model: Model, solver: Path) -> str | None:
     """None for a model that only its own script can train."""
     given = click.get_current_context().params
     rules = rules_of(model, model.nets[0])

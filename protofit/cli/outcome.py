@@ -28,10 +28,10 @@ _RESIZED = ("crop_cuts", "resized")
 _DIFF_STYLES = {"---": "bold", "+++": "bold", "@@": "cyan", "-": "red", "+": "green"}
 
 
-class Verdict(NamedTuple):
+class Headline(NamedTuple):
     """The first words of the answer, and what it rests on."""
 
-    headline: str
+    words: str
     style: str = "bold"
     basis: str = ""
 
@@ -82,13 +82,13 @@ def as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     }
 
 
-def show(plan: Plan, written: Written | None, verbose: bool, verdict: Verdict) -> None:
+def show(plan: Plan, written: Written | None, verbose: bool, headline: Headline) -> None:
     """The diff, the answer, the next command, and then what asks something of the user."""
     _show_diff(plan, written, verbose)
     values = f": {', '.join(_plain_values(plan))}" if plan.changes else ""
-    output.paragraph(f"{values}.", verdict.style, verdict.headline)
-    if verdict.basis:
-        output.paragraph(verdict.basis)
+    output.paragraph(f"{values}.", headline.style, headline.words)
+    if headline.basis:
+        output.paragraph(headline.basis)
     advice = plan.advice if verbose else plan.brief_advice
     if plan.fits is False:
         output.items(advice)
@@ -155,7 +155,7 @@ def _show_next_steps(plan: Plan, written: Written | None) -> None:
         done = "Nothing was written: add -o DIR or --in-place. " * pending
         file = Path(_SUGGESTED_FOLDER, first.name) if pending else first
         steps = {
-            "then confirm it" if pending else "confirm it": next_steps.check_command(model, file)
+            "then confirm it" if pending else "confirm it": next_steps.command_to_check(model, file)
         }
         steps = steps if unconfirmed else {}
     else:
@@ -164,10 +164,12 @@ def _show_next_steps(plan: Plan, written: Written | None) -> None:
         if written.backups:
             done += f"Backups: {', '.join(map(str, written.backups))}. "
         steps = (
-            {"confirm it": next_steps.check_command(model, written.paths[0])} if unconfirmed else {}
+            {"confirm it": next_steps.command_to_check(model, written.paths[0])}
+            if unconfirmed
+            else {}
         )
         if model.solver and model.mode == "train":
-            command = next_steps.train_command(model, written.paths[0])
+            command = next_steps.command_to_train(model, written.paths[0])
             done += "Train it with its own script. " * (command is None)
             steps.update({"train it": command} if command else {})
     todo = f"{', then '.join(steps).capitalize()} with:" if steps else ""

@@ -22,7 +22,7 @@ from protofit.model import Model
 from protofit.model.locating import short
 from protofit.sizes import format_size
 from protofit.train import Progress, Score, TrainingRun, train
-from protofit.train.reports import STOPPED
+from protofit.train.results import STOPPED
 
 _ENDINGS = {
     "finished": ("Finished", "bold green", Exit.DONE),

@@ -16,7 +16,7 @@ from protofit.diagnose.reading import Log, blocks, legible
 from protofit.diagnose.scanning import Scan, Scene
 from protofit.errors import Notice
 from protofit.machine import Cards, PathLike
-from protofit.machine.profiles import named_profile
+from protofit.machine.profile_choice import named_profile
 from protofit.memory import Engine, Estimate, Profile
 from protofit.plan import Plan
 from protofit.run.log import RunPhase

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from protofit.diagnose.scanning import Scene
 from protofit.machine import Gpu
 from protofit.machine.build import Build
-from protofit.machine.profiles import matching_profile
+from protofit.machine.profile_choice import matching_profile
 from protofit.memory import Engine, Profile
 from protofit.model.flavour import Flavour, flavour_in_log
 

@@ -14,7 +14,7 @@ from protofit.arguments import as_path
 from protofit.errors import EditError, NetError, OptionError, ParseError
 from protofit.memory import build_nets
 from protofit.model import File, Input, Phase, Solver, changes, load, paths
-from protofit.model.arguments import wrong_type
+from protofit.model.load_options import wrong_type
 from protofit.model.net import NetDefinition
 from protofit.model.solver import is_net, is_solver
 from protofit.model.transaction import replace_files

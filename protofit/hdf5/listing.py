@@ -9,7 +9,7 @@ from pathlib import Path
 
 from protofit.errors import FileError, OptionError
 from protofit.model.files import exists
-from protofit.model.locating import Locator, as_path
+from protofit.model.locating import Locator, portable_path
 from protofit.text.document import MAX_BYTES
 
 
@@ -20,7 +20,7 @@ def read_list(list_file: Path, root: Path | None) -> tuple[list[Path], Path]:
     files = []
     for name in names:
         places = dict.fromkeys(
-            [root / as_path(name), list_file.absolute().parent / as_path(name).name]
+            [root / portable_path(name), list_file.absolute().parent / portable_path(name).name]
         )
         found = next(filter(exists, places), None)
         if found is None:

@@ -20,16 +20,16 @@ from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context, Hint
 from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, Dependence, Training
+from protofit.layers.file_fields import missing_data, output_fields, source_fields
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.frozen import freezing_edits, frozen_at_zero
-from protofit.layers.layout import Layout, Samples, Total
-from protofit.layers.paths import missing_data, output_fields, source_fields
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
-from protofit.layers.sources import count_samples, mixes_sizes
+from protofit.layers.sample_axes import Layout, Samples, Total
 from protofit.layers.storage import solver_width
 from protofit.layers.trial_layers import IDLE_NET, silencer, stand_in_edits
 from protofit.layers.unknown import rule_for, rules_of
+from protofit.layers.whole_source import count_samples, mixes_sizes
 
 __all__ = [
     "CUDNN_3D",

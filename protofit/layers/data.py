@@ -11,7 +11,7 @@ from protofit.layers.blob import FLOAT, Buffer, show, touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Shape
-from protofit.model.data import Sizes
+from protofit.model.data_files import Sizes
 
 _CROP = "transform_param.crop_size"
 _MEAN = "transform_param.mean_file"

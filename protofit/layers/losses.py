@@ -8,10 +8,10 @@ from typing import ClassVar, Sequence
 from protofit.layers import storage
 from protofit.layers.blob import touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
-from protofit.layers.layout import Samples, Total
 from protofit.layers.neurons import forward_inner_sigmoid
 from protofit.layers.normalization import set_up_softmax
 from protofit.layers.rule import Flow, Rule, rule
+from protofit.layers.sample_axes import Samples, Total
 from protofit.model import Shape
 
 _IGNORES_LABELS = Dependence(

@@ -24,12 +24,12 @@ def with_setting(raw: bytes, key: str, value: int) -> bytes | None:
     """The prototxt string `raw` with only the digits of `key` changed, if they can be found."""
     for digits in re.finditer(rb"\d+", raw):
         changed = b"%s%d%s" % (raw[: digits.start()], value, raw[digits.end() :])
-        if as_count(setting(str(decode(changed)), key)) == value:
+        if count_in(setting(str(decode(changed)), key)) == value:
             return changed
     return None
 
 
-def as_count(value: object) -> int | None:
+def count_in(value: object) -> int | None:
     text = str(value)
     return int(text) if text.isdecimal() and len(text) < 11 else None
 

@@ -6,8 +6,8 @@ from typing import Sequence
 
 from protofit.layers.blob import FLOAT, Blob, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
-from protofit.layers.layout import MOST_RUNS, Samples
 from protofit.layers.rule import MANY, Flow, Rule, rule
+from protofit.layers.sample_axes import MOST_RUNS, Samples
 from protofit.model import Shape
 
 

@@ -11,7 +11,7 @@ from protofit.errors import NetError, Notice
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
-from protofit.layers.layout import Layout, Samples, Total
+from protofit.layers.sample_axes import Layout, Samples, Total
 from protofit.layers.storage import layer_widths
 from protofit.model import Layer, Shape
 from protofit.model.flavour import NVCAFFE

@@ -171,7 +171,7 @@ class UnknownData(Unknown):
         for key in _BATCH_KEYS:
             written = param_str.setting(str(self.layer.read(node)), key) if node else None
             if node and written is not None:
-                batch = param_str.as_count(written)
+                batch = param_str.count_in(written)
                 if not batch:
                     raise ParseError(
                         f"the {key} in this param_str is not a number above zero", node.location

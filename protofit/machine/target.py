@@ -12,7 +12,7 @@ from protofit.errors import GpuError, Notice, OptionError
 from protofit.machine.cards import gpus, numbered, numbering_warnings
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.nvml import Gpu
-from protofit.machine.profiles import FoundProfile, find_profile, named_profile
+from protofit.machine.profile_choice import FoundProfile, find_profile, named_profile
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
 from protofit.sizes import Size, format_size, parse_memory, parse_share, parse_size

@@ -1,7 +1,7 @@
 """Solvers, nets and their data, as protobuf messages that know their place in the text."""
 
 from protofit.model.changes import Change
-from protofit.model.data import DataFiles, Shape
+from protofit.model.data_files import DataFiles, Shape
 from protofit.model.files import File, Input
 from protofit.model.loading import load
 from protofit.model.model import Mode, Model, Tests

@@ -7,7 +7,7 @@ import re
 from typing import Any, Iterator, Mapping
 
 from protofit.errors import FileError, ParseError
-from protofit.model.arguments import wrong_type
+from protofit.model.load_options import wrong_type
 from protofit.sizes import MIB
 from protofit.text.nodes import Source
 

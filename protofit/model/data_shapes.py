@@ -6,8 +6,8 @@ import re
 from typing import Iterable, Mapping, Sequence, Union
 
 from protofit.errors import OptionError
-from protofit.model.arguments import as_list, is_integer, wrong_type
-from protofit.model.data import Shape
+from protofit.model.data_files import Shape
+from protofit.model.load_options import as_list, is_integer, wrong_type
 
 DataShape = Union[str, Iterable[int], Iterable[str], Mapping[str, Union[str, Sequence[int]]]]
 

@@ -1,4 +1,4 @@
-"""Shows V1 and V0 layers, and a net's own `input` fields, as today's layers.
+"""Shows V1 and V0 layers, and a net's own `input` fields, as current layers.
 
 The views are made of the file's own nodes, renamed and regrouped, so an edit of a view's field
 lands on the bytes of the old dialect.
@@ -21,7 +21,7 @@ _V1_BY_NUMBER = """
     SIGMOID_CROSS_ENTROPY_LOSS HINGE_LOSS MEMORY_DATA ARGMAX THRESHOLD DUMMY_DATA SLICE MVN
     ABSVAL SILENCE CONTRASTIVE_LOSS EXP DECONVOLUTION
 """.split()  # noqa: SIM905
-# Any other old name becomes today's by CamelCase.
+# Any other old name becomes the current one by CamelCase.
 _IRREGULAR_TYPES = {
     "absval": "AbsVal",
     "argmax": "ArgMax",

@@ -11,8 +11,8 @@ from typing import Any, Sequence, Union, cast
 from google.protobuf.message import Message
 
 from protofit.errors import FileError
-from protofit.model.arguments import wrong_type
 from protofit.model.journal import wait_for_writers
+from protofit.model.load_options import wrong_type
 from protofit.text import Document, Edit
 from protofit.text.document import MAX_BYTES
 

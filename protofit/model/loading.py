@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Iterable, Mapping
 
 from protofit.errors import FileError, NetError, Notice, OptionError
-from protofit.model.arguments import as_defines, as_level, as_list, as_root, as_stages
 from protofit.model.config import read_config
-from protofit.model.data import DataFiles
+from protofit.model.data_files import DataFiles
 from protofit.model.data_shapes import DataShape, parse_data_shapes
 from protofit.model.files import File, Input, check_source, check_unchanged
-from protofit.model.locating import Locator, as_path
+from protofit.model.load_options import as_defines, as_level, as_list, as_root, as_stages
+from protofit.model.locating import Locator, portable_path
 from protofit.model.model import Mode, Model
 from protofit.model.net import Net
 from protofit.model.solver import TRAIN_NETS, Solver, is_net, is_solver
@@ -153,7 +153,7 @@ def _add_solver(
         source = next(given, None) if node.name == "test_net" else net
         if source is None:
             source = locator.net(written, node.location)
-        indices.append(files.add_net(File.read(source, as_path(written).name)))
+        indices.append(files.add_net(File.read(source, portable_path(written).name)))
     return indices
 
 

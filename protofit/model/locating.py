@@ -11,7 +11,7 @@ from protofit.model.files import exists
 from protofit.model.templates import how_to_define, placeholder_names
 
 
-def as_path(written: str) -> Path:
+def portable_path(written: str) -> Path:
     """A path from a prototxt, which may have been written on Windows."""
     return Path(written.replace("\\", "/"))
 
@@ -28,7 +28,7 @@ class Locator:
         self.warnings: list[Notice] = []
 
     def net(self, written: str, location: Location) -> Path:
-        path = as_path(written)
+        path = portable_path(written)
         roots = [root for root in self.roots if exists(root / path)]
         if roots:
             found = roots[0] / path
@@ -60,7 +60,9 @@ class Locator:
 
     def root(self, data_paths: Iterable[str]) -> Path:
         """The likeliest root that is left: the one from which most of the data is found."""
-        paths = [path for path in map(as_path, data_paths) if path.name and not path.is_absolute()]
+        paths = [
+            path for path in map(portable_path, data_paths) if path.name and not path.is_absolute()
+        ]
         return max(self.roots, key=lambda root: sum(exists(root / path) for path in paths))
 
     def _warn(self, code: str, message: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Literal, Mapping, Sequence
 
 from protofit.errors import Notice
-from protofit.model.data import DataFiles, Shape
+from protofit.model.data_files import DataFiles, Shape
 from protofit.model.files import File
 from protofit.model.net import PHASES, LayerCache, Net, NetDefinition
 from protofit.model.schema import message_class

@@ -6,7 +6,7 @@ import re
 from typing import Iterator
 
 from protofit.errors import EditError, OptionError
-from protofit.model.arguments import wrong_type
+from protofit.model.load_options import wrong_type
 from protofit.model.net import PHASES, Phase
 from protofit.model.schema import fields_of
 from protofit.model.solver import INLINE_NETS

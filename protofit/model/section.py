@@ -14,7 +14,7 @@ from protofit.text import Add, Edit, Node, Replace, Value, Word, decode, encode
 class Section:
     """Stock fields are in `param`, with their defaults. Any field, a fork's too, has a path.
 
-    `node` is the block as written; `view` is the same in today's dialect, over the same bytes.
+    `node` is the block as written; `view` is the same in the current dialect, over the same bytes.
     """
 
     def __init__(

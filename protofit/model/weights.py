@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Iterator, NamedTuple, Tuple
 
 from protofit.errors import FileError
-from protofit.model.data import Shape
+from protofit.model.data_files import Shape
 
 _HDF5_MAGIC = b"\x89HDF"
 _VARINT, _DELIMITED = 0, 2

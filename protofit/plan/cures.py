@@ -11,9 +11,9 @@ from protofit.edit.learning import STEADY_STATISTICS
 from protofit.errors import ProtofitError
 from protofit.layers import LIVE_STATISTICS
 from protofit.memory import Engine
-from protofit.memory.volumes import estimate_with_3d_cudnn
+from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 from protofit.model import Model
-from protofit.plan import regions
+from protofit.plan import rcnn_cures
 from protofit.plan.predictor import Predictor, last_that
 from protofit.plan.search import Search
 from protofit.plan.wording import Advice, tip
@@ -51,7 +51,7 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
         yield tip("no_headroom", settings=chosen)
     yield from () if may_have_it else builds
     yield from _with_3d_cudnn(search)
-    for cure in regions.cures(search.predictor):
+    for cure in rcnn_cures.cures(search.predictor):
         yield tip("regions", words=cure.words, need=cure.need)
     if search.batches[:1] != [1] and (chosen := search.freer(min_batch=1).choose()):
         yield tip("min_batch", batch=chosen.batch_size)

@@ -58,7 +58,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def setting(estimate: Estimate) -> str:
+def conditions(estimate: Estimate) -> str:
     """What the figures hold for."""
     if estimate.profile is None:
         return "on the CPU"

@@ -13,7 +13,7 @@ from protofit.arguments import as_card_numbers, as_listener, as_path, as_seconds
 from protofit.errors import CaffeError, FileError, GpuError, Notice, OptionError
 from protofit.layers import small_nets
 from protofit.machine import Caffe, Cards, Gpu, PathLike, Target, find_target, gpus
-from protofit.machine.profiles import keep_profile, matching_profile
+from protofit.machine.profile_choice import keep_profile, matching_profile
 from protofit.machine.quiet import QuietCard, quiet_card
 from protofit.memory import PROFILES, Estimate, Profile, estimate
 from protofit.model import load

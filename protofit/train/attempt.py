@@ -18,7 +18,7 @@ from protofit.run.process import Job, Process, device_numbers, environment, scra
 from protofit.text import Remove, Word
 from protofit.train.neighbours import Neighbours
 from protofit.train.preflight import require_solver
-from protofit.train.reports import Progress
+from protofit.train.results import Progress
 from protofit.train.snapshots import Snapshot
 from protofit.train.stopping import can_step, no_snapshot_notice, snapshot_and_stop, why_no_snapshot
 from protofit.train.terms import Terms

@@ -22,7 +22,7 @@ from protofit.train.attempt import Attempt, attempt
 from protofit.train.earlier import EarlierRuns
 from protofit.train.kept_log import KeptLog, open_log, require_own_file
 from protofit.train.refit import refit
-from protofit.train.reports import STOPPED, Ending, Progress, TrainingRun
+from protofit.train.results import STOPPED, Ending, Progress, TrainingRun
 from protofit.train.snapshots import Snapshot, Snapshots
 from protofit.train.stopping import can_step, flavour_as_built, no_snapshot_notice, why_no_snapshot
 from protofit.train.terms import Terms

@@ -8,7 +8,7 @@ from typing import Callable
 
 from protofit.errors import Notice
 from protofit.machine import Target
-from protofit.train.reports import Progress
+from protofit.train.results import Progress
 
 
 @dataclass(frozen=True)

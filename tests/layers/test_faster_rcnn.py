@@ -10,7 +10,7 @@ import protofit
 from protofit.edit import Recipe
 from protofit.layers.forks.faster_rcnn import is_configured
 from protofit.machine import find_target
-from protofit.plan import regions
+from protofit.plan import rcnn_cures
 from protofit.plan.predictor import Predictor
 from protofit.sizes import GIB, MIB
 from tests import nets
@@ -193,7 +193,7 @@ def as_yaml(words):
 def test_following_a_cure_fits(net, short_by, keys):
     model = protofit.load(net)
     memory = predictor(model, GIB).before.total_bytes - short_by * MIB
-    cures = regions.cures(predictor(model, memory))
+    cures = rcnn_cures.cures(predictor(model, memory))
     assert [{key.split(".")[1] for key in cure.values} for cure in cures] == keys
     for cure in cures:
         cured = protofit.load(net, config=config(as_yaml(cure.words)))
@@ -203,7 +203,7 @@ def test_following_a_cure_fits(net, short_by, keys):
 
 def test_other_models_get_no_such_cure():
     other = predictor(protofit.load(nets.classifier()), MIB)
-    assert not is_configured(other.recipe.graphs[0].rules) and regions.cures(other) == []
+    assert not is_configured(other.recipe.graphs[0].rules) and rcnn_cures.cures(other) == []
     assert is_configured(Recipe(protofit.load(DEPLOY)).graphs[0].rules)
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 import protofit
+from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 from protofit.memory.profile import PROFILES
-from protofit.memory.volumes import estimate_with_3d_cudnn
 from tests import nets
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import protofit
 from protofit.layers import rules_of
-from protofit.layers.sources import count_samples, mixes_sizes
+from protofit.layers.whole_source import count_samples, mixes_sizes
 from protofit.model.schema import message_class
 from tests import nets
 from tests.layers.fork_nets import Counted, changed, inputs, layer, rejection

@@ -9,7 +9,7 @@ import pytest
 
 import protofit
 from protofit.machine import find_target
-from protofit.machine.profiles import kept_path, profile_text
+from protofit.machine.profile_choice import kept_path, profile_text
 from protofit.memory import PROFILES
 from protofit.sizes import MIB, format_size
 from tests.nets import codes, conv, inputs, message

@@ -10,7 +10,7 @@ from PIL import Image
 
 import protofit
 from protofit.errors import FileError
-from protofit.model import DataFiles, data, databases
+from protofit.model import DataFiles, data_files, databases
 from protofit.model.schema import message_class
 from tests.nets import BODY
 from tests.support import pycaffe
@@ -91,7 +91,7 @@ def test_a_missing_image_or_a_long_list_gives_no_answer(files, monkeypatch):
     image_list((3, 4), (3, 4))
     with pytest.raises(FileError, match="cannot be read"):
         files.listed_sizes("list", "elsewhere/")
-    monkeypatch.setattr(data, "_PATIENCE_SECONDS", -1)
+    monkeypatch.setattr(data_files, "_PATIENCE_SECONDS", -1)
     with pytest.raises(FileError, match="too large to go through"):
         files.listed_sizes("list", "im ")
 

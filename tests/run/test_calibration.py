@@ -11,7 +11,7 @@ import protofit
 from protofit.errors import CaffeError, GpuError, OptionError
 from protofit.layers import small_nets
 from protofit.machine import find_target
-from protofit.machine.profiles import kept_path
+from protofit.machine.profile_choice import kept_path
 from protofit.memory import PROFILES
 from protofit.run import Trial, calibration
 from protofit.sizes import MIB

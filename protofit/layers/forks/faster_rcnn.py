@@ -84,7 +84,7 @@ class PythonLayer(Configured, OnHost):
 
     def classes(self) -> int:
         written = param_str.setting(self.layer.text("python_param.param_str"), "num_classes")
-        classes = param_str.as_count(written)
+        classes = param_str.count_in(written)
         self.require(classes, "needs num_classes above zero in its param_str")
         return classes or 0
 

@@ -25,7 +25,7 @@ from typing import (
 from protofit.errors import FileError
 from protofit.model.databases import count_records, is_database, open_records
 from protofit.model.files import exists
-from protofit.model.locating import as_path
+from protofit.model.locating import portable_path
 from protofit.model.schema import message_class
 
 Shape = Tuple[int, ...]
@@ -105,7 +105,7 @@ class DataFiles:
         self._results: dict[tuple[Any, ...], Any] = {}
 
     def path(self, written: str) -> Path:
-        return self.root / as_path(written)
+        return self.root / portable_path(written)
 
     @_reader
     def record(self, source: str, annotated: bool = False) -> Record:
