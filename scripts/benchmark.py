@@ -23,7 +23,7 @@ from typing import Iterator, NamedTuple
 
 PROJECT = Path(__file__).resolve().parent.parent
 RESNET_50, RESNET_152 = (3, 4, 6, 3), (3, 8, 36, 3)
-REPEATS = 7
+REPEATS = 15
 CAFFE = os.environ.pop("PROTOFIT_CAFFE", "")
 
 

@@ -125,7 +125,7 @@ def _resized(crop: Cropping, sides: Sides) -> list[Edit]:
 def _given_sample(model: Model) -> Shape | None:
     """What `--data-shape` says of the first input, if that is an image whose size is written."""
     net = model.nets[0]
-    rules = [rule for rule in rules_of(model, net) if rule.layer in net.data_layers]
+    rules = rules_of(model, net, net.data_layers)
     if not (model.data_shapes and rules and all(rule.is_written_out for rule in rules)):
         return None
     shape = model.data_shapes.get(rules[0].layer.tops[0], model.data_shapes.get(""))

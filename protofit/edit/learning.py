@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
@@ -186,8 +185,7 @@ class Learning:
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
         own, lost = rule.dependence(), self._tracking.lost_in(rule)
         if own and own.only_below_least and self._tracking.groups_samples(rule):
-            yield replace(
-                own,
+            yield own._replace(
                 code=MIXES_SAMPLES.code,
                 reason=f"sees whole groups of samples as its batch, and {own.reason}",
             )

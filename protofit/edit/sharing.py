@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Iterator, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from protofit.edit.learning import Effect, effect
 from protofit.errors import OptionError
@@ -12,8 +11,7 @@ from protofit.model.flavour import flavour_of
 from protofit.text import Add, Edit, Remove, encode
 
 
-@dataclass(frozen=True)
-class Sharing:
+class Sharing(NamedTuple):
     """BVLC Caffe gives each card a whole batch. NVCaffe `divides` the batch among them.
 
     TSN's fork has them `listed` in the solver's `device_id`, and runs the tests on each.

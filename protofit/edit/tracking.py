@@ -180,6 +180,8 @@ def constants_of(tracking: Tracking) -> tuple[set[Source], set[Source]]:
     if not (values and size):
         return set(values), set()
     readers = [rule for rule in graph.data_rules if not rule.is_written_out]
+    if len(values) == 1 and not readers:
+        return set(), set(values)
     read = {slot.value for rule in readers for slot in rule.batch_slots()}
     ties, pinned = _ties(tracking)
     leads = [(rule.layer, 0) for rule in readers] or list(values)[:1]

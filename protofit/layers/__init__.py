@@ -28,7 +28,7 @@ from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
 from protofit.layers.sample_axes import Layout, Samples, Total
 from protofit.layers.storage import solver_width
 from protofit.layers.trial_layers import IDLE_NET, silencer, stand_in_edits
-from protofit.layers.unknown import rule_for, rules_of
+from protofit.layers.unknown import python_rules, rule_for, rules_of
 from protofit.layers.whole_source import count_samples, mixes_sizes
 
 __all__ = [
@@ -62,6 +62,7 @@ __all__ = [
     "missing_data",
     "mixes_sizes",
     "output_fields",
+    "python_rules",
     "register_layer",
     "rule_for",
     "rules_of",

@@ -16,7 +16,7 @@ class Hint(NamedTuple):
     pins_size: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Context:
     """`given` and `hints` hold a sample's shape by its blob's name. `given` overrides the data.
 

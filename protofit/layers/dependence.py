@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Training = Literal["identical", "approximate", "changed", "unknown"]
 
 
-@dataclass(frozen=True)
-class Dependence:
+class Dependence(NamedTuple):
     """`reason` ends a sentence that starts with the layer's name.
 
     `fit` keeps the batch at `least_batch` or more, and leaves it alone where training would be

@@ -122,6 +122,11 @@ class Rule:
     stored: Shape | None = None  # An image before the crop, if more is known than the crop.
     whole_file: Path | None = None  # The largest of the files that it loads whole, one at a time.
 
+    # Found in set-up.
+    largest_count = handles = host_bytes = 0
+    convolved: Convolved | None = None
+    complete = True
+
     def __init__(self, layer: Layer, context: Context) -> None:
         self.layer = layer
         self.param = layer.param
@@ -136,11 +141,6 @@ class Rule:
         self.propagates: list[bool] = []
         self.learns: list[bool] = []
         self.buffers: list[Buffer] = []
-        self.largest_count = 0
-        self.handles = 0
-        self.convolved: Convolved | None = None
-        self.host_bytes = 0
-        self.complete = True
         self.warnings: list[Notice] = []
 
     @classmethod

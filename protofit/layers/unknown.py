@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from protofit.errors import EditError, ParseError
 from protofit.layers import param_str
@@ -31,10 +31,16 @@ def rule_for(layer: Layer, context: Context, bottoms: Sequence[Blob] = ()) -> Ru
     return rule
 
 
-def rules_of(model: Model, net: Net) -> list[Rule]:
-    """A rule for each layer, cheaply: they are not set up, and have no blobs."""
+def rules_of(model: Model, net: Net, layers: Iterable[Layer] | None = None) -> list[Rule]:
+    """A rule for each layer, or each of these, cheaply: they are not set up, and have no blobs."""
     context = Context(net, model.data, fork=fork_of(model))
-    return [rule_for(layer, context) for layer in net.layers]
+    return [rule_for(layer, context) for layer in (net.layers if layers is None else layers)]
+
+
+def python_rules(model: Model) -> list[Rule]:
+    """Those of the Python layers, in every net."""
+    found = ((net, [each for each in net.layers if each.type == "Python"]) for net in model.nets)
+    return [rule for net, layers in found if layers for rule in rules_of(model, net, layers)]
 
 
 def _registered(layer: Layer) -> type[Rule]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from protofit.errors import Notice
-from protofit.layers import rules_of
+from protofit.layers import python_rules, rules_of
 from protofit.model import Model, Net
 from protofit.model.flavour import is_nvcaffe
 
@@ -58,4 +58,4 @@ def _never_scheduled(model: Model, *nets: Net) -> bool:
 
 
 def has_python_layers(model: Model) -> bool:
-    return any(rule.python_module for net in model.nets for rule in rules_of(model, net))
+    return bool(python_rules(model))

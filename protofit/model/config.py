@@ -33,7 +33,7 @@ DEFAULTS: Mapping[str, object] = {
 _SECTIONS = ("TRAIN", "TEST")
 _MAY_BE_UNLIMITED = ("BATCH_SIZE", "TOP_N")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_COUNT = re.compile(r"\+?[1-9]\d{0,8}")
+_COUNT = r"\+?[1-9]\d{0,8}"
 
 
 def read_config(given: object) -> dict[str, object]:
@@ -104,7 +104,7 @@ def _value(key: str, node: Any) -> object:
 
 
 def _count(key: str, node: Any) -> int:
-    if not _COUNT.fullmatch(_word(node)):
+    if not re.fullmatch(_COUNT, _word(node)):
         raise _Misfit(f"{key} takes a whole number above zero", node)
     return int(node.value)
 

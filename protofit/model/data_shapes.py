@@ -11,7 +11,7 @@ from protofit.model.load_options import as_list, is_integer, wrong_type
 
 DataShape = Union[str, Iterable[int], Iterable[str], Mapping[str, Union[str, Sequence[int]]]]
 
-_DIMS = re.compile(r"[1-9]\d{0,8}(?:[,x][1-9]\d{0,8})*")
+_DIMS = r"[1-9]\d{0,8}(?:[,x][1-9]\d{0,8})*"
 
 
 def parse_data_shapes(given: DataShape | None) -> dict[str, Shape]:
@@ -20,7 +20,7 @@ def parse_data_shapes(given: DataShape | None) -> dict[str, Shape]:
     for text in _as_texts(given):
         name, _, dims = text.rpartition("=")
         is_one_number = bool(name) and not dims  # As a label is.
-        if not is_one_number and not _DIMS.fullmatch(dims.replace(" ", "")):
+        if not is_one_number and not re.fullmatch(_DIMS, dims.replace(" ", "")):
             raise OptionError(
                 f"{text!r} is not a sample's shape: write C,H,W as in 3,256,256, or BLOB=C,H,W"
             )

@@ -19,7 +19,7 @@ from protofit.text.document import MAX_BYTES
 Input = Union[str, bytes, "os.PathLike[str]", Message, "File", Any]
 """A path, prototxt text, a `caffe_pb2` message, a `NetSpec`, or a file that was read before."""
 
-_LOOKS_LIKE_TEXT = re.compile(r"""\n|\w\s*\{\s|\w:\s*["']|\w: +\d""")
+_LOOKS_LIKE_TEXT = r"""\n|\w\s*\{\s|\w:\s*["']|\w: +\d"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ def _is_net_spec(source: object) -> bool:
 
 
 def _is_text(source: str) -> bool:
-    return bool(_LOOKS_LIKE_TEXT.search(source)) and not exists(source)
+    return bool(re.search(_LOOKS_LIKE_TEXT, source)) and not exists(source)
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -83,7 +83,7 @@ class _Point(NamedTuple):
     excess: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Evidence:
     runs: Sequence[Run]
     target: Target

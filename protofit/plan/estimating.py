@@ -72,7 +72,7 @@ def estimate_on(model: Model, target: Target) -> Estimate:
 def about_the_data(model: Model, found: Estimate) -> Iterator[Effect]:
     """Tests that score only a part of their data, or go round it many times."""
     for net, estimated in list(zip(model.nets, found.nets))[1:] if model.solver else ():
-        rules = (rule for rule in rules_of(model, net) if rule.layer in net.data_layers)
+        rules = rules_of(model, net, net.data_layers)
         stored = next(filter(None, map(count_samples, rules)), None)
         if model.solver and stored and estimated.batch_size and not is_idle(model, net):
             scored = model.solver.count(net.test_iter) * estimated.batch_size

@@ -41,7 +41,7 @@ _LOOK_AHEAD = 8
 _REPACKING = 8 * MIB  # Other small buffers may pack into a few blocks less.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
     """Its copies for other runs, budgets and builds share the estimates, so each is made once."""
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Settings
 from protofit.plan.predictor import Predictor, last_that
@@ -14,8 +13,7 @@ ByGroup = Mapping[int, int]
 _MOST_SEARCHES = 4
 
 
-@dataclass(frozen=True)
-class ScoringSearch:
+class ScoringSearch(NamedTuple):
     """`choices` has each group's batches in rising order. `settings_for` adds the rest to them."""
 
     predictor: Predictor

@@ -25,7 +25,7 @@ _NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Freedom:
     """What `fit` may change. `squeeze` is None when the user said neither yes nor no."""
 
@@ -76,7 +76,7 @@ class Pick(NamedTuple):
     crop: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Search:
     """Every step can bisect, since memory grows with each batch and with the crop.
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 
 from protofit.errors import FileError, OptionError
-from protofit.layers import rules_of
+from protofit.layers import python_rules
 from protofit.machine import Caffe, Gpu
 from protofit.machine.build import forbid_core_dumps
 from protofit.model import Model
@@ -215,8 +215,7 @@ def describe_status(status: int) -> str:
 
 def module_folders(model: Model) -> list[Path]:
     """Where the modules of the model's Python layers may lie. Empty if it has none."""
-    rules = (rule for net in model.nets for rule in rules_of(model, net))
-    modules = {rule.python_module.partition(".")[0] for rule in rules if rule.python_module}
+    modules = {rule.python_module.partition(".")[0] for rule in python_rules(model)} - {""}
     folders = [model.root] if modules else []
     for folder in (*(file.path.absolute().parent for file in model.files), Path.cwd()):
         if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):

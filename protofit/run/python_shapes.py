@@ -8,7 +8,7 @@ from math import prod
 from typing import Callable, Iterator, Sequence
 
 from protofit.errors import CaffeError, Notice, ProtofitError
-from protofit.layers import Rule, blob, learned, rules_of, show, unknown
+from protofit.layers import Rule, blob, learned, python_rules, show, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Shape
@@ -28,8 +28,7 @@ def with_learned_shapes(
     progress: Callable[[str], None] = lambda _text: None,
 ) -> Model:
     """The model with what could be learned, and a warning for each layer that was tried."""
-    rules = (rule for net in model.nets for rule in rules_of(model, net))
-    if target.caffe is None or not any(map(_is_python_without_rule, rules)):
+    if target.caffe is None or not any(map(_is_python_without_rule, python_rules(model))):
         return model
     tried: set[tuple[str, str]] = set()
     warnings: list[Notice] = []

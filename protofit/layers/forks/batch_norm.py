@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from protofit.layers.blob import touch
 from protofit.layers.dependence import LIVE_STATISTICS, Dependence
 from protofit.layers.forks.base import ForkRule
@@ -122,7 +120,7 @@ class SegNetBn(Bn):
         learns = self.training and any(self.multipliers(index)[0] for index in range(2))
         if self.live and learns:
             reason = f"{LIVE_STATISTICS.reason}, and {_OVERWRITES}"
-            return replace(LIVE_STATISTICS, reason=reason, per_pass=True)
+            return LIVE_STATISTICS._replace(reason=reason, per_pass=True)
         if learns:
             return Dependence("approximate", "overwritten_gradient", _OVERWRITES, per_pass=True)
         return LIVE_STATISTICS if self.live else None
