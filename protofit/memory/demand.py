@@ -109,9 +109,8 @@ def rounding(sizes: Sequence[int]) -> int:
     held = 0
     gaps: list[int] = []
     for size in [size + -size % _GRAIN for size in sizes if size]:
-        tightest = bisect_left(gaps, size) if size <= _SMALL else len(gaps)
-        if tightest < len(gaps):
-            room = gaps.pop(tightest)
+        if size <= _SMALL and gaps and size <= gaps[-1]:
+            room = gaps.pop(bisect_left(gaps, size))
         else:
             room = size + -size % _BLOCK
             held += room
