@@ -90,19 +90,23 @@ class NetDefinition(Section):
         if state is not None:
             merged.MergeFrom(state)
         keys = (None, merged.level, *merged.stage)
-        places = sorted({place for key in keys for place in self._places.get(key, ())})
-        candidates = map(self.layers.__getitem__, places)
-        layers = tuple(each for each in candidates if not each.has_rules or each.belongs_to(merged))
+        places = {place for key in keys for place in self._places.get(key, ())}
+        chosen = [place for place in places if self.layers[place].belongs_to(merged)]
+        layers = tuple(map(self.layers.__getitem__, sorted(self._in_every_net + chosen)))
         return Net(PHASES[merged.phase], layers, self, merged, test_iter)
 
     @cached_property
+    def _in_every_net(self) -> list[int]:
+        return [place for place, layer in enumerate(self.layers) if not layer.has_rules]
+
+    @cached_property
     def _places(self) -> dict[str | int | None, list[int]]:
-        """The layers by a stage or level that they need, so that no net looks at the others'."""
+        """The others, by a stage or level that they need, so that no net looks at them all."""
         places: dict[str | int | None, list[int]] = {}
         for place, layer in enumerate(self.layers):
-            only_includes = layer.has_rules and not layer.param.exclude
-            for key in map(_needed_by, layer.param.include) if only_includes else [None]:
-                places.setdefault(key, []).append(place)
+            if layer.has_rules:
+                for key in [None] if layer.param.exclude else map(_needed_by, layer.param.include):
+                    places.setdefault(key, []).append(place)
         return places
 
     def _layers(self, cache: LayerCache) -> Iterator[Layer]:
