@@ -16,9 +16,12 @@ from protofit.model import Layer, Shape
 def fork_reading(rule: Rule) -> Rule | None:
     """The rule to use in place of one that has too many blobs. None where no fork could mean it."""
     bottoms, tops = rule.layer.bottoms, rule.layer.tops
-    most = len(tops) if isinstance(rule, Convolution) and tops else rule.bottom_range[1]
+    is_paired = isinstance(rule, Convolution) and bottoms and tops  # A top for each bottom.
+    most, most_tops = (
+        (len(tops), len(bottoms)) if is_paired else (rule.bottom_range[1], rule.top_range[1])
+    )
     more_bottoms = len(bottoms) > most
-    if not more_bottoms and len(tops) <= rule.top_range[1]:
+    if not more_bottoms and len(tops) <= most_tops:
         return None
     repeats_its_input = most == 1 and len(set(bottoms)) == 1 and not rule.filler_block
     if more_bottoms and (repeats_its_input or rule.is_written_out):
@@ -26,7 +29,7 @@ def fork_reading(rule: Rule) -> Rule | None:
     kind: type[Rule]
     if isinstance(rule, ForkRule) and not rule.reads_images:
         kind = Unknown if bottoms else UnknownData  # Another fork's layer of the same name.
-    elif more_bottoms and not rule.collapses_batch():
+    elif is_paired or (more_bottoms and not rule.collapses_batch()):
         kind = Rewired
     else:
         kind = _extended(type(rule))
@@ -36,10 +39,11 @@ def fork_reading(rule: Rule) -> Rule | None:
 
 
 class Rewired(Unknown):
-    """A further bottom may decide the tops' shapes, as weights or as a size to copy."""
+    """A further blob may change what the others are: it can be weights, or a size to copy."""
 
     def say_what_is_hidden(self) -> None:
-        _say_stock_rejects(self, "bottoms")
+        more_tops = len(self.layer.tops) > len(self.layer.bottoms)
+        _say_stock_rejects(self, "tops" if more_tops else "bottoms")
         super().say_what_is_hidden()
 
 
