@@ -64,6 +64,18 @@ def test_cards_are_named_as_on_the_command_line(gpu, cards):
     assert protofit.set(classifier(), gpu=gpu, trained_on=4).settings.iter_size == 4 // cards
 
 
+def test_a_profile_is_named_or_checked(solver):
+    found = protofit.estimate(solver, profile="pascal")
+    assert (
+        found.under("hopper").total_bytes == protofit.estimate(solver, profile="hopper").total_bytes
+    )
+    for wrong in (None, 3, "kepler", []):
+        with pytest.raises(protofit.OptionError, match="one of pascal"):
+            found.under(wrong)
+    with pytest.raises(protofit.OptionError, match="`context`"):
+        protofit.estimate(solver, profile=dataclasses.replace(found.profile, context="x"))
+
+
 def test_numpys_numbers_will_do():
     plan = protofit.set(classifier(), batch_size=np.int64(4))
     assert type(plan.settings.batch_size) is int and plan.settings.iter_size == 4

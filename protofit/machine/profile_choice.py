@@ -41,6 +41,8 @@ class FoundProfile(NamedTuple):
 def named_profile(given: object) -> Profile:
     """What `--profile` names: a built-in profile, or a file, which may be from elsewhere."""
     if isinstance(given, Profile):
+        for name in _invalid(asdict(given)):
+            raise OptionError(f"the profile's `{name}` has an impossible value")
         return given
     name = as_path("--profile", given)
     if isinstance(given, str) and name in PROFILES:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Mapping, Sequence, get_args
 
-from protofit.errors import Notice
+from protofit.errors import Notice, OptionError
 from protofit.memory import allowance, schedule
 from protofit.memory.caveats import caveats, many_handles
 from protofit.memory.demand import Demand
@@ -69,11 +69,15 @@ class Estimate:
         other = self.other_engine
         return replace(self, overhead_parts=parts, other_engine=other and other.in_one_memory())
 
-    def under(self, profile: Profile) -> Estimate:
+    def under(self, profile: Profile | str) -> Estimate:
         """The same model's figures under another profile, without building its nets again.
 
         The layers' own `overhead_bytes` stay as they were first computed.
         """
+        if not isinstance(profile, Profile):
+            if profile not in tuple(PROFILES):
+                raise OptionError(f"a profile is a Profile, or one of {', '.join(PROFILES)}")
+            profile = PROFILES[profile]
         other = self.other_engine
         if self._demand is None:
             named = profile if self.profile else None
