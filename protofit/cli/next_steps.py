@@ -20,7 +20,6 @@ from protofit.model.locating import short
 
 # What a command needs to be told again. The written solver leads to its nets by itself.
 _READING = ("mode", "define", "stage", "level", "config")
-_RUNNING = ("gpu", "device", "weights")
 _FOR_UNWRITTEN = ("net", "test_net")
 
 
@@ -31,7 +30,7 @@ def needs_its_script(model: Model) -> bool:
 
 
 def command_to_check(model: Model, file: Path) -> str:
-    names = [*_READING, *_RUNNING, "memory", "headroom", *["tests"] * (model.tests == "run")]
+    names = [*_READING, *_running(model), "memory", "headroom", *["tests"] * (model.tests == "run")]
     names += _FOR_UNWRITTEN * (file == model.files[0].path)
     words = ["protofit", "check", file, *_as_typed(names)]
     for name, shape in model.data_shapes.items():  # Not one that was written into the file.
@@ -54,7 +53,7 @@ def command_to_train(model: Model, solver: Path) -> str | None:
     elif len(model.solver.device_ids) > 1:  # `train` starts one process, and refuses these.
         return None
     else:
-        names = [*_RUNNING, "caffe", "define", *_FOR_UNWRITTEN * (solver == model.files[0].path)]
+        names = [*_running(model), "define", *_FOR_UNWRITTEN * (solver == model.files[0].path)]
         words = ["protofit", "train", solver, *_as_typed(names), *_root(model)]
         command = python_path(model, solver) + output.shell(words)
     snapshots = model.data.path(model.solver.text("snapshot_prefix") + "_").parent
@@ -64,15 +63,25 @@ def command_to_train(model: Model, solver: Path) -> str | None:
     return f"{output.shell(mkdir)} && {command}"
 
 
+def _usable_caffe(model: Model) -> Caffe | None:
+    """None also where the Caffe here cannot use a GPU: the commands are then for another one."""
+    given = click.get_current_context().params
+    caffe = find_caffe(given["caffe"], model.root)
+    is_cpu_only = caffe and caffe.build and caffe.build.cpu_only
+    return None if is_cpu_only and given.get("device") != "cpu" else caffe
+
+
+def _running(model: Model) -> list[str]:
+    return ["gpu", "device", "weights", *["caffe"] * bool(_usable_caffe(model))]
+
+
 def _with_the_binary(
     model: Model, solver: Solver, file: Path, weights: Path | None
 ) -> Sequence[object] | None:
     """The words to run from the root. None if Caffe needs the help of `protofit train`."""
     given = click.get_current_context().params
     on_cpu, gpus = given.get("device") == "cpu", as_card_numbers(given["gpu"])
-    caffe = find_caffe(given["caffe"], model.root)
-    if caffe is None or (caffe.build and caffe.build.cpu_only and not on_cpu):
-        caffe = Caffe(Path("caffe"))  # It is for another machine.
+    caffe = _usable_caffe(model) or Caffe(Path("caffe"))
     # A script of another name may start either the binary or a Python.
     is_binary = caffe.binary and (caffe.build or caffe.binary.stem == "caffe")
     solver_on_cpu = solver.text("solver_mode", "GPU") in ("CPU", "0")

@@ -45,6 +45,17 @@ def test_on_the_cpu(caffe_binary, mode, program):
     assert "Finetuning from" in run(command) and Path("snap_iter_2.caffemodel").exists()
 
 
+def test_the_check_is_told_of_the_caffe_too(caffe_binary):
+    options = ("--memory=2GiB", "--no-verify", "--device=cpu", "--caffe", caffe_binary, "-o", "new")
+    lines = cli("fit", simple(**TINY), *options).out.splitlines()
+    run(next(line for line in lines if line.startswith("  protofit check ")))
+
+
+def test_a_caffe_for_the_cpu_is_not_named_for_a_gpu(caffe_python):
+    command = printed(simple(layers=hook("1"), **TINY), "--caffe", caffe_python)
+    assert "protofit train" in command and "--caffe" not in command
+
+
 @pytest.mark.parametrize("name", ["python", "start.sh"])
 def test_with_pycaffe_alone(caffe_python, name):
     script = write(f"env/{name}", f'#!/bin/sh\nexec "{caffe_python}" "$@"\n')
