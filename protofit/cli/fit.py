@@ -104,7 +104,7 @@ def _headline(plan: Plan) -> Headline:
     fits = "It fits" + ("" if plan.changes else " as it is")
     runs = f"{plan.trials} test-run{'s' * (plan.trials != 1)}"
     if plan.fits is False:
-        basis = f"{runs.capitalize()} showed that" if plan.trials else "This is a prediction"
+        basis = f"This was found in {runs}" if plan.trials else "This is a prediction"
         other = plan.before.other_engine
         is_the_build = other and not plan.trials and other.total_bytes <= (plan.budget_bytes or 0)
         build = f" {BUILDS[plan.before.engine]}" if is_the_build else ""

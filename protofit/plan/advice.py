@@ -103,9 +103,18 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Effect]:
     if freedom.squeeze is not None or freedom.grow or not 0 < worth_it <= search.batches[-1]:
         return
     if search.recipe.prefetch_slots or not chosen.plain_layers:
-        _, pick = search.freer(squeeze=True).best(least_batch=worth_it)
-        if pick and pick.batch >= worth_it and pick.crop >= (chosen.crop_size or 0):
-            yield effect("identical", "try_squeeze", batch=pick.batch)
+        # A new fit starts from the profile, whatever the runs of this one have shown.
+        searches = [search, _afresh(search)] if search.predictor.runs else [search]
+        picks = [each.freer(squeeze=True).best(least_batch=worth_it)[1] for each in searches]
+        batches = [
+            pick.batch if pick and pick.crop >= (chosen.crop_size or 0) else 0 for pick in picks
+        ]
+        if min(batches) >= worth_it:
+            yield effect("identical", "try_squeeze", batch=min(batches))
+
+
+def _afresh(search: Search) -> Search:
+    return replace(search, predictor=replace(search.predictor, runs=()))
 
 
 def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
@@ -133,8 +142,13 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
 
 def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[Advice]:
     runs = search.predictor.runs
-    larger = search.choose() if len(runs) == 1 and runs[0].peak else None
+    if len(runs) != 1 or not runs[0].peak:
+        return
+    predictor, on_card = search.predictor, search.predictor.target.uses_profile
+    overhead = max(runs[0].peak - predictor.estimate(chosen).buffer_bytes, 0)
+    if not on_card:  # The advice is to give that overhead, so it is tried as it would be followed.
+        target = replace(predictor.target, overhead=overhead)
+        search = Search(Predictor(search.recipe, target), search.freedom)
+    larger = search.choose()
     if larger and (larger.batch_size or 0) > (chosen.batch_size or 0):
-        overhead = max((runs[0].peak or 0) - search.predictor.estimate(chosen).buffer_bytes, 0)
-        on_card = search.predictor.target.uses_profile
         yield tip("light_run", settings=larger, overhead=overhead, on_card=on_card)

@@ -27,10 +27,13 @@ _NEAR = 0.1  # Of the effective batch.
 
 def ways_to_fit(search: Search) -> Iterator[Advice]:
     """Each is tried. Those that leave training as it is come first."""
-    if search.predictor.runs:
-        search = replace(search, predictor=replace(search.predictor, runs=()))
-        if search.choose():
-            return  # Test-runs have shown that the prediction cannot be relied on.
+    runs = search.predictor.runs
+    is_unsure = bool(runs) and not runs[-1].trial.survived  # A death gives no figure.
+    found = _ways(replace(search, predictor=search.predictor.in_hindsight()), is_unsure)
+    return (each._replace(is_unsure=is_unsure) for each in found)
+
+
+def _ways(search: Search, is_unsure: bool) -> Iterator[Advice]:
     freedom, recipe = search.freedom, search.recipe
     others = {each: _on(search, engine=each) for each in _other_engines(search)}
     fitting = {engine: other.choose() for engine, other in others.items()}
@@ -63,7 +66,8 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
     yield from _freezing(search)
     crop = _largest_crop(search)
     if crop:
-        yield _smaller_crop(recipe, crop, None)
+        lowest = max(crop // 2, _SMALLEST_USEFUL_CROP) if is_unsure else crop
+        yield _smaller_crop(recipe, lowest, None)
     for engine in (engine for engine, chosen in fitting.items() if not chosen):
         yield from _less_with(others[engine], search, crop)
 
@@ -156,7 +160,7 @@ def _other_engines(search: Search) -> list[Engine]:
 def _less_with(other: Search, own: Search, own_crop: int) -> Iterator[Advice]:
     """A build with which it still does not fit, but comes much nearer."""
     smallest, own_smallest, engine = other.smallest(), own.smallest(), other.predictor.target.engine
-    if smallest and own_smallest:
+    if smallest and own_smallest and not own.predictor.lessons:  # Its figures are the profile's.
         least = other.predictor.estimate(smallest)
         if least.total_bytes < own.predictor.need(own_smallest) * _WORTH_A_REBUILD:
             if (crop := _largest_crop(other)) > own_crop:
@@ -203,4 +207,4 @@ def _after(search: Search, start: Model | Groundwork, effective: int | None = No
     if recipe.effective != recipe.current_effective:
         effective = effective or recipe.effective
     other = Recipe(start, target.gpu, trained_on, effective, recipe.crop.weights)
-    return Search(Predictor(other, target), search.freedom)
+    return Search(Predictor(other, target, lessons=search.predictor.lessons), search.freedom)

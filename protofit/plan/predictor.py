@@ -48,6 +48,7 @@ class Predictor:
     recipe: Recipe
     target: Target
     runs: tuple[Run, ...] = ()
+    lessons: tuple[Correction, ...] = ()  # From runs that were made for another predictor.
     _made: dict[tuple[Settings, Engine], Estimate | NetError] = field(default_factory=dict)
     _tallies: dict[_Shared, dict[_Own, NetTally | NetError]] = field(default_factory=dict)
 
@@ -57,6 +58,18 @@ class Predictor:
 
     def after(self, settings: Settings, trial: Trial) -> Predictor:
         return replace(self, runs=(*self.runs, Run(settings, trial, self._load(settings))))
+
+    def in_hindsight(self) -> Predictor:
+        """With what the runs taught in their place, so that it holds for other options too."""
+        deaths = [run.settings for run in self.runs if not run.trial.survived]
+
+        def explaining_deaths(each: Correction) -> Correction:
+            needs = (each.need(self.under(each.engine, it), self._load(it)) for it in deaths)
+            lack = max((self.target.room_bytes + 1 - need for need in needs), default=0)
+            return replace(each, fixed=each.fixed + max(lack, 0))
+
+        lessons = tuple(map(explaining_deaths, self._corrections)) if self.runs else self.lessons
+        return replace(self, runs=(), lessons=lessons)
 
     def estimate(self, settings: Settings) -> Estimate:
         """Without corrections. Raises NetError for settings that a net does not accept."""
@@ -104,7 +117,7 @@ class Predictor:
         It builds no net: the blobs lie on the line from here to the current batch.
         """
         start, end = settings.batch_size or 0, self.recipe.current.batch_size or 0
-        if self.runs or not start < batch <= end:
+        if self._is_corrected or not start < batch <= end:
             return True
 
         def buffers(engine: Engine) -> int:
@@ -119,7 +132,7 @@ class Predictor:
         self, sizes: Sequence[int], settings_for: Callable[[int], Settings], known: Sequence[Point]
     ) -> Sequence[int]:
         """The rising `sizes`, without those that no engine edits could make fit."""
-        if self.runs or self._cudnn_adds_buffers:
+        if self._is_corrected or self._cudnn_adds_buffers:
             return sizes
         points = list(known)
 
@@ -170,7 +183,15 @@ class Predictor:
 
     @cached_property
     def _corrections(self) -> list[Correction]:
-        return corrections(self.runs, self.target, self.under)
+        if not self.lessons:
+            return corrections(self.runs, self.target, self.under)
+        engines = self.target.engines
+        own = [each for each in self.lessons if each.engine in engines]
+        return own or [replace(each, engine=engines[0]) for each in self.lessons]
+
+    @property
+    def _is_corrected(self) -> bool:
+        return bool(self.runs or self.lessons)
 
     @cached_property
     def _engines(self) -> list[Engine]:
@@ -298,7 +319,7 @@ class Predictor:
                 it.prefetch or it.plain_layers
             )
 
-        if self.runs or not changes_only_batches(like):
+        if self._is_corrected or not changes_only_batches(like):
             return None
         fitting = (
             settings

@@ -33,6 +33,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 class Advice(NamedTuple):
     kind: str
     facts: Mapping[str, object]
+    is_unsure: bool = False
 
     @property
     def is_an_aside(self) -> bool:
@@ -50,7 +51,8 @@ def notice(effect: Effect) -> Notice:
 
 
 def advice(tip: Advice) -> str:
-    return _ADVICE[tip.kind](**tip.facts)
+    text = _ADVICE[tip.kind](**tip.facts)
+    return text.replace(" would ", " may ", 1) if tip.is_unsure else text
 
 
 def printable(text: str) -> str:
@@ -239,10 +241,15 @@ _WARNINGS: Mapping[str, Callable[..., str]] = {
         f"the layers up to '{layer}' no longer learn"
         + ("" if has_weights else ". They need trained weights, so train with --weights FILE")
     ),
+    "weights_missing": lambda file, layers: (
+        f"{_named(layers)} is frozen and is not in {file}, so it never gets trained weights"
+        if layers
+        else f"no layer of this net is in {file}, so Caffe loads nothing from it"
+    ),
     "test_coverage": lambda scored, stored, right: (
         f"a test scores {scored:,} samples, but its data has {stored:,}, so it "
         + ("leaves some out" if scored < stored else "scores each several times")
-        + f". To score each once, set test_iter: {right}"
+        + f". To score them all, set test_iter: {right}"
     ),
     "tests_skipped": _tests_skipped,
     "host_memory": _host_memory,
@@ -323,10 +330,10 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         "As it is, one blob passes Caffe's limit (INT_MAX) even at the smallest batch."
     ),
     "died_at_smallest": lambda settings: (
-        f"A test-run ran out of memory even at {_a_batch(settings)}."
+        f"A test-run ran out of memory even at {_a_batch(settings)}, so the real need is not known."
     ),
     "least": lambda settings, need, exact, memory: (
-        f"The least that would do is {'' if exact else 'at least '}{format_size(need)}"
+        f"The least that would do is {format_size(need)}{'' if exact else ' or more'}"
         f"{_at(settings)}. With the headroom, that is --memory {memory // MIB}MiB."
     ),
     "fixed_batch": lambda layer, reason: f"The batch is left alone, because {layer} {reason}.",

@@ -77,7 +77,22 @@ def test_an_unknown_stack_takes_three_runs_at_most(pretend_card, stack, profile)
     assert plan.settings.batch_size >= 16 and trains(card, plan)
 
 
+def test_the_ways_out_allow_for_what_the_runs_measured(pretend_card):
+    card, solver = pretend_card({"context": 1500}, 1950), deep(12)
+    plan = protofit.fit(solver, caffe=card.caffe)
+    assert plan.fits is False and "It would fit with --headroom 0" in " ".join(plan.advice)
+    assert trains(card, protofit.fit(solver, caffe=card.caffe, headroom=0))
+
+
+def test_the_ways_out_are_unsure_after_a_death(pretend_card):
+    card, solver = pretend_card({"context": 1500}, 1750), deep(12)
+    advice = " ".join(protofit.fit(solver, caffe=card.caffe).advice)
+    assert "It may fit with --min-crop" in advice
+    assert "would fit" not in advice and "--headroom" not in advice
+
+
 def test_what_cannot_fit_is_known_after_two_runs(pretend_card):
     card = pretend_card({"context": 3000}, 3072)
     plan = protofit.fit(deep(12), caffe=card.caffe)
     assert (plan.fits, plan.trials) == (False, 2)
+    assert "would fit" not in " ".join(plan.advice) and "--headroom" not in " ".join(plan.advice)
