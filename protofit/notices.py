@@ -65,6 +65,7 @@ GRAVITIES: Mapping[str, Gravity] = {
     "squeezed_engine": "action",
     "trial_failed": "note",
     "frozen": "action",
+    "weights_missing": "danger",
     "tests_skipped": "action",
     "test_coverage": "action",
     # What a new batch needs from you

@@ -202,6 +202,7 @@ PROVOCATIONS = {
     "stand_in_size": "test_a_stand_in_size_is_called_one",
     "assumed_loss": "test_a_deploy_net_that_trains_is_counted_with_a_loss",
     "idle_test_net": "test_a_test_net_that_never_runs_counts_only_its_set_up",
+    "weights_missing": "test_weights_that_caffe_would_pass_over_are_named",
     "frozen": "test_freezing_saves_memory_and_ends_the_batch_norm_warning",
     "tests_skipped": "test_skipped_tests_are_scored_by_the_printed_command",
     "test_coverage": "test_a_test_that_does_not_score_its_data_once",

@@ -8,10 +8,12 @@ from typing import Iterator
 from protofit.edit.learning import Effect, Learning, effect
 from protofit.edit.recipe import Recipe, Settings
 from protofit.edit.tracking import ShapeChange, other_weights
+from protofit.layers import needs_trained_weights
 from protofit.machine import Caffe
 from protofit.memory import NetEstimate, build_net
 from protofit.memory.samples import training_hints
 from protofit.model import Model
+from protofit.model.weights import layer_names
 from protofit.text import distinct
 
 
@@ -25,6 +27,7 @@ def effects_of(
         *_of_the_batches(recipe, settings, before, after),
         *_of_the_crop(recipe, settings),
         *_of_iter_size(recipe, settings, caffe),
+        *_of_the_weights(recipe),
     ]
 
 
@@ -131,6 +134,19 @@ def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> It
         yield effect("identical", "old_dialect", dialect=dialect, effective=without)
     if not _reads_data(recipe):
         yield effect("identical", "fed_by_script", passes=settings.iter_size)
+
+
+def _of_the_weights(recipe: Recipe) -> Iterator[Effect]:
+    """Caffe says nothing of a layer that the file lacks, and leaves it as it was filled."""
+    file = recipe.crop.weights
+    if not (file and (stored := layer_names(file))):
+        return
+    rules = [rule for rule in recipe.graphs[0].rules if rule.weights or rule.filler_block]
+    missing = [rule for rule in rules if rule.layer.name not in stored]
+    if missing and len(missing) == len(rules):
+        yield effect("identical", "weights_missing", file=file.name, layers=[])
+    elif stuck := [rule.layer for rule in missing if needs_trained_weights(rule)]:
+        yield effect("identical", "weights_missing", file=file.name, layers=stuck)
 
 
 def _reads_data(recipe: Recipe) -> bool:

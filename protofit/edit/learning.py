@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import cached_property
-from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
+from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from protofit.edit.batches import NetBatch
 from protofit.edit.tracking import ShapeChange, Tracking
 from protofit.layers import (
     LIVE_STATISTICS,
     MIXES_SAMPLES,
+    NO_RULE,
     Blob,
     Dependence,
     Rule,
@@ -99,7 +100,7 @@ class Learning:
         return [
             (rule, place)
             for rule in self.rules
-            for place, weight in enumerate(rule.layer.loss_weights or rule.loss_weights)
+            for place, weight in enumerate(_written_loss_weights(rule))
             if weight and self._tracking.top(rule, place) not in (None, Total.MEAN)
             if not ((own := rule.dependence()) and own.training == "unknown")
         ]
@@ -243,6 +244,12 @@ def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:
     return section.replace(node, float(Fraction(str(value)) * factor))
 
 
+def _written_loss_weights(rule: Rule) -> Sequence[float]:
+    """Without the loss that a deploy net is counted with, which must never be written."""
+    is_loss = rule.is_loss or rule.layer.is_loss
+    return rule.layer.loss_weights or (rule.loss_weights if is_loss else ())
+
+
 def _that_shape_weights(graph: Graph) -> list[Rule]:
     """The layers on the way to a loss, to saved statistics, or to weights of unknown shape."""
     views = {top for rule in graph.steps if rule.is_view for top in rule.top}
@@ -257,6 +264,7 @@ def _that_shape_weights(graph: Graph) -> list[Rule]:
             or rule.may_be_a_loss()
             or (is_unseen and (rule.has_weights or rule.filler_block))
             or (own and own.code == LIVE_STATISTICS.code)
+            or (own is NO_RULE and rule.weights)  # They may be statistics too.
             or (rule.in_place and rule.bottom[0] in views)  # It changes what other layers read.
         ):
             wanted.update(rule.bottom)

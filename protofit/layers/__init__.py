@@ -19,10 +19,10 @@ from protofit.layers import (  # noqa: F401
 from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context, Hint
 from protofit.layers.custom import LayerNeeds, register_layer
-from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, Dependence, Training
+from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence, Training
 from protofit.layers.file_fields import missing_data, output_fields, source_fields
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
-from protofit.layers.frozen import freezing_edits, frozen_at_zero
+from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
 from protofit.layers.sample_axes import Layout, Samples, Total
@@ -37,6 +37,7 @@ __all__ = [
     "INT_MAX",
     "LIVE_STATISTICS",
     "MIXES_SAMPLES",
+    "NO_RULE",
     "Blob",
     "Buffer",
     "Context",
@@ -61,6 +62,7 @@ __all__ = [
     "implicit_split",
     "missing_data",
     "mixes_sizes",
+    "needs_trained_weights",
     "output_fields",
     "python_rules",
     "register_layer",

@@ -25,6 +25,13 @@ def frozen_at_zero(rules: Iterable[Rule]) -> Iterator[tuple[Rule, str]]:
                 yield rule, f'weight_filler {{ type: "{rule.usual_filler}" }}'
 
 
+def needs_trained_weights(rule: Rule) -> bool:
+    """Whether it is frozen, though no filler gives it useful weights and it shares none."""
+    specs = rule.layer.specs
+    is_frozen = bool(specs) and specs[0].lr_mult == 0 and not specs[0].name
+    return is_frozen and bool(rule.filler_block) and rule.usual_filler != "bilinear"
+
+
 def freezing_edits(rule: Rule) -> Iterator[Edit]:
     """The edits after which a layer learns nothing, and keeps the statistics that it has."""
     layer = rule.layer

@@ -48,6 +48,18 @@ def test_a_further_bottom_hides_the_top(kind):
     assert halved(text).training == "unknown"
 
 
+@pytest.mark.parametrize("kind", ["Convolution", "Deconvolution"])
+def test_a_convolution_with_a_further_top_is_edited(kind):
+    text = SCORES + layer(kind, "ip", "z more") + layer("SoftmaxWithLoss", "z y", "loss", name="l")
+    assert "too many tops" in said(Counted(text), "needs_fork")[0]
+    assert (halved(text).settings.iter_size, halved(text).training) == (2, "unknown")
+
+
+def test_further_tops_do_not_hide_statistics_off_the_way_to_a_loss():
+    text = SCORES + layer("SoftmaxWithLoss", "ip y", "loss")
+    assert halved(text + layer("BatchNorm", "ip", "n mean spread")).training == "unknown"
+
+
 def test_a_further_top_alone_is_unknown():
     text = SCORES + layer("Dropout", "x", "z mask")
     net = Counted(text)

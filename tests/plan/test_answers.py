@@ -13,6 +13,7 @@ from protofit import EditError, OptionError
 from tests import nets
 from tests.nets import BODY, changed, classifier, codes, conv, dense, inputs, layer, message
 from tests.run import models
+from tests.run.test_before_a_run import weights
 from tests.support import cli, pycaffe, write
 
 EXACT = {"engine": "caffe", "overhead": 0}
@@ -163,6 +164,29 @@ def test_weights_that_will_not_load_are_named_with_the_renaming_that_cures_it(ca
         other = other.replace(f'name: "{name}"', f'name: "{new}"')
     assert fit(nets.solver(NOISE + other), "1GiB", weights="old.caffemodel").fits
     pycaffe(caffe_python, "caffe.Net('net.prototxt', caffe.TRAIN, weights='old.caffemodel')")
+
+
+def test_weights_that_caffe_would_pass_over_are_named():
+    solver = nets.solver(NOISE + dense("a", "data", 4) + dense("score", "a") + nets.softmax_loss())
+    plan = fit(solver, "1GiB", weights=weights("other", 3))
+    assert "loads nothing" in message(plan, "weights_missing")
+    assert "weights_missing" not in codes(fit(solver, "1GiB", weights=weights("score", 3)))
+    plan = fit(solver, "1GiB", weights=weights("score", 3), freeze_to="a")
+    assert "layer 'a' is frozen" in message(plan, "weights_missing")
+
+
+def test_the_loss_that_a_deploy_net_is_counted_with_is_not_written():
+    deploy = inputs("data", 8, 3, 8, 8) + conv("a", "data") + layer("Softmax", "prob", "a")
+    plan = protofit.set(protofit.load(deploy, mode="train"), batch_size=4)
+    assert changed(plan) == [("dim", 8, 4)] and "loss_weight" not in codes(plan)
+
+
+def test_a_net_for_a_fork_without_iter_size_gets_none():
+    body = conv("a", "data", more="hole: 2") + dense("score", "a") + nets.softmax_loss()
+    with pytest.raises(EditError, match=r"no iter_size.*--effective-batch 8"):
+        protofit.set(classifier(body=body), batch_size=8)
+    ported = protofit.set(classifier(body=body, settings="iter_size: 1"), batch_size=8)
+    assert ported.settings.iter_size == 2
 
 
 def test_a_deploy_net_that_trains_is_counted_with_a_loss():
