@@ -13,6 +13,7 @@ from protofit.machine import Caffe
 from protofit.memory import NetEstimate, build_net
 from protofit.memory.samples import training_hints
 from protofit.model import Model
+from protofit.model.flavour import flavour_of
 from protofit.model.weights import layer_names
 from protofit.text import distinct
 
@@ -128,10 +129,14 @@ def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> It
         return
     dialect = recipe.model.nets[0].definition.dialect
     without = (settings.batch_size or 1) * recipe.sharing.batches_after
-    if caffe and caffe.has_iter_size is False:
+    known, fork = caffe.has_iter_size if caffe else None, flavour_of(recipe.model)
+    if caffe and known is False:
         yield effect("identical", "no_iter_size", caffe=caffe.path, effective=without)
     elif dialect != "current":
         yield effect("identical", "old_dialect", dialect=dialect, effective=without)
+    if known is None and not fork.has_iter_size:  # The user may have a port that has it.
+        meant = f"{fork.name}, for which this net is written,"
+        yield effect("identical", "no_iter_size", caffe=meant, effective=without)
     if not _reads_data(recipe):
         yield effect("identical", "fed_by_script", passes=settings.iter_size)
 

@@ -15,7 +15,6 @@ from protofit.machine.nvml import Gpu
 from protofit.machine.profile_choice import FoundProfile, find_profile, named_profile
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
-from protofit.model.flavour import flavour_of
 from protofit.sizes import Size, format_size, parse_memory, parse_share, parse_size
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -45,7 +44,6 @@ class Target:
     memory_bytes: int
     memory_given: bool
     headroom: Size
-    has_iter_size: bool
     card_warnings: tuple[Notice, ...] = ()
     profile_warnings: tuple[Notice, ...] = ()
 
@@ -79,6 +77,11 @@ class Target:
     @property
     def uses_profile(self) -> bool:
         return self.device == "gpu" and self.overhead is None
+
+    @property
+    def has_iter_size(self) -> bool:
+        """False only for a Caffe that is known to lack it."""
+        return not self.caffe or self.caffe.has_iter_size is not False
 
     @property
     def budget_warnings(self) -> tuple[Notice, ...]:
@@ -191,19 +194,9 @@ def find_target(
         memory_bytes=size,
         memory_given=bool(given),
         headroom=headroom,
-        has_iter_size=_has_iter_size(found, model),
         card_warnings=card_warnings,
         profile_warnings=known.warnings,
     )
-
-
-def _has_iter_size(caffe: Caffe | None, model: Model | None) -> bool:
-    """Caffe's library tells. Failing that, a solver that has the field, or the model's fork."""
-    if caffe and caffe.has_iter_size is not None:
-        return caffe.has_iter_size
-    if model is None or model.solver is None or model.solver.find("iter_size"):
-        return True
-    return flavour_of(model).has_iter_size
 
 
 def _cards(
