@@ -52,7 +52,10 @@ def _unusable(code: str, folder: Path, problem: str, cure: str) -> Notice:
 
 
 def overwriting_hazard(model: Model, solver: Solver) -> Notice | None:
-    files = snapshot_files(snapshot_prefix(model, solver))
+    prefixes = possible_prefixes(model, solver)
+    if not solver.find("snapshot_prefix"):
+        prefixes.append(_whole_prefix(model, ""))  # Caffe 1.0 makes up no name.
+    files = snapshot_files(*prefixes)
     doomed = [path for path, iteration in files.items() if is_saved(iteration, solver)]
     if not doomed:
         return None
@@ -65,22 +68,36 @@ def overwriting_hazard(model: Model, solver: Solver) -> Notice | None:
 
 
 def snapshot_prefix(model: Model, solver: Solver) -> str:
-    """What stands before `_iter_` in a snapshot's whole path."""
+    """A prefix that is not a folder, from which to name other files."""
+    return possible_prefixes(model, solver)[0]
+
+
+def possible_prefixes(model: Model, solver: Solver) -> list[str]:
+    """What may stand before `_iter_` in a snapshot's whole path.
+
+    Given a folder, Caffes after 1.0 add the solver's name. The others take it as it is written.
+    """
     file = model.files[0].path
-    if not solver.find("snapshot_prefix"):
-        return str(file.absolute().with_suffix(""))
-    written = solver.text("snapshot_prefix")
-    path = model.data.path(written)
-    if exists(path) and path.is_dir():
-        return str(path / file.stem)
-    return str(path) + os.sep * written.endswith(("/", "\\"))
+    if solver.find("snapshot_prefix"):
+        prefix = _whole_prefix(model, solver.text("snapshot_prefix"))
+    else:
+        prefix = str(file.absolute().with_suffix(""))
+    is_folder = exists(Path(prefix)) and Path(prefix).is_dir()
+    return [str(Path(prefix, file.stem)), prefix] if is_folder else [prefix]
 
 
-def snapshot_files(prefix: str) -> dict[Path, int]:
-    """The weights and solver states under this prefix, each with its iteration."""
-    paths = sorted(glob.glob(glob.escape(prefix) + "_iter_*"))  # noqa: PTH207
-    matches = ((path, _SNAPSHOT_NAME.match(path, len(prefix))) for path in paths)
-    return {Path(path): int(match[1]) for path, match in matches if match}
+def _whole_prefix(model: Model, written: str) -> str:
+    return str(model.data.path(written + "_"))[:-1]  # A Path would drop a last slash or dot.
+
+
+def snapshot_files(*prefixes: str) -> dict[Path, int]:
+    """The weights and solver states under these prefixes, each with its iteration."""
+    return {
+        Path(path): int(match[1])
+        for prefix in prefixes
+        for path in sorted(glob.glob(glob.escape(prefix) + "_iter_*"))  # noqa: PTH207
+        if (match := _SNAPSHOT_NAME.match(path, len(prefix)))
+    }
 
 
 def is_saved(iteration: int, solver: Solver) -> bool:
