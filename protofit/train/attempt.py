@@ -68,12 +68,10 @@ def attempt(
         try:
             _follow(model, watch, terms, cap, start.iteration if start else 0)
         except BaseException as interruption:  # A listener that fails must not cost the work.
-            before = len(watch.log.snapshots)
-            snapshot_and_stop(model, terms, watch)
+            saved = snapshot_and_stop(model, terms, watch)
             if not isinstance(interruption, KeyboardInterrupt):
                 raise
-            cut_off = len(watch.log.snapshots) == before
-            return Attempt(watch.log, None, True, killed=False, room_bytes=None, cut_off=cut_off)
+            return Attempt(watch.log, None, True, killed=False, room_bytes=None, cut_off=not saved)
         return _outcome(watch, terms, cap)
 
 

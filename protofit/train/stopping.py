@@ -17,6 +17,7 @@ from protofit.train.terms import Terms
 
 _SET_UP_PATIENCE = 1
 _SNAPSHOT_PATIENCE = 600
+_BY_A_SHELL = 128  # What a shell adds to the number of the signal that killed its child.
 
 
 def flavour_as_built(model: Model, caffe: Caffe, shown: Flavour | None = None) -> Flavour:
@@ -55,21 +56,29 @@ def no_snapshot_notice(why: str) -> Notice:
     )
 
 
-def snapshot_and_stop(model: Model, terms: Terms, watch: Watch) -> None:
-    """Caffe saves when its iteration ends. A second Ctrl-C does not wait for that."""
-    caffe = terms.target.require_caffe()
+def snapshot_and_stop(model: Model, terms: Terms, watch: Watch) -> bool:
+    """Whether Caffe saved, as it does when its iteration ends. A second Ctrl-C does not wait."""
+    caffe, log = terms.target.require_caffe(), watch.log
     with suppress(KeyboardInterrupt):
-        in_set_up = all(watch.log.phase == "setup" for _ in watch.ticks(_SET_UP_PATIENCE))
+        in_set_up = all(log.phase == "setup" for _ in watch.ticks(_SET_UP_PATIENCE))
         if in_set_up or why_no_snapshot(model, caffe, watch):
-            return
-        flavour = flavour_as_built(model, caffe, watch.log.flavour)
-        for number in _signals(caffe, flavour, require_solver(model)):
+            return False
+        before = len(log.snapshots)
+        signals = _signals(
+            caffe, flavour_as_built(model, caffe, log.flavour), require_solver(model)
+        )
+        for number in signals:
             watch.process.signal(number)
-        message = "asked Caffe to take a snapshot and stop; Ctrl-C again stops at once"
+        message = "stopping, with a snapshot if this Caffe can take one; Ctrl-C again stops at once"
         with suppress(OSError):  # The terminal may be gone.
             terms.warn(Notice("stopping", message))
         for _ in watch.ticks(_SNAPSHOT_PATIENCE):
             pass
+        # One that the signal killed, or did not stop, can only have taken its usual snapshots.
+        unheard = [None, *(status for it in signals for status in (-it, _BY_A_SHELL + it))]
+        heard = log.stopped_early or watch.process.status not in unheard
+        return heard and len(log.snapshots) > before
+    return False
 
 
 def _signals(caffe: Caffe, flavour: Flavour, solver: Solver) -> list[int]:

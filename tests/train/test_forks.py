@@ -9,7 +9,7 @@ from protofit.errors import OptionError
 from protofit.model import load
 from protofit.train import train
 from tests.run.forks import events, fork  # noqa: F401
-from tests.run.models import codes, simple
+from tests.run.models import codes, simple, wait_until
 from tests.support import cli
 
 # ruff: noqa: F811
@@ -86,6 +86,19 @@ def test_where_it_cannot_that_is_said_first_and_none_is_claimed(fork, name, how,
     run, early = interrupted(simple(**LONG, **fields), fork(name, **how))
     assert early == codes(run.warnings) == ["no_snapshot_on_stop"]
     assert (run.outcome, run.snapshot) == ("stopped", None) and "no snapshot" in run.message
+
+
+@pytest.mark.parametrize("how", [{}, {"mark": "dense_image_data_param"}])
+def test_one_of_the_solvers_own_snapshots_is_not_claimed(fork, how):
+    def progress(state):
+        if state.loss is not None:
+            saved = len(list(Path().glob("*.solverstate")))
+            wait_until(lambda: len(list(Path().glob("*.solverstate"))) > saved + 1)
+            raise KeyboardInterrupt
+
+    solver = simple(**{**LONG, "snapshot": 1})
+    run = train(solver, caffe=fork("segnet", **how), progress=progress)
+    assert run.snapshot.exists() and "no snapshot was taken" in run.message
 
 
 def test_none_is_claimed_of_an_unknown_caffe_that_takes_none(fork):
