@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import select
 import stat
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable, Iterator
 
@@ -15,6 +16,7 @@ from protofit.errors import FileError, Notice, OptionError
 from protofit.layers import rules_of, source_fields
 from protofit.model import Model
 from protofit.model.files import exists
+from protofit.run.log import without_prefix
 
 _FLAGS = (
     os.O_WRONLY
@@ -24,8 +26,9 @@ _FLAGS = (
     | getattr(os, "O_BINARY", 0)
 )
 _PATIENCE = 5.0
-_FIRST_BYTES = 1024
-_LONGEST_LINE = 1 << 16
+_FIRST_BYTES = 4096
+_QUOTES = re.compile("['\"]")
+_WORD = re.compile(r"[^\s'\",:;=(){}\[\]]+")
 
 
 class KeptLog:
@@ -59,35 +62,55 @@ def open_log(path: Path, warn: Callable[[Notice], None]) -> Iterator[KeptLog]:
 
 
 def require_own_file(log: Path, model: Model, others: list[Path]) -> None:
-    """Refuse a log that would spoil something that the model reads."""
-    place = Path(os.path.realpath(log))
+    """Refuse a log that would spoil a file. A Python layer may read any, named or not."""
     if exists(log) and not log.is_file():
         return
-    rules = [rule for net in model.nets for rule in rules_of(model, net)]
-    sources = [
+    folder = Path(os.path.realpath(log)).parent
+    sources = (
         model.data.path(str(rule.layer.read(node)))
-        for rule in rules
+        for net in model.nets
+        for rule in rules_of(model, net)
         for node in source_fields(rule)
-    ]
-    named = [
-        model.data.path(str(section.read(node)))
+    )
+    if any(_same(folder, source) for source in sources) or (
+        exists(log) and any(_same(log, path) for path in (*others, *_named_files(model)))
+    ):
+        raise OptionError(f"--log {log} would write into one of the model's own files")
+    if exists(log) and os.access(log, os.R_OK) and not _may_be_a_log(log):
+        raise OptionError(f"--log {log} holds something other than a log of Caffe; name a new file")
+
+
+def _named_files(model: Model) -> Iterator[Path]:
+    """Its own, and whatever a string may name: whole, or in a part as a `param_str` does."""
+    yield from (file.path for file in model.files)
+    texts = {
+        str(section.read(node))
         for section in model.sections
         for node in section.view.walk()
         if node.is_string
-    ]
-    modules = {f"{rule.python_module}.py".split(".")[-2] for rule in rules if rule.python_module}
-    is_read = any(_same(place.parent, source) for source in sources) or (
-        exists(log)
-        and (
-            any(_same(log, it) for it in (*(file.path for file in model.files), *others, *named))
-            or (place.suffix == ".py" and place.stem in modules)
-            or any(_lists(source, place) for source in sources)
-        )
-    )
-    if is_read:
-        raise OptionError(f"--log {log} would write into one of the model's own files")
-    if exists(log) and os.access(log, os.R_OK) and _is_binary(log):
-        raise OptionError(f"--log {log} holds data and not text; name another file")
+    }
+    for text in texts:
+        yield from map(model.data.path, {text, *_QUOTES.split(text), *_WORD.findall(text)})
+
+
+def _may_be_a_log(path: Path) -> bool:
+    with path.open("rb") as stream:
+        start = stream.read(_FIRST_BYTES).decode(errors="replace")
+    if "\0" in start:
+        return False
+    # A run that died early, or the user's script, may have left other lines than Caffe's.
+    if not start or Path(os.path.realpath(path)).suffix == ".log" or _is_our_output(path):
+        return True
+    return any(without_prefix(line) != line for line in start.splitlines())
+
+
+def _is_our_output(path: Path) -> bool:
+    """As /dev/stdout is, in a job whose output goes to a file."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return True
+    return False
 
 
 def _open(path: Path) -> int:
@@ -105,19 +128,3 @@ def _open(path: Path) -> int:
 
 def _same(one: Path, other: Path) -> bool:
     return exists(one) and exists(other) and one.samefile(other)
-
-
-def _is_binary(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return b"\0" in stream.read(_FIRST_BYTES)
-
-
-def _lists(source: Path, place: Path) -> bool:
-    """Whether a list of files has this one, under whatever folder its names start from."""
-    if not (exists(source) and source.is_file()):
-        return False
-    name, whole = os.fsencode(place.name), os.fsencode(place.as_posix())
-    with source.open("rb") as stream:
-        lines = iter(lambda: stream.readline(_LONGEST_LINE), b"")
-        words = (word for line in lines if name in line for word in line.split())
-        return any(whole.endswith(b"/" + word.lstrip(b"./")) for word in words)

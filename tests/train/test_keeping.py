@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from protofit.model import load
+from protofit.run.hazards import hazards
 from protofit.run.process import Process
 from protofit.train import kept_log, train
 from tests.run import models
@@ -36,7 +37,38 @@ def test_run_again_it_keeps_the_earlier_snapshots_and_latest_follows(run):
     assert longer.snapshot.name == "snap_run2_iter_30.solverstate"
     back = run("solver.prototxt", snapshot="snap_iter_10.solverstate")
     assert back.snapshot.name == "snap_run3_iter_30.solverstate"
+    assert back.warnings[0].message.endswith("--snapshot snap_run2_iter_30.solverstate")
+    Path("snap_run4").mkdir()
+    first_again = run("solver.prototxt", snapshot="snap_iter_20.solverstate")
+    assert first_again.snapshot.name == "snap_run5_iter_30.solverstate"
     assert before == {path: path.read_bytes() for path in Path().glob("snap_iter_*")}
+
+
+@pytest.mark.parametrize("prefix", ["out/", "out", "out/.", ""])
+def test_snapshots_are_kept_if_the_prefix_is_a_folder(run, prefix):
+    Path("out").mkdir()
+    file = simple(sample=TINY, snapshot=10, snapshot_prefix=f'"{prefix}"')
+    first = run(file).snapshot
+    before = {path: path.read_bytes() for path in Path().rglob("*_iter_*")}
+    assert codes(hazards(load(file), ())) == ["snapshots_overwritten"]
+    assert run(file, snapshot="latest").snapshot.samefile(first)
+    again = run(file)
+    assert Path(again.warnings[0].message.split()[-1]).samefile(first)
+    assert again.snapshot.name == "solver_run2_iter_20.solverstate"
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_snapshots_that_a_newer_caffe_put_into_a_folder_are_kept(run):
+    Path("out").mkdir()
+    run(simple(sample=TINY, snapshot=10, snapshot_prefix='"out/solver"'))
+    file = simple(sample=TINY, snapshot=10, snapshot_prefix='"out"')
+    assert codes(hazards(load(file), ())) == ["snapshots_overwritten"]
+    assert run(file).snapshot.name == "solver_run2_iter_20.solverstate"
+
+
+def test_without_a_prefix_the_snapshots_of_caffe_1_0_are_at_risk():
+    write("_iter_20.caffemodel", "")
+    assert codes(hazards(load(simple(snapshot_prefix=None)), ())) == ["snapshots_overwritten"]
 
 
 def test_latest_is_the_furthest_whole_snapshot(run, caffe_binary):
@@ -66,21 +98,42 @@ def test_the_last_scores_are_shown(caffe_binary):
 
 
 @pytest.mark.parametrize(
-    "log", ["list.txt", "link", "a.txt", "mean.txt", "hook.py", "db/LOG", "old.caffemodel"]
+    "log",
+    [
+        *["list.txt", "link", "a b.txt", "mean.txt", "hook.py", "db/LOG", "old.caffemodel"],
+        *["unnamed.csv", "link.log", "read me.log", "word.log"],
+    ],
 )
 def test_the_log_is_nothing_that_the_model_reads(caffe_binary, log):
-    write("list.txt", "a.txt 1\n")
-    for name in ("a.txt", "mean.txt", "db/CURRENT"):
+    write("list.txt", "a b.txt 1\n")
+    for name in ("a b.txt", "mean.txt", "db/CURRENT", "unnamed.csv", "read me.log", "word.log"):
         write(name, "x")
+    Path("link.log").symlink_to("unnamed.csv")
     write("old.caffemodel", b"\x0a\x00")
     Path("link").symlink_to("list.txt")
     images = """layer { name: "i" type: "ImageData" top: "i" top: "j"
         image_data_param { source: "list.txt" } transform_param { mean_file: "mean.txt" } }"""
-    file = simple(layers=images + models.stored_data("db", phase="TEST") + hook("1"))
+    code = "open('read me.log')  # from: word.log"
+    file = simple(layers=images + models.stored_data("db", phase="TEST") + hook(code))
     before = models.fingerprint()
     result = cli("train", file, "--device=cpu", "--caffe", caffe_binary, "--log", log)
     assert result.status == 2 and f"--log {log} " in result.err
     assert models.fingerprint() == before
+
+
+def test_an_earlier_log_is_added_to(run):
+    write("empty.txt", "")
+    write("notes.log", "A note\n")
+    for log in ("empty.txt", "empty.txt", "notes.log"):
+        run(simple(sample=TINY), log=log)
+    assert Path("empty.txt").read_text().count("Starting Optimization") == 2
+    assert Path("notes.log").read_text().startswith("A note\nI")
+
+
+@pytest.mark.skipif(not Path("/dev/stdout").exists(), reason="needs /dev/stdout")
+def test_the_log_may_be_the_output_of_a_job(capfd):
+    os.write(1, b"The job starts.\n")
+    kept_log.require_own_file(Path("/dev/stdout"), load(simple()), [])
 
 
 @pytest.mark.parametrize(("log", "warned"), [(os.devnull, []), ("/dev/full", ["log_lost"])])
