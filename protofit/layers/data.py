@@ -247,8 +247,6 @@ class Database(Images):
         return self.context.data.listed_sizes(self.source, annotated=self.annotated)
 
     def least_sides(self) -> Shape:
-        if not self.encoded:
-            return ()  # Raw records seldom differ in size.
         return self.context.data.least_sides(self.source, annotated=self.annotated)
 
     def count_samples(self) -> int:

@@ -1,5 +1,6 @@
 """Caffe stops at a batch of images of several sizes, and at an image smaller than the crop."""
 
+import lmdb
 import pytest
 from PIL import Image
 
@@ -7,6 +8,7 @@ import protofit
 from protofit import EditError
 from tests import nets
 from tests.nets import changed, conv, layer, only, pool, shape
+from tests.run.models import record
 from tests.support import write
 
 BODY = conv("conv", "data", 64) + pool("score", "conv", "global_pooling: true")
@@ -54,6 +56,21 @@ def test_a_batch_does_not_grow_if_that_of_a_linked_net_cannot(test_iter, last, b
 def test_a_crop_must_fit_a_small_image_that_comes_late(more):
     net = images([12] * 50 + [13, (10, 8)], 1, more=more) + BODY
     with pytest.raises(EditError, match=r"some have a side of 8.*accepts: 8\b(?! and)"):
+        protofit.set(net, crop_size=9)
+    assert protofit.set(net, crop_size=8).settings.crop_size == 8
+
+
+def records(sides, more=""):
+    with lmdb.open("db") as database, database.begin(write=True) as writing:
+        for number, side in enumerate(sides):
+            writing.put(b"%03d" % number, record(side))
+    settings = f'{more} data_param {{ source: "db" backend: LMDB batch_size: 1 }}'
+    return layer("Data", "data", settings=settings, tops="data label")
+
+
+def test_a_crop_must_fit_a_small_raw_record_that_comes_late():
+    net = records([12, 12, 8], "transform_param { crop_size: 6 }") + BODY
+    with pytest.raises(EditError, match="some have a side of 8"):
         protofit.set(net, crop_size=9)
     assert protofit.set(net, crop_size=8).settings.crop_size == 8
 
