@@ -47,6 +47,32 @@ def numbered(file):
     h5py.h5d.create(file.id, b"data", h5py.h5t.IEEE_F32LE, rows, dcpl=layout)
 
 
+def endless(file, places=((0, 2, 1), (1, 2, 1))):
+    """Two sources take turns. Each place has the first row, the stride and the rows in a turn."""
+    forever = h5py.h5s.UNLIMITED
+    layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    for number, (first, stride, block) in enumerate(places):
+        rows = [row for row in range(first, 10) if (row - first) % stride < block]
+        with h5py.File(f"in/turn{number}.h5", "w") as part:
+            part["x"] = VALUES[rows]
+        given, taken = (h5py.h5s.create_simple((10, 4), (forever, 4)) for _ in range(2))
+        given.select_hyperslab((first, 0), (forever, 1), (stride, 1), (block, 4))
+        taken.select_hyperslab((0, 0), (1, 1), (1, 1), (forever, 4))
+        layout.set_virtual(given, b"turn%d.h5" % number, b"x", taken)
+    h5py.h5d.create(file.id, b"data", h5py.h5t.IEEE_F32LE, given, dcpl=layout)
+
+
+def uneven(file):
+    endless(file, ((0, 3, 2), (2, 3, 1)))
+
+
+def shift_jis(file):
+    source(os.fsdecode(b"in/\x93\xfa.h5"), b"\x83\x65")
+    layout, whole = h5py.h5p.create(h5py.h5p.DATASET_CREATE), h5py.h5s.create_simple((10, 4))
+    layout.set_virtual(whole, b"\x93\xfa.h5", b"\x83\x65", whole)
+    h5py.h5d.create(file.id, b"data", h5py.h5t.IEEE_F32LE, whole, dcpl=layout)
+
+
 def linked(file):
     file["data"] = h5py.ExternalLink("source.h5", "x")
 
@@ -64,7 +90,7 @@ def make(kind):
         kind(file)
 
 
-@pytest.mark.parametrize("kind", [virtual, sliced, nested, linked, raw])
+@pytest.mark.parametrize("kind", [virtual, sliced, nested, endless, uneven, shift_jis, linked, raw])
 def test_values_that_lie_elsewhere_are_copied_into_the_parts(kind):
     make(kind)
     result = split()
@@ -82,6 +108,11 @@ def test_values_that_lie_elsewhere_are_copied_into_the_parts(kind):
         (virtual, lambda: source(rows=9), "too short"),
         (sliced, lambda: source(rows=9), "too short"),
         (lambda file: virtual(file, ".", "data"), list, "ring"),
+        (endless, lambda: source("in/turn0.h5", rows=4), "turn0.h5, which is too short"),
+        (uneven, lambda: source("in/turn1.h5", rows=2), "turn1.h5, which is too short"),
+        (shift_jis, Path(os.fsdecode(b"in/\x93\xfa.h5")).unlink, "h5, which is missing"),
+        (shift_jis, lambda: source(os.fsdecode(b"in/\x93\xfa.h5")), " in .*, which is missing"),
+        (virtual, lambda: write("in/source.h5", "text"), "source.h5, which cannot be read"),
         (numbered, list, "a numbered series"),
         (linked, Path("in/source.h5").unlink, "/data leads nowhere"),
         (raw, Path("values.bin").unlink, "values.bin, which is missing"),
