@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Iterator, get_args
 
 from protofit.arguments import as_card_numbers, as_choice, as_path
 from protofit.diagnose import caffe, chainer, nnabla, pytorch
 from protofit.diagnose.advising import Given, Remedies, settings_for
 from protofit.diagnose.clues import detail, diverged_loss, framework_of, requested_bytes
-from protofit.diagnose.handles import handles_that_filled
+from protofit.diagnose.handles import explain_handles
 from protofit.diagnose.origin import origin_of
 from protofit.diagnose.phases import phase_of
 from protofit.diagnose.reading import Log, blocks, legible
@@ -119,14 +119,12 @@ def _divergence(text: str) -> Iterator[Notice]:
 
 
 def _explain(scene: Scene, head: str, given: Given) -> Diagnosis:
-    signature = scene.failure.signature
-    framework = signature.framework or framework_of(
+    framework = scene.failure.signature.framework or framework_of(
         scene.before[-4000:] + scene.after[:4000], scene.around, head
     )
     phase = phase_of(scene, framework)
-    handles = handles_that_filled(scene, phase, head)
+    signature, handles = explain_handles(scene, phase, head)
     if handles is not None:
-        signature = replace(signature, cause="gpu_memory", meaning=_filled(handles), advice=())
         remedies = settings_for(scene.startup.printout, given, origin_of(scene, head), handles)
     elif signature.cause in ("setup", "model"):
         remedies = Remedies((_NOT_MEMORY if signature.rules_out_memory else _MAYBE_MEMORY,))
@@ -145,14 +143,6 @@ def _explain(scene: Scene, head: str, given: Given) -> Diagnosis:
         warnings=(*_afterwards(scene), *_divergence(scene.before), *remedies.warnings),
         estimate=remedies.estimate,
         plan=remedies.plan,
-    )
-
-
-def _filled(handles: int) -> str:
-    return (
-        "cuDNN's handles filled the card. Each layer on cuDNN makes its own, and there was no room "
-        f"for one more after {f'about {handles}' if handles else 'many'} were made. They take the "
-        "same memory at any batch size, so a smaller batch alone does not help."
     )
 
 

@@ -114,6 +114,28 @@ def test_a_log_without_its_start_still_shows_many_layers():
     assert "`engine: CAFFE`" in diagnosis.advice[0]
 
 
+def frames(*functions):
+    return "".join(f"    @     0x7fa7c7cd2236  caffe::{name}()\n" for name in functions)
+
+
+@pytest.mark.parametrize(
+    ("check", "caller", "cause"),
+    [
+        (NEW, "InitTestNets", "gpu_memory"),
+        (NEW, "InitTrainNet", "ambiguous"),
+        ("status == CUDNN_STATUS_SUCCESS (4004 vs. 0)", "InitTrainNet", "gpu_memory"),
+    ],
+)
+def test_the_last_lines_alone_show_a_death_at_a_handle(check, caller, cause):
+    last = in_training_net(check=check).splitlines(keepends=True)[-3:]
+    stack = frames("CuDNNConvolutionLayer<>::LayerSetUp", f"Solver<>::{caller}")
+    diagnosis = diagnose("".join(last) + stack)
+    advice = " ".join(diagnosis.advice)
+    assert diagnosis.cause == cause and "handles" in diagnosis.summary
+    assert "`engine: CAFFE`" in advice and "batch" not in advice
+    assert ("the driver" in advice) == (cause == "ambiguous")
+
+
 def test_a_test_net_that_was_never_printed_makes_as_many_handles_again():
     diagnosis = diagnose(in_training_net(), memory="1200MiB")
     assert diagnosis.estimate.cudnn_handles == 2 * 4 * BLOCKS
