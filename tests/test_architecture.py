@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -93,7 +94,10 @@ def test_no_two_files_or_classes_share_a_name():
 
 
 def test_only_layers_knows_layer_types():
-    for path, tree in trees("machine", "run", "edit", "plan", "train", "memory").items():
+    found = trees("machine", "run", "edit", "plan", "train", "memory", "diagnose")
+    for path, tree in found.items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         assert not texts & BUILT_IN, path
+        nets = [text for text in texts if re.search(r'\btype: ("|[A-Z_]{3})', str(text))]
+        assert not nets or path.name == "child.py", path  # It cannot import protofit.
         assert not any(name.count(".") > 2 and ".layers." in name for name in imported(path)), path

@@ -22,6 +22,7 @@ from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence, Training
 from protofit.layers.file_fields import missing_data, output_fields, source_fields
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
+from protofit.layers.from_shapes import Kin, Reported, likely_settings, writes_its_shapes
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
@@ -46,9 +47,11 @@ __all__ = [
     "EngineSlot",
     "Flow",
     "Hint",
+    "Kin",
     "Kind",
     "LayerNeeds",
     "Layout",
+    "Reported",
     "Rule",
     "Samples",
     "Sizes",
@@ -60,6 +63,7 @@ __all__ = [
     "freezing_edits",
     "frozen_at_zero",
     "implicit_split",
+    "likely_settings",
     "missing_data",
     "mixes_sizes",
     "needs_trained_weights",
@@ -76,4 +80,5 @@ __all__ = [
     "stand_in_edits",
     "touch",
     "with_3d_cudnn",
+    "writes_its_shapes",
 ]

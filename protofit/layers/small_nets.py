@@ -1,6 +1,7 @@
-"""The nets that `calibrate` runs. Each is the bare net and one thing more.
+"""The nets that protofit runs to learn of a Caffe, or of a Python layer.
 
-They are in the dialect that old and new Caffes both read.
+Each one for `calibrate` is the bare net and one thing more, in the dialect that old and new Caffes
+both read.
 """
 
 from __future__ import annotations
@@ -8,6 +9,8 @@ from __future__ import annotations
 from typing import Sequence
 
 from protofit.layers.convolution import STREAMS_PER_GROUP
+from protofit.model import Layer, Phase, Shape
+from protofit.text import encode
 
 
 def bare() -> str:
@@ -36,6 +39,39 @@ def with_workspaces() -> str:
     The 3×3 convolutions are under stock Caffe's cap, and the 1×1 one is over it.
     """
     return _net((16, 192, 14), _convolution(192, 3), _convolution(192, 3), _convolution(576, 1))
+
+
+def around_python_layer(layer: Layer, phase: Phase, bottoms: Sequence[Shape], module: str) -> bytes:
+    """The layer, as `users_layer` of `module`, between zeros and that module's `Probe`.
+
+    It has no loss weight, so nothing runs backward.
+    """
+    zeros = [
+        b'layer { name: "zeros%d" type: "DummyData" top: %s dummy_data_param { shape { %s } } }'
+        % (place, encode(name), b" ".join(b"dim: %d" % dim for dim in shape))
+        for place, (name, shape) in enumerate(dict(zip(layer.bottoms, bottoms)).items())
+    ]
+    written = layer.find_all("python_param.param_str")
+    settings = [
+        b'%s layer: "users_layer"' % _fields(b"module", [module]),
+        *(b" param_str: %s\n" % (node.raw or b"") for node in written),
+    ]
+    own = b'layer { name: %s type: "Python" phase: %s %s %s python_param { %s } }' % (
+        encode(layer.name),
+        phase.upper().encode(),
+        _fields(b"bottom", layer.bottoms),
+        _fields(b"top", layer.tops),
+        b"".join(settings),
+    )
+    watcher = b'layer { name: "probe" type: "Python" %s python_param { %s layer: "Probe" } }' % (
+        _fields(b"bottom", layer.tops),
+        _fields(b"module", [module]),
+    )
+    return b"\n".join([*zeros, own, watcher])
+
+
+def _fields(name: bytes, values: Sequence[str]) -> bytes:
+    return b" ".join(b"%s: %s" % (name, encode(value)) for value in values)
 
 
 def _convolution(outputs: int, kernel: int) -> str:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Sequence
 
 from protofit.errors import CaffeError
+from protofit.layers import small_nets
 from protofit.machine import Caffe
 from protofit.model import Layer, Model, Phase, Shape
 from protofit.run.process import Process, describe_status, environment, scratch_folder
@@ -40,7 +41,8 @@ def probe(
     with scratch_folder() as folder:
         script, solver = folder / f"{_MODULE}.py", folder / "solver.prototxt"
         shutil.copyfile(_PROBE, script)
-        solver.write_bytes(_solver(_net(layer, phase, bottoms), passes, folder))
+        net = small_nets.around_python_layer(layer, phase, bottoms, _MODULE)
+        solver.write_bytes(_solver(net, passes, folder))
         words = (
             [script, solver, passes] if caffe.identity.is_python else ["train", "-solver", solver]
         )
@@ -55,36 +57,6 @@ def probe(
         command = [str(word) for word in (caffe.path, *words)]
         with Process(command, model.root, variables, folder / "log") as process:
             return _follow(process, passes, seconds)
-
-
-def _net(layer: Layer, phase: Phase, bottoms: Sequence[Shape]) -> bytes:
-    """Its bottoms are zeros. It has no loss weight, so nothing runs backward."""
-    zeros = [
-        b'layer { name: "zeros%d" type: "DummyData" top: %s dummy_data_param { shape { %s } } }'
-        % (place, encode(name), b" ".join(b"dim: %d" % dim for dim in shape))
-        for place, (name, shape) in enumerate(dict(zip(layer.bottoms, bottoms)).items())
-    ]
-    written = layer.find_all("python_param.param_str")
-    settings = [
-        b'%s layer: "users_layer"' % _fields(b"module", [_MODULE]),
-        *(b" param_str: %s\n" % (node.raw or b"") for node in written),
-    ]
-    own = b'layer { name: %s type: "Python" phase: %s %s %s python_param { %s } }' % (
-        encode(layer.name),
-        phase.upper().encode(),
-        _fields(b"bottom", layer.bottoms),
-        _fields(b"top", layer.tops),
-        b"".join(settings),
-    )
-    watcher = b'layer { name: "probe" type: "Python" %s python_param { %s layer: "Probe" } }' % (
-        _fields(b"bottom", layer.tops),
-        _fields(b"module", [_MODULE]),
-    )
-    return b"\n".join([*zeros, own, watcher])
-
-
-def _fields(name: bytes, values: Sequence[str]) -> bytes:
-    return b" ".join(b"%s: %s" % (name, encode(value)) for value in values)
 
 
 def _solver(net: bytes, passes: int, folder: Path) -> bytes:
