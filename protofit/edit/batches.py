@@ -91,7 +91,7 @@ def require_one_size(rules: Iterable[Rule], factor: Fraction) -> None:
         raise NetError(
             f"{rule.layer} reads images of several sizes, and Caffe stops at the first batch that "
             f"mixes them. Keep its batch of {rule.batch_slots()[0].value}, or give the images one "
-            "size with --crop-size, or with new_height and new_width",
+            f"size with --crop-size{', or with new_height and new_width' * rule.takes_new_size}",
             rule.layer.location,
         )
 

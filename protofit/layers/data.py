@@ -264,6 +264,7 @@ class Database(Images):
 class ImageList(Images):
     block = "image_data_param"
     default_batch = 1
+    takes_new_size = True
     paired: ClassVar[bool] = False  # Whether each line of the list names a label map too.
 
     @property

@@ -118,6 +118,7 @@ class Rule:
     fed_by_script: ClassVar[bool] = False
     needs_script: ClassVar[bool] = False  # Caffe stops if no script has fed it.
     reads_images: ClassVar[bool] = False
+    takes_new_size: ClassVar[bool] = False  # It has `new_height` and `new_width`.
     prefetches = False  # It reads in a thread of its own.
     stored: Shape | None = None  # An image before the crop, if more is known than the crop.
     whole_file: Path | None = None  # The largest of the files that it loads whole, one at a time.

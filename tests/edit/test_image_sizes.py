@@ -75,6 +75,13 @@ def test_a_crop_must_fit_a_small_raw_record_that_comes_late():
     assert protofit.set(net, crop_size=8).settings.crop_size == 8
 
 
+def test_only_a_list_is_told_of_new_height():
+    with pytest.raises(EditError, match="one size with --crop-size, or with new_height"):
+        protofit.set(images([8, 9], 1) + BODY, batch_size=2, effective_batch=2)
+    with pytest.raises(EditError, match=r"one size with --crop-size(?!,)"):
+        protofit.set(records([8, 9]) + BODY, batch_size=2, effective_batch=2)
+
+
 @pytest.mark.parametrize(("sides", "added"), [([8, 8], False), ([8, 9], True), ([(8, 9)], True)])
 def test_a_crop_of_the_first_images_size_is_added_if_it_cuts_anything(sides, added):
     plan = protofit.set(images(sides, 1) + BODY, crop_size=8)
