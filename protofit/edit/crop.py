@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from fractions import Fraction
 from functools import cached_property
 from itertools import combinations, count, cycle
-from math import prod
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence, Tuple, Union
+from typing import Iterator, NamedTuple, Sequence, Union
 
+from protofit.edit.alignment import must_line_up
 from protofit.edit.learning import Effect, effect
 from protofit.edit.other_phases import IdleNet, idle_nets
+from protofit.edit.proportions import LONGEST_GAP as LONGEST_GAP
+from protofit.edit.proportions import Proportions, Sides, in_proportion, reductions
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
 from protofit.layers import Blob, Rule, Slot, mixes_sizes, show
@@ -23,14 +24,10 @@ from protofit.model import Layer, Model, Net, Shape
 from protofit.model.weights import layer_names
 from protofit.text import Edit, distinct
 
-Sides = Tuple[int, int]
 NewSize = Union[int, Sides]
 """The shorter side, which keeps the proportions, or the height and the width."""
 
-LONGEST_GAP = 128  # Between two sizes that a net accepts.
-
 _MOST_GROWTH = 4
-_USUAL_DENOMINATOR = 9  # As in 16:9.
 
 
 class _Outcome(NamedTuple):
@@ -45,14 +42,17 @@ class Cropping:
     """`size` is the current crop of the first net (of a non-square input, the shorter side).
 
     It is 0 where nothing is cropped yet and the images' size is unknown, and None where no size
-    can be written at all.
+    can be written at all. A new shorter side keeps the proportions of `like`, or else the input's.
     """
 
-    def __init__(self, model: Model, graphs: Sequence[Graph], weights: Path | None) -> None:
+    def __init__(
+        self, model: Model, graphs: Sequence[Graph], weights: Path | None, like: Sides | None = None
+    ) -> None:
         self.model = model
         self.graphs = graphs
         self.weights = weights
         self.size = _size_of(graphs[0])
+        self._like = like
         self._trained = layer_names(weights) if weights else set()
         self._outcomes: dict[NewSize, _Outcome | NetError] = {}
 
@@ -78,6 +78,11 @@ class Cropping:
             return False
         return len(set(lead.top[0].shape[-2:])) > 1 or bool(mixes_sizes(lead))
 
+    @property
+    def must_load_weights(self) -> bool:
+        """In inference they are trained ones, even if no file is named."""
+        return bool(self.weights) or self.model.mode == "inference"
+
     def edits(self, size: NewSize) -> list[Edit]:
         """Raises NetError if a net does not accept the size."""
         if size == self.size:
@@ -100,7 +105,7 @@ class Cropping:
 
     def keeps_proportions(self, size: int) -> bool:
         """Whether each output that is a map is as many times smaller than the input as before."""
-        old, new = _reductions(self.graphs[0]), _reductions(self.graph_at(size))
+        old, new = reductions(self.graphs[0]), reductions(self.graph_at(size))
         return all(ways & new.get(name, ways) for name, ways in old.items() if ways)
 
     def lost_weights(self, size: NewSize) -> list[str]:
@@ -141,7 +146,7 @@ class Cropping:
             return EditError(message, readers[1].layer.location)
         cutting = [rule for rule in _resizable(graph) if rule.crops and rule.training]
         for one, other in combinations(cutting, 2):
-            if _must_line_up(graph, one.top[0], other.top[0]):
+            if must_line_up(graph, one.top[0], other.top[0]):
                 return EditError(
                     f"{other.layer} and {one.layer} would each crop at a random place of their "
                     "own, so their maps (an image and its label map, say) would no longer line "
@@ -200,7 +205,30 @@ class Cropping:
         found = idle_nets(self.model, self.graphs, layers)
         return [(net, graph) for net, graph in found if inputs.isdisjoint(graph.net.data_layers)]
 
+    @cached_property
+    def _proportions(self) -> Proportions | None:
+        """None unless every input that follows the size has the same height and width."""
+        idle = [graph for _, graph in self._idle] if self.model.mode == "train" else []
+        sized = filter(_size_of, (*self.graphs, *self._following, *idle))
+        rules = (rule for graph in sized for rule in _resizable(graph))
+        written = {tuple(slot.value for slot in rule.size_slots()[:2]) for rule in rules}
+        if [len(sides) for sides in written] != [2]:
+            return None
+        height, width = written.pop()
+        return Proportions(self._like or (height, width), (height, width), self.accepts)
+
     def _outcome(self, size: NewSize) -> _Outcome:
+        proportions = self._proportions
+        if not (proportions and isinstance(size, int)):
+            return self._outcome_at(size)
+        try:
+            return self._outcome_at(proportions.exact(size) if self._like else size)
+        except NetError:
+            if sides := proportions.nearest(size):
+                return self._outcome_at(sides)
+            raise
+
+    def _outcome_at(self, size: NewSize) -> _Outcome:
         if size not in self._outcomes:
             try:
                 self._outcomes[size] = self._resize(size)
@@ -279,17 +307,8 @@ class Cropping:
             slots = rule.size_slots()
             rule.require(len(slots) > 1 or len(set(sides)) == 1, "can only give squares")
             for slot, side in zip(slots, cycle(sides)):
-                in_proportion = own and len(sides) == 1
-                yield from slot.write(
-                    _in_proportion(slot.value, own, side) if in_proportion else side
-                )
-
-
-def _in_proportion(length: int, old: int, new: int) -> int:
-    """By the usual ratio that `length` was rounded from, if any, so that roundings don't add up."""
-    ratio = Fraction(length, old)
-    usual = ratio.limit_denominator(_USUAL_DENOMINATOR)
-    return round(new * (usual if round(usual * old) == length else ratio))
+                is_scaled = own and len(sides) == 1
+                yield from slot.write(in_proportion(slot.value, own, side) if is_scaled else side)
 
 
 def _cuts_more(old: Rule, new: Rule) -> bool:
@@ -347,20 +366,6 @@ def _follower(old: Graph, edits: list[Edit]) -> Adapt:
     return adapt
 
 
-def _must_line_up(graph: Graph, one: Blob, other: Blob) -> bool:
-    """Whether two inputs meet while both are maps, or one is the target of a loss on the other."""
-    ones, others = _reached(graph, one), _reached(graph, other)
-    for rule in graph.steps:
-        left = [blob for blob in rule.bottom if blob in ones and blob not in others]
-        right = [blob for blob in rule.bottom if blob in others and blob not in ones]
-        if not (left and right and rule.top) or rule.stacks_samples():
-            continue
-        is_target = not all(ones[blob] for blob in left) or not all(others[blob] for blob in right)
-        if (rule.layer.is_loss and is_target) or all(map(_may_be_a_map, left + right)):
-            return True
-    return False
-
-
 def _outputs_of_input_size(graph: Graph) -> list[str]:
     """The maps that no layer reads and that have the first input's height and width."""
     size = graph.data_rules[0].top[0].shape[2:]
@@ -369,38 +374,3 @@ def _outputs_of_input_size(graph: Graph) -> list[str]:
         for name, blob in graph.blobs.items()
         if size and blob not in graph.read_blobs and blob.shape[2:] == size
     ]
-
-
-def _reductions(graph: Graph) -> dict[str, set[tuple[int, int]]]:
-    """For each output map, the offsets and strides by which both its sides follow the input's.
-
-    An offset of 1 is for nets that keep the corners, and so take sizes such as 8n + 1.
-    """
-
-    def ways(outer: int, inner: int) -> set[tuple[int, int]]:
-        return {
-            (offset, (outer - offset) // (inner - offset))
-            for offset in (0, 1)
-            if inner > offset and (outer - offset) % (inner - offset) == 0
-        }
-
-    size = graph.data_rules[0].top[0].shape[-2:]
-    return {
-        name: set.intersection(*map(ways, size, blob.shape[-2:]))
-        for name, blob in graph.blobs.items()
-        if blob not in graph.read_blobs and len(blob.shape) > 3 and min(blob.shape[-2:]) > 1
-    }
-
-
-def _reached(graph: Graph, start: Blob) -> dict[Blob, bool]:
-    """The blobs computed from this one, and whether weights lie on the way to each."""
-    learned = {start: False}
-    for rule in graph.steps:
-        ways = [learned[blob] for blob in rule.bottom if blob in learned]
-        if ways:
-            learned.update(dict.fromkeys(rule.top, any(ways) or bool(rule.weights)))
-    return learned
-
-
-def _may_be_a_map(blob: Blob) -> bool:
-    return not blob.known or prod(blob.shape[2:]) > 1

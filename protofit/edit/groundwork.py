@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
-from protofit.edit.crop import Cropping, Sides
+from protofit.edit.crop import Cropping
+from protofit.edit.given_size import GivenSize
 from protofit.edit.learning import Effect, effect
+from protofit.edit.proportions import Sides
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import freezing_edits, rules_of, show
+from protofit.layers import freezing_edits, show
 from protofit.memory import Graph, build_nets
-from protofit.model import Change, Model, Shape, Tests
+from protofit.model import Change, Model, Tests
 from protofit.model.changes import describe
 from protofit.text import Edit, Remove
 
@@ -20,13 +21,17 @@ _TEST_FIELDS = ("test_net", "test_net_param", "test_iter", "test_state", "test_i
 
 
 class Groundwork(NamedTuple):
-    """`model` is the `original` after the `changes`. `before` is what to compare its need with."""
+    """`model` is the `original` after the `changes`. `before` is what to compare its need with.
+
+    `proportions` is a size that was asked for, where the net accepts only one near it.
+    """
 
     original: Model
     model: Model
     changes: tuple[Change, ...] = ()
     effects: tuple[Effect, ...] = ()
     before: Model | None = None
+    proportions: Sides | None = None
 
     def followed_by(self, later: Sequence[Change]) -> tuple[Change, ...]:
         """Its changes and later ones, all told against the original files."""
@@ -73,7 +78,8 @@ def lay_groundwork(
         option = "--tests" if tests else "--freeze-to"
         raise OptionError(f"{option} is about training, but the mode is inference")
     model = replace(model, tests=tests) if tests == "run" else model
-    start = _at_its_written_size(model) if sides else model
+    given = GivenSize.of(model) if sides else None
+    start = given.without_the_crop() if given else model
     edits: list[Edit] = []
     effects: list[Effect] = []
     if sides:
@@ -90,26 +96,38 @@ def lay_groundwork(
         paths = zip(start.solver.net_paths if start.solver else (), start.net_files)
         kept = tuple(index for node, index in paths if node.name not in _TEST_FIELDS)
         edited = replace(edited, net_files=kept, tests=tests)
-    return Groundwork(model, edited, describe(edits), tuple(effects), before=model)
+    before = start if given and not _builds(model) else model
+    return Groundwork(model, edited, describe(edits), tuple(effects), before)
 
 
-def write_given_size(model: Model) -> Groundwork:
-    """Put the size that `--data-shape` gives a written-out input into the files."""
-    start, shape = _at_its_written_size(model), _given_sample(model)
-    if shape is None:
+def write_given_size(model: Model, least: int = 0, *, keeps_weights: bool = True) -> Groundwork:
+    """Put the size that `--data-shape` gives written-out inputs into the files.
+
+    If the net refuses it, the nearest below it is written, down to a shorter side of `least`.
+    """
+    given = GivenSize.of(model)
+    if given is None:
         return Groundwork(model, model)
-    graphs = build_nets(start)
-    lead, sides = graphs[0].data_rules[0], (shape[-2], shape[-1])
-    if lead.top[0].shape[1:-2] != shape[:-2]:
-        raise OptionError(f"--data-shape can change the height and width of {lead.layer}, no more")
+    sized = given.at_most(least)
+    if keeps_weights:
+        given.require_same_weights(sized)
+    resized = effect("changed", "resized", old=show(given.written), new=sized.sides)
+    is_the_crop = sized.first.data_rules[0].top[0].shape[-2:] == sized.sides
+    return Groundwork(
+        model,
+        given.start.edited(sized.edits),
+        describe(sized.edits),
+        (resized,) if sized.edits else (),
+        proportions=given.sides if is_the_crop and sized.sides != given.sides else None,
+    )
+
+
+def _builds(model: Model) -> bool:
     try:
         build_nets(model)
-    except NetError:  # Other layers have the size written in them.
-        edits = _resized(Cropping(start, graphs, None), sides)
-    else:
-        slots = zip(lead.size_slots(), cycle(sides))
-        edits = [edit for slot, side in slots for edit in slot.write(side)]
-    return Groundwork(model, start.edited(edits), describe(edits))
+    except NetError:
+        return False
+    return True
 
 
 def _resized(crop: Cropping, sides: Sides) -> list[Edit]:
@@ -120,24 +138,6 @@ def _resized(crop: Cropping, sides: Sides) -> list[Edit]:
     except NetError as error:
         message = f"the net does not accept a size of {show(sides)}: {error.message}"
         raise EditError(message, error.location) from None
-
-
-def _given_sample(model: Model) -> Shape | None:
-    """What `--data-shape` says of the first input, if that is an image whose size is written."""
-    net = model.nets[0]
-    rules = rules_of(model, net, net.data_layers)
-    if not (model.data_shapes and rules and all(rule.is_written_out for rule in rules)):
-        return None
-    shape = model.data_shapes.get(rules[0].layer.tops[0], model.data_shapes.get(""))
-    return shape if shape and len(shape) > 2 and rules[0].size_slots() else None
-
-
-def _at_its_written_size(model: Model) -> Model:
-    if _given_sample(model) is None:
-        return model
-    own = ("", model.nets[0].data_layers[0].tops[0])
-    shapes = {name: shape for name, shape in model.data_shapes.items() if name not in own}
-    return replace(model, data_shapes=shapes)
 
 
 def _frozen(graph: Graph, last: str) -> Iterator[Edit]:

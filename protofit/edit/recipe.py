@@ -11,6 +11,7 @@ from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from protofit.edit.batches import find_batches, linked_groups
 from protofit.edit.crop import Cropping
+from protofit.edit.given_size import blaming_the_given_size
 from protofit.edit.groundwork import Groundwork
 from protofit.edit.learning import Learning, scaled
 from protofit.edit.sharing import Sharing
@@ -76,14 +77,15 @@ class Recipe:
         self.trains = model.mode == "train"
         self.solver = model.solver if self.trains else None
         self.sharing = Sharing.of(model, gpu, trained_on)
-        self.graphs = build_nets(model)
+        with blaming_the_given_size(model):
+            self.graphs = build_nets(model)
         self.batches = find_batches(model, self.graphs)
         self.groups = {group[0]: group for group in linked_groups(self.batches)}
         learns = self.trains and not lacks_loss(model)
         self.learning = [
             Learning(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
-        self.crop = Cropping(model, self.graphs, weights)
+        self.crop = Cropping(model, self.graphs, weights, self.groundwork.proportions)
         self._engine_previews: dict[frozenset[str], Model] = {}
         self.current = Settings(
             batch_size=self.batches[0].size,

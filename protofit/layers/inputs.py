@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import cycle
 from typing import Sequence
 
 from protofit.layers.blob import FLOAT, show
@@ -16,6 +17,20 @@ _LARGEST_STAND_IN = 16
 _DEEP = 20  # Convolutions: more than any image that small could use.
 
 
+def _is_given(rule: Rule) -> bool:
+    """Whether `--data-shape` overrides the size in the file, so that editing that does nothing."""
+    return any(name in rule.context.given for name in rule.layer.tops[:1])
+
+
+def _as_given(rule: Rule, name: str, written: Shape | None) -> Shape | None:
+    """A top's shape under `--data-shape`."""
+    given = rule.context.given.get(name)
+    shape = written if given is None else ((written or (1,))[0], *given)
+    if shape and shape != written:
+        rule.warn("given_shape", f"is counted with '{name}' at {show(shape)}, as --data-shape says")
+    return shape
+
+
 class Literal(Rule):
     """Its first dims need not be the batch, nor its last the image's size: the plan decides."""
 
@@ -27,7 +42,7 @@ class Literal(Rule):
         shapes = [tuple(map(self.layer.read_integer, dims)) for dims in self.written_shapes()]
         self.require(len(shapes) in (1, len(self.top)), "needs one shape, or one for each top")
         self.require(all(dim >= 0 for shape in shapes for dim in shape), "has a negative dim")
-        return (shapes * len(self.top))[: len(self.top)]
+        return [_as_given(self, *top) for top in zip(self.layer.tops, cycle(shapes))]
 
     def forward(self) -> None:
         self.host_bytes = FLOAT * sum(top.count for top in self.top)
@@ -40,6 +55,8 @@ class Literal(Rule):
         return [self.slot(node) for node in firsts.values()]
 
     def size_slots(self) -> list[Slot]:
+        if _is_given(self):
+            return []
         maps = [dims[-2:] for dims in self.written_shapes() if len(dims) >= 4]
         sizes = [[self.layer.read(node) for node in sides] for sides in maps]
         nodes = {
@@ -59,28 +76,20 @@ class Input(Literal):
         return [shape.find_all("dim") for shape in self.layer.find_all("input_param.shape")]
 
     def set_up(self) -> Sequence[Shape | None]:
-        written = super().set_up() if self.written_shapes() else [None] * len(self.top)
-        return [self._with_given(name, shape) for name, shape in zip(self.layer.tops, written)]
-
-    def _with_given(self, name: str, written: Shape | None) -> Shape | None:
-        given = self.context.given.get(name)
-        if given is None:
-            if written is None:
+        names, given = self.layer.tops, self.context.given
+        if not self.written_shapes():
+            for name in (name for name in names if name not in given):
                 self.ask_for_shape(name, "it has no shape")
-            elif name == self.layer.tops[0] and self._is_a_stand_in(written):
-                self.give_up(
-                    "stand_in_size",
-                    f"gives '{name}' a size of {show(written[2:])}. That is a stand-in, which a "
-                    "program replaces with the image's size. Give the real size, as in "
-                    f"--data-shape {written[1]},480,640",
-                )
-            return written
-        shape = ((written or (1,))[0], *given)
-        if shape != written:
-            self.warn(
-                "given_shape", f"is counted with '{name}' at {show(shape)}, as --data-shape says"
+            return [_as_given(self, name, None) for name in names]
+        first, *others = super().set_up()
+        if first and names[0] not in given and self._is_a_stand_in(first):
+            self.give_up(
+                "stand_in_size",
+                f"gives '{names[0]}' a size of {show(first[2:])}. That is a stand-in, which a "
+                "program replaces with the image's size. Give the real size, as in "
+                f"--data-shape {first[1]},480,640",
             )
-        return shape
+        return [first, *others]
 
     def _is_a_stand_in(self, shape: Shape) -> bool:
         """A tiny image before a net of convolutions that takes any size, as OpenPose's are."""
@@ -88,9 +97,6 @@ class Input(Literal):
             return False
         fed, wide = _wide_convolutions(self.context.net)
         return self.layer.tops[:1] in fed and (shape[2:] == (1, 1) or wide >= _DEEP)
-
-    def size_slots(self) -> list[Slot]:
-        return [] if self.layer.tops[0] in self.context.given else super().size_slots()
 
 
 @rule("DummyData")
@@ -115,16 +121,23 @@ class MemoryData(DataLayer):
     block = "memory_data_param"
     fed_by_script = needs_script = True
 
-    def set_up(self) -> list[Shape]:
+    def set_up(self) -> Sequence[Shape | None]:
         settings = self.param.memory_data_param
         sample = (settings.channels, settings.height, settings.width)
         self.require(all(sample), "needs channels, height and width above zero")
-        return [(self.batch, *sample), (self.batch,)]
+        return [_as_given(self, self.layer.tops[0], (self.batch, *sample)), (self.batch,)]
 
     def forward(self) -> None:
         self.host_bytes = FLOAT * sum(top.count for top in self.top)
 
+    def written_shapes(self) -> list[list[Node]]:
+        fields = ("batch_size", *_LEGACY_DIMS[1:])
+        dims = [node for name in fields for node in self.layer.find_all(f"{self.block}.{name}")]
+        return [dims, dims[:1]]
+
     def size_slots(self) -> list[Slot]:
+        if _is_given(self):
+            return []
         return [
             self.slot(node)
             for side in ("height", "width")

@@ -31,7 +31,7 @@ def given_size_edits(graph: Graph) -> Iterator[Edit]:
 def _given_dims(rule: Rule) -> list[tuple[Node, int]] | None:
     """Each written dim with the value that it is counted at. None if no values would do."""
     given = [name in rule.context.given for name in rule.layer.tops]
-    if not (any(given) and rule.is_written_out and rule.fed_by_script):
+    if not (any(given) and rule.is_written_out):
         return []
     written = rule.written_shapes()
     shapes = [top.shape for top in rule.top]
@@ -40,4 +40,7 @@ def _given_dims(rule: Rule) -> list[tuple[Node, int]] | None:
     pairs = [(dims, shape) for dims, shape, is_given in zip(written, shapes, given) if is_given]
     if len(written) != len(shapes) or any(len(dims) != len(shape) for dims, shape in pairs):
         return None
-    return [each for dims, shape in pairs for each in zip(dims, shape)]
+    found = [each for dims, shape in pairs for each in zip(dims, shape)]
+    if rule.fed_by_script:
+        return found
+    return [] if all(rule.layer.read_integer(node) == dim for node, dim in found) else None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import zip_longest
+from math import prod
 from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import NetError, OptionError
-from protofit.layers import Context, Hint, forks, learned, rule_for
+from protofit.layers import Blob, Context, Hint, Rule, forks, learned, rule_for, show
 from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
 from protofit.model.flavour import INTEL, fork_of
@@ -33,7 +34,7 @@ class Builder:
         context = replace(
             self._shared,
             net=net,
-            given=_given(model, net),
+            given=given_shapes(model, net),
             hints={**self._shared.hints, **dict(hints)},
             learned={
                 layer: shapes
@@ -56,6 +57,8 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
         graphs.append(builder.build(index, training_hints(graphs[0]) if graphs else (), adapt))
+    if not adapts:
+        _check_that_shapes_are_used(model, graphs)
     if model.config and not any(forks.faster_rcnn.is_configured(it.rules) for it in graphs):
         raise OptionError(
             "--config is for py-faster-rcnn and py-R-FCN, but this model has none of their layers"
@@ -94,14 +97,49 @@ def pins_size(deploy: Graph) -> bool:
     return doubled.weight_shapes() != deploy.weight_shapes()
 
 
-def _given(model: Model, net: Net) -> dict[str, Shape]:
-    """The shape without a name goes to the first layer that reads data, or else the first input."""
+def given_shapes(model: Model, net: Net) -> dict[str, Shape]:
+    """The shapes of `--data-shape`, by the names of this net's blobs."""
     given = dict(model.data_shapes)
     if "" in given and net.data_layers:
-        context = Context(net, model.data)
-        first = min(net.data_layers, key=lambda layer: rule_for(layer, context).is_written_out)
-        given.setdefault(first.tops[0], given[""])
+        given.setdefault(_first_input(model, net), given[""])
     return given
+
+
+def _first_input(model: Model, net: Net) -> str:
+    """Of the first layer that reads data, or else that a script fills, or else of any input."""
+    context = Context(net, model.data)
+    rules = (rule_for(layer, context) for layer in net.data_layers)
+    first = min(rules, key=lambda it: (it.is_written_out, it.is_written_out > it.fed_by_script))
+    return first.layer.tops[0]
+
+
+def _check_that_shapes_are_used(model: Model, graphs: Sequence[Graph]) -> None:
+    """A shape that changes nothing would give an answer for another size than the one asked for."""
+    for key, given in model.data_shapes.items():
+        names = [key or (it.data_rules and _first_input(model, it.net)) for it in graphs]
+        tops = [
+            (rule, name, top)
+            for graph, wanted in zip(graphs, names)
+            for rule in graph.rules
+            for name, top in zip(rule.layer.tops, rule.top)
+            if name == wanted
+        ]
+        if not tops:
+            raise OptionError("--data-shape has no use here, since the net has no input")
+        if all(model.data_shapes.get(name, given) != given for _, name, _ in tops):
+            raise OptionError(f"--data-shape gives '{tops[0][1]}' two shapes")
+        if not any(_may_use(given, rule, top) for rule, _, top in tops):
+            rule, name, top = tops[0]
+            raise OptionError(
+                f"--data-shape cannot change '{name}': {rule.layer} always makes it "
+                f"{show(top.shape)}",
+                rule.layer.location,
+            )
+
+
+def _may_use(given: Shape, rule: Rule, top: Blob) -> bool:
+    """A reader of images may crop them, and its labels follow."""
+    return rule.reads_images or not top.known or prod(given) in (prod(top.shape[1:]), top.count)
 
 
 def _check_names(model: Model) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Callable, get_args
 
 from protofit.arguments import (
@@ -14,11 +15,12 @@ from protofit.arguments import (
     as_name,
     as_seconds,
 )
-from protofit.edit import Recipe, lay_groundwork, write_given_size
+from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
+from protofit.edit.given_size import blaming_the_given_size
 from protofit.errors import EditError
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
-from protofit.memory import Device, Engine, Profile
+from protofit.memory import Device, Engine, Profile, build_nets
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Input, Model, Tests, load
 from protofit.plan import advice
@@ -90,20 +92,24 @@ def fit(
     model, weights = target.reading(model), as_file("--weights", weights, model.root)
     verify = as_flag("verify", verify) is not False
     timeout, progress = as_seconds("--timeout", timeout), as_listener("progress", progress)
+    least = 0 if freedom.max_crop else freedom.min_crop or 0
+    write_size = partial(write_given_size, least=least, keeps_weights=not weights)
+    resizes = model.mode == "inference" and (freedom.min_crop or freedom.max_crop)
     if verify and target.caffe and has_python_layers(model):
         from protofit.run.python_shapes import with_learned_shapes
 
-        model = with_learned_shapes(model, target, timeout, progress)
+        sized = write_size(model).model if resizes else model  # The net may refuse the given size.
+        with blaming_the_given_size(sized):
+            taught = with_learned_shapes(sized, target, timeout, progress)
+        model = replace(model, learned=taught.learned, warnings=taught.warnings)
     start = lay_groundwork(
         model,
         tests=as_choice("--tests", tests, get_args(Tests)),
         freeze_to=as_name("--freeze-to", freeze_to),
         weights=weights,
     )
-    if model.mode == "inference" and (freedom.min_crop or freedom.max_crop):
-        start = write_given_size(model)
     recipe = Recipe(
-        start,
+        write_size(model) if resizes else start,
         target.gpu,
         as_count("--trained-on", trained_on),
         as_count("--effective-batch", effective_batch),
@@ -129,14 +135,44 @@ def fit_recipe(
     freedom.check(recipe)
     freedom = replace(freedom, may_add_iter_size=target.has_iter_size)
     search = Search(Predictor(recipe, target), freedom)
+    search.require_a_crop()
     settings = search.choose()
     first = (settings or advice.long_shot(search)) if verify else None
-    unverified = why_no_run_would_prove_it(recipe.graphs) or (
+    graphs = [recipe.crop.graph_at((settings or recipe.current).crop_size), *recipe.graphs[1:]]
+    unverified = why_no_run_would_prove_it(graphs) or (
         target.why_not_runnable() if first else "no test-run was made"
     )
+    if settings and unverified:
+        _refuse_growth_on_a_lower_bound(recipe, settings, unverified)
     if first and not unverified:
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
         search, settings = confirm(search, first, timeout, progress)
     verdict = Verdict(unverified, advice.about(search, settings), advice.warnings(search, settings))
     return make_plan(search.predictor, settings, verdict)
+
+
+def _refuse_growth_on_a_lower_bound(recipe: Recipe, settings: Settings, unverified: str) -> None:
+    """It would fill the budget with what is counted, and leave nothing for the rest."""
+    is_larger = (settings.crop_size or 0) > (recipe.current.crop_size or 0)
+    has_more = (settings.batch_size or 0) > (recipe.current.batch_size or 0)
+    if recipe.trains or not (is_larger or has_more):
+        return
+    for rule in build_nets(recipe.on_one_card(settings))[0].rules:
+        # A Python layer works on the host, so its tops are all that it takes of the card.
+        stays_small = is_larger and not rule.context.given.keys().isdisjoint(rule.layer.tops)
+        has_its_tops = all(top.known for top in rule.top) and not stays_small
+        if rule.complete or (rule.python_module and has_its_tops):
+            continue
+        option, value = ("crop", "--crop-size") if is_larger else ("batch", "--batch-size")
+        if rule.is_written_out:
+            cure = "Give the input's real size with --data-shape C,H,W"
+        elif rule.python_module:
+            cure = "Let `fit` learn its shapes: give any Caffe with --caffe, and no --no-verify"
+        else:
+            cure = "Run `fit` where Caffe can test-run the model"
+        raise EditError(
+            f"--max-{option} cannot tell how much fits: {rule.layer} cannot be counted, and "
+            f"{unverified}. {cure}. Or choose yourself, with `protofit set {value} N`",
+            rule.layer.location,
+        )

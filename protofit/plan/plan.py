@@ -128,8 +128,7 @@ def make_plan(
         after=after,
         training=worst(each.training for each in effects if settings),
         warnings=tuple(dict.fromkeys(warnings)),
-        fits=verdict
-        and (settings is not None and (bool(passed) or predictor.before.complete or None)),
+        fits=verdict and (after is not None and (bool(passed) or after.complete or None)),
         budget_bytes=target.budget_bytes if verdict else None,
         verified=target.device if passed else None,
         unverified=verdict.unverified if verdict else None,

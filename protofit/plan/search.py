@@ -10,9 +10,11 @@ from typing import Any, Literal, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Recipe, Settings
 from protofit.edit.learning import STEADY_STATISTICS
+from protofit.edit.proportions import LONGEST_GAP
 from protofit.edit.recipe import divisors
-from protofit.errors import OptionError
+from protofit.errors import EditError, OptionError
 from protofit.layers import INT_MAX
+from protofit.memory.caveats import listed
 from protofit.plan.predictor import Predictor, last_that
 from protofit.plan.scoring import ScoringSearch
 
@@ -121,7 +123,7 @@ class Search:
         searches = [self._squeezed]
         if lean and self.may_edit_engines:
             searches.append(replace(self._squeezed, plain=None))
-        found = (each._least_accepted(self._smallest_crop()) for each in searches)
+        found = (each._least_accepted(self._crops[0]) for each in searches)
         return min(filter(None, found), key=self.predictor.need, default=None)
 
     def shrunk(self, settings: Settings, factor: int) -> Settings | None:
@@ -135,10 +137,22 @@ class Search:
         return replace(self, freedom=replace(self.freedom, **freedom))
 
     def allows_crop(self, size: int) -> bool:
-        crop = self.recipe.crop
-        if size == (self.recipe.current.crop_size or 0):
-            return True
-        return crop.accepts(size) and not (crop.weights and crop.lost_weights(size))
+        return size == (self.recipe.current.crop_size or 0) or bool(self._keeps_weights(size))
+
+    def require_a_crop(self) -> None:
+        """Raise EditError if the options rule out the current crop, and no other is allowed."""
+        if self._crops:
+            return
+        crop, near = self.recipe.crop, self._nearest_asked_crops
+        option = "--min-crop" if near[0] > self._current_crop else "--max-crop"
+        why = "the net accepts no size near it"
+        if accepted := next(filter(crop.accepts, near), None):
+            names = listed(map(repr, crop.lost_weights(accepted)))
+            why = f"the trained weights of {names} would not load"
+        raise EditError(
+            f"{option} {near[0]} leaves no crop: {why}. The nearest crop that works is "
+            f"{self._farthest_crop(self._current_crop, near[0])}"
+        )
 
     @property
     def may_edit_engines(self) -> bool:
@@ -204,12 +218,45 @@ class Search:
         return found
 
     @property
-    def _crops(self) -> range:
-        current = self.recipe.current.crop_size or 0
+    def _current_crop(self) -> int:
+        return self.recipe.current.crop_size or 0
+
+    @property
+    def _asked_crops(self) -> range:
+        current, most = self._current_crop, self.freedom.max_crop or self._current_crop
         if self.recipe.crop.obstacle or not current:
             return range(current, current + 1)
-        most = self.freedom.max_crop or current
-        return range(min(self.freedom.min_crop or current, most), most + 1)
+        least = current if most >= current else max(most - LONGEST_GAP, 1)
+        return range(min(self.freedom.min_crop or least, most), most + 1)
+
+    @property
+    def _nearest_asked_crops(self) -> range:
+        """Where the options rule out the current crop: those next to it, going away from it."""
+        asked = self._asked_crops
+        return (asked if asked[0] > self._current_crop else asked[::-1])[:LONGEST_GAP]
+
+    @cached_property
+    def _crops(self) -> range:
+        """The first and the last are allowed. Only --min-crop lets it go lower than it must."""
+        asked, current = self._asked_crops, self._current_crop
+        near = [current] if current in asked else self._nearest_asked_crops
+        home = next(filter(self.allows_crop, near), None)
+        if home is None:
+            return range(0)
+        least = self._farthest_crop(home, asked[0]) if self.freedom.min_crop else home
+        return range(least, self._farthest_crop(home, asked[-1]) + 1)
+
+    def _farthest_crop(self, start: int, limit: int) -> int:
+        """The last allowed one on the way to `limit`, from one that is allowed."""
+        step = 1 if limit > start else -1
+        return last_that(self._keeps_weights, range(start + step, limit + step, step)) or start
+
+    def _keeps_weights(self, size: int) -> bool | None:
+        """Whether those that must load still do. None for a crop that the net refuses."""
+        crop = self.recipe.crop
+        if not crop.accepts(size):
+            return None
+        return not (crop.must_load_weights and crop.lost_weights(size))
 
     @property
     def _home(self) -> Pick:
@@ -240,15 +287,15 @@ class Search:
     def _best_pick(self) -> Pick | None:
         if self.freedom.prefer == "crop":
             cropped = self._largest_crop(self.batches[-1])
-            return cropped or self._largest_batch(self._smallest_crop())
+            return cropped or self._largest_batch(self._crops[0])
         home = self._home
-        uncropped = self._largest_batch(home.crop) if self.allows_crop(home.crop) else None
+        uncropped = self._largest_batch(home.crop)
         if uncropped and home.crop < self._crops[-1] and uncropped.batch >= home.batch:
             enlarged = self._largest_crop(home.batch)
             return self._largest_batch(enlarged.crop) if enlarged else uncropped
         if uncropped or len(self._crops) == 1:
             return uncropped
-        smallest = self._least_accepted(self._smallest_crop())
+        smallest = self._least_accepted(self._crops[0])
         return self._largest_crop(smallest.batch_size or 0) if smallest else None
 
     def _largest_batch(self, crop: int, least: int = 0) -> Pick | None:
@@ -294,9 +341,6 @@ class Search:
             and self.predictor.fits(self._with_least_tests(Pick(batch, size)))
         )
         return Pick(batch, next(better, crop))
-
-    def _smallest_crop(self) -> int:
-        return next(filter(self.allows_crop, self._crops), self.recipe.current.crop_size or 0)
 
     def _least_accepted(self, crop: int) -> Settings | None:
         return self._first_accepted(self.worth_trying(self.batches), crop)

@@ -10,7 +10,8 @@ from typing import get_args
 from protofit.arguments import as_choice, as_count, as_file, as_name, as_size
 from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
 from protofit.edit.batches import require_one_size
-from protofit.edit.crop import LONGEST_GAP, Cropping, Sides
+from protofit.edit.crop import Cropping
+from protofit.edit.proportions import LONGEST_GAP, Sides
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
@@ -57,7 +58,7 @@ def set_values(
             sides=sides,
         )
         if isinstance(crop, int) and model.mode == "inference" and model.data_shapes and not sides:
-            start = write_given_size(start.model)
+            start = write_given_size(start.model, keeps_weights=False)
         cards = as_count("--trained-on", trained_on)
         effective = as_count("--effective-batch", effective_batch)
         return Recipe(start, target.gpu, cards, effective, weights)
