@@ -113,7 +113,7 @@ class Search:
 
         Engines are not edited for the sake of less than `least_batch`.
         """
-        if not (self.batches and all(self._test_batches.values())):
+        if not (self.batches and self._crops and all(self._test_batches.values())):
             return self, None
         search, pick = self._with_savings(least_batch)
         return search._keeping_scores(pick) if pick else (search, None)

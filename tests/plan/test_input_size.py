@@ -192,6 +192,7 @@ def test_a_limit_that_the_net_refuses_costs_neither_the_answer_nor_the_batch():
     assert sides(fit(net, memory, min_crop=70, max_crop=500)) == (4, 1, 80, 80)
     with pytest.raises(EditError, match=r"--max-crop 10 leaves no crop.* is 16"):
         fit(net, "1GiB", max_crop=10)
+    assert fit(inputs("data", 1, 1, 64, 64) + rejoined(4), 100, max_crop=15).fits is False
 
 
 def test_a_stand_in_that_is_replaced_by_a_real_size_is_known_to_fit():
