@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from protofit.arguments import as_path
 from protofit.edit import Recipe
-from protofit.edit.crop import LONGEST_GAP
+from protofit.edit.proportions import LONGEST_GAP
 from protofit.errors import OptionError
 from protofit.machine import Cards, PathLike, find_target
 from protofit.memory import Device, Engine, Estimate, Profile

@@ -11,8 +11,7 @@ from typing import Iterator, NamedTuple, Sequence, Union
 from protofit.edit.alignment import must_line_up
 from protofit.edit.learning import Effect, effect
 from protofit.edit.other_phases import IdleNet, idle_nets
-from protofit.edit.proportions import LONGEST_GAP as LONGEST_GAP
-from protofit.edit.proportions import Proportions, Sides, in_proportion, reductions
+from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides, in_proportion, reductions
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
 from protofit.layers import Blob, Rule, Slot, mixes_sizes, show

@@ -24,8 +24,10 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
     """The most useful first."""
     predictor = search.predictor
     if chosen is None:
-        return [*ways_to_fit(search), *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
+        found = [*ways_to_fit(search), *_about_the_weights(search, chosen)]
+        return [*found, *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
     found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search, chosen)]
+    found += _about_the_weights(search, chosen)
     if not predictor.fits(search.recipe.current):
         found += _card_for_unchanged(predictor)
     elif search.freedom.grow and predictor.before.complete:
@@ -88,6 +90,11 @@ def _about_the_size(search: Search, chosen: Settings) -> Iterator[Advice]:
         yield tip("example_size", shape=recipe.graphs[0].data_rules[0].top[0].shape[1:])
 
 
+def _about_the_weights(search: Search, chosen: Settings | None) -> Iterator[Advice]:
+    if stop := search.stopped_by_weights(chosen):
+        yield tip("weights_limit", crop=stop[0], names=stop[1])
+
+
 def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
     before = predictor.before
     failed = any(run.trial.outcome != "fits" for run in predictor.runs)
@@ -133,7 +140,7 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
             yield tip("room_for_batch", batch=most, effective=effective)
     if crop and not recipe.crop.obstacle:
         most = predictor.largest(
-            range(crop + 1, recipe.crop.largest + 1),
+            range(crop + 1, search.farthest_crop(crop, max(recipe.crop.largest, crop)) + 1),
             lambda size: replace(chosen, crop_size=size) if search.allows_crop(size) else None,
         )
         if most:

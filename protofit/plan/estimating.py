@@ -8,6 +8,7 @@ from typing import Iterator, get_args
 from protofit import memory
 from protofit.arguments import as_choice, as_name
 from protofit.edit import Effect, Recipe, lay_groundwork
+from protofit.edit.given_size import blaming_the_given_size
 from protofit.edit.learning import effect
 from protofit.edit.sharing import Sharing
 from protofit.layers import count_samples, rules_of
@@ -62,7 +63,10 @@ def estimate_on(model: Model, target: Target) -> Estimate:
     if sharing.divides and sharing.after > 1:
         recipe = Recipe(model, target.gpu)
         model = recipe.on_one_card(recipe.current)
-    found = memory.estimate(model, target.engine, target.device, target.overhead, target.profile)
+    with blaming_the_given_size(model):
+        found = memory.estimate(
+            model, target.engine, target.device, target.overhead, target.profile
+        )
     found = found.in_one_memory() if target.shares_host_memory else found
     effects = (*sharing.effects(), *about_the_data(model, found), *about_the_machine(found, target))
     told = map(wording.notice, effects)

@@ -139,6 +139,15 @@ class Search:
     def allows_crop(self, size: int) -> bool:
         return size == (self.recipe.current.crop_size or 0) or bool(self._keeps_weights(size))
 
+    def stopped_by_weights(self, chosen: Settings | None) -> tuple[int, list[str]] | None:
+        """The crop at which the search had to end, and the layers that would not load past it."""
+        crop, asked, end = self.recipe.crop, self._asked_crops, self._crops[-1 if chosen else 0]
+        if not crop.must_load_weights or (chosen and chosen.crop_size != end):
+            return None
+        beyond = range(end + 1, asked[-1] + 1) if chosen else range(end - 1, asked[0] - 1, -1)
+        size = next(filter(crop.accepts, beyond[:LONGEST_GAP]), None)
+        return (end, lost) if size and (lost := crop.lost_weights(size)) else None
+
     def require_a_crop(self) -> None:
         """Raise EditError if the options rule out the current crop, and no other is allowed."""
         if self._crops:
@@ -151,7 +160,7 @@ class Search:
             why = f"the trained weights of {names} would not load"
         raise EditError(
             f"{option} {near[0]} leaves no crop: {why}. The nearest crop that works is "
-            f"{self._farthest_crop(self._current_crop, near[0])}"
+            f"{self.farthest_crop(self._current_crop, near[0])}"
         )
 
     @property
@@ -243,10 +252,10 @@ class Search:
         home = next(filter(self.allows_crop, near), None)
         if home is None:
             return range(0)
-        least = self._farthest_crop(home, asked[0]) if self.freedom.min_crop else home
-        return range(least, self._farthest_crop(home, asked[-1]) + 1)
+        least = self.farthest_crop(home, asked[0]) if self.freedom.min_crop else home
+        return range(least, self.farthest_crop(home, asked[-1]) + 1)
 
-    def _farthest_crop(self, start: int, limit: int) -> int:
+    def farthest_crop(self, start: int, limit: int) -> int:
         """The last allowed one on the way to `limit`, from one that is allowed."""
         step = 1 if limit > start else -1
         return last_that(self._keeps_weights, range(start + step, limit + step, step)) or start

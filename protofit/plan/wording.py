@@ -391,6 +391,10 @@ _ADVICE: Mapping[str, Callable[..., str]] = {
         f"This is for the input in the file, {show(shape)}. If your images have another size, give "
         "--data-shape C,H,W."
     ),
+    "weights_limit": lambda crop, names: (
+        f"The size stops at {crop}: past it, the trained weights of {listed(map(repr, names))} "
+        "would not load."
+    ),
     "tiles": lambda: _TILES,
     "mixed_sizes": lambda: (
         "The batch cannot grow: the images may have several sizes, and Caffe stops at a batch that "

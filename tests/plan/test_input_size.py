@@ -164,6 +164,8 @@ def test_a_size_that_the_net_refuses_is_answered_with_what_would_work():
     model = given(BY_16, "1,1080,1920")
     with pytest.raises(NetError, match=r"--data-shape 1,1072,1904, or .* --min-crop of 1072"):
         fit(model, "1GiB")
+    with pytest.raises(NetError, match="--data-shape 1,1072,1904"):
+        protofit.estimate(model)
     with pytest.raises(EditError, match="--min-crop of 1072 or less"):
         fit(model, "1GiB", min_crop=1080)
     assert sides(fit(model, "1GiB", min_crop=1072))[2:] == (1072, 1904)
@@ -271,6 +273,13 @@ def test_in_inference_the_size_stays_where_the_trained_weights_load():
         fit(net, "1GiB", max_crop=20)
     with pytest.raises(EditError, match=r"'score' would not load.* 32×32"):
         fit(given(net, "1,64,64"), "1GiB", min_crop=8)
+
+
+def test_it_says_that_the_weights_stopped_it():
+    net, why = LOADS_FROM_31_TO_34, "The size stops at {}: past it, the trained weights of 'score'"
+    assert why.format(34) in " ".join(fit(net, "1GiB", max_crop=500).advice)
+    assert why.format(31) in " ".join(fit(net, 1000, min_crop=8).advice)
+    assert "stops" not in " ".join(fit(net, "1GiB", max_crop=34).advice)
 
 
 ENLARGER = 'python_param { module: "enlarger" layer: "Twice" }'
