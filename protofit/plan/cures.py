@@ -191,7 +191,8 @@ def _largest_crop(search: Search) -> int:
         if model.mode == "inference" and model.data_shapes:
             search = _after(search, write_given_size(model))
         chosen = search.freer(min_crop=_SMALLEST_USEFUL_CROP, prefer="batch").choose()
-        return (chosen and chosen.crop_size) or 0
+        size, crop = (chosen and chosen.crop_size) or 0, search.recipe.crop
+        return 0 if size and crop.must_load_weights and crop.lost_weights(size) else size
     return 0
 
 

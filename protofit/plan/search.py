@@ -265,7 +265,9 @@ class Search:
         crop = self.recipe.crop
         if not crop.accepts(size):
             return None
-        return not (crop.must_load_weights and crop.lost_weights(size))
+        # Without --weights, --min-crop is leave to go as low as it says, with a warning.
+        is_free = not crop.weights and size < self._current_crop and self.freedom.min_crop
+        return not (crop.must_load_weights and not is_free and crop.lost_weights(size))
 
     @property
     def _home(self) -> Pick:

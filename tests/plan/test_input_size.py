@@ -268,7 +268,9 @@ def test_in_inference_the_size_stays_where_the_trained_weights_load():
     net = LOADS_FROM_31_TO_34
     assert sides(fit(net, "1GiB", max_crop=500)) == (2, 1, 34, 34)
     assert sides(fit(net, need(net, batch_size=1, crop_size=31), min_crop=8)) == (1, 1, 31, 31)
-    assert fit(net, need(net, batch_size=1, crop_size=30), min_crop=8).fits is False
+    too_little = need(net, batch_size=1, crop_size=30)
+    assert "--min-crop" not in " ".join(fit(net, too_little).advice)
+    assert "weights_reshaped" in codes(fit(net, too_little, min_crop=8))
     with pytest.raises(EditError, match=r"'score' would not load.* is 31"):
         fit(net, "1GiB", max_crop=20)
     with pytest.raises(EditError, match=r"'score' would not load.* 32×32"):
@@ -278,7 +280,6 @@ def test_in_inference_the_size_stays_where_the_trained_weights_load():
 def test_it_says_that_the_weights_stopped_it():
     net, why = LOADS_FROM_31_TO_34, "The size stops at {}: past it, the trained weights of 'score'"
     assert why.format(34) in " ".join(fit(net, "1GiB", max_crop=500).advice)
-    assert why.format(31) in " ".join(fit(net, 1000, min_crop=8).advice)
     assert "stops" not in " ".join(fit(net, "1GiB", max_crop=34).advice)
 
 
