@@ -64,11 +64,9 @@ def command_to_train(model: Model, solver: Path) -> str | None:
 
 
 def _usable_caffe(model: Model) -> Caffe | None:
-    """None also where the Caffe here cannot use a GPU: the commands are then for another one."""
     given = click.get_current_context().params
     caffe = find_caffe(given["caffe"], model.root)
-    is_cpu_only = caffe and caffe.build and caffe.build.cpu_only
-    return None if is_cpu_only and given.get("device") != "cpu" else caffe
+    return caffe if caffe and caffe.may_run_on(given.get("device")) else None
 
 
 def _running(model: Model) -> list[str]:

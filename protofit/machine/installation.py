@@ -64,6 +64,10 @@ class Caffe:
             places.append(self.module.parent.parent.parent / "build/tools/caffe")
         return next(filter(_is_program, places), None)
 
+    def may_run_on(self, device: str | None) -> bool:
+        """If not, the commands that are printed are for a Caffe on another machine."""
+        return device == "cpu" or not (self.build and self.build.cpu_only)
+
     def train_command(
         self, solver: Path, weights: str | os.PathLike[str] | None = None, gpus: Sequence[int] = ()
     ) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
@@ -14,6 +15,7 @@ from protofit.errors import EditError, Notice
 from protofit.layers import Training
 from protofit.machine import PathLike, Target
 from protofit.memory import Device, Estimate, build_nets
+from protofit.memory.schedule import has_python_layers
 from protofit.model import Change, Model, Written, changes, writing
 from protofit.model.locating import short
 from protofit.plan import wording
@@ -28,6 +30,7 @@ class Scoring(NamedTuple):
     """How to run a test net by itself. `file` is None for a net that was inside the solver."""
 
     file: int | None
+    program: tuple[str, ...]
     options: tuple[str, ...]
 
 
@@ -155,13 +158,28 @@ def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterat
         options += ["--stage", ",".join(net.state.stage)] * bool(net.state.stage)
         options += ["--level", str(net.state.level)] * bool(net.state.level)
         options += ["--gpu", str((*target.gpu, 0)[0])] * (target.device == "gpu")
-        yield Scoring(sources.index(net.definition.node.source) or None, tuple(options))
+        file = sources.index(net.definition.node.source) or None
+        yield Scoring(file, _scoring_program(original, target), tuple(options))
+
+
+def _scoring_program(model: Model, target: Target) -> tuple[str, ...]:
+    from protofit.run.process import module_folders
+
+    caffe = target.caffe
+    binary = caffe.binary if caffe and caffe.may_run_on(target.device) else None
+    folders = [os.environ.get("PYTHONPATH"), *map(str, module_folders(model))]
+    path = "PYTHONPATH=" + os.pathsep.join(filter(None, folders))
+    return (*("env", path) * has_python_layers(model), str(binary or "caffe"))
 
 
 def _how_to_score(skipped: Sequence[Scoring], paths: Sequence[Path], root: Path) -> list[Notice]:
     files = (None if each.file is None else short(paths[each.file], root) for each in skipped)
     return [
-        wording.notice(effect("identical", "tests_skipped", net=file, options=each.options))
+        wording.notice(
+            effect(
+                "identical", "tests_skipped", net=file, program=each.program, options=each.options
+            )
+        )
         for each, file in zip(skipped, files)
     ]
 

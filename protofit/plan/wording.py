@@ -192,10 +192,10 @@ def _squeezed_engine(settings: Settings, saved: int) -> str:
     )
 
 
-def _tests_skipped(net: Path | None, options: Sequence[str]) -> str:
+def _tests_skipped(net: Path | None, program: Sequence[str], options: Sequence[str]) -> str:
     if net is None:
         return "a test net was written inside the solver, so only the old solver can run it"
-    words = ["caffe", "test", "--model", str(net), "--weights", "SNAPSHOT.caffemodel", *options]
+    words = [*program, "test", "--model", str(net), "--weights", "SNAPSHOT.caffemodel", *options]
     return f"training no longer runs the tests. To score a snapshot: `{shlex.join(words)}`"
 
 

@@ -51,6 +51,15 @@ def test_the_check_is_told_of_the_caffe_too(caffe_binary):
     run(next(line for line in lines if line.startswith("  protofit check ")))
 
 
+def test_a_snapshot_with_python_layers_is_scored_as_printed(caffe_binary):
+    file = simple(layers=hook("1"), solver_mode="CPU", **TINY)
+    options = ("--memory=2GiB", "--no-verify", "--device=cpu", "--caffe", caffe_binary)
+    lines = cli("fit", file, *options, "--tests=skip", "-o", "new").out.splitlines()
+    run(next(line for line in lines if line.startswith("  ") and " train " in line))
+    scoring = next(line for line in lines if " test --model " in line)
+    assert "Batch 0" in run(scoring.replace("SNAPSHOT", "snap_iter_2"))
+
+
 def test_a_caffe_for_the_cpu_is_not_named_for_a_gpu(caffe_python):
     command = printed(simple(layers=hook("1"), **TINY), "--caffe", caffe_python)
     assert "protofit train" in command and "--caffe" not in command
