@@ -8,6 +8,7 @@ from typing import Sequence
 
 from protofit.layers.blob import FLOAT, show
 from protofit.layers.data import DataLayer
+from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Net, Shape
 from protofit.text import Node
@@ -113,6 +114,13 @@ class DummyData(Literal):
             "needs num, channels, height and width once, or once for each top",
         )
         return [[column[index % len(column)] for column in columns] for index in range(tops)]
+
+    def dependence(self) -> Dependence | None:
+        """A fan-in is one sample's size, and the other norms count the whole batch."""
+        fillers = self.param.dummy_data_param.data_filler
+        if not any(each.type in ("xavier", "msra") and each.variance_norm for each in fillers):
+            return None
+        return Dependence("approximate", "mixes_samples", "scales its random values by the batch")
 
 
 @rule("MemoryData")

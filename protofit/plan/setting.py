@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
@@ -80,7 +81,25 @@ def set_values(
     try:
         return make_plan(predictor, settings)
     except NetError as error:
-        raise EditError(f"this edit would break the net: {error.message}", error.location) from None
+        message = f"this edit would break the net: {error.message}"
+        raise EditError(message + _batches_that_work(predictor, settings), error.location) from None
+
+
+def _batches_that_work(predictor: Predictor, refused: Settings) -> str:
+    recipe, size = predictor.recipe, refused.batch_size
+    if not size or size == recipe.current.batch_size:
+        return ""
+    allowed = recipe.allowed_batches(0) if recipe.trains else range(1, size + LONGEST_GAP)
+    place = bisect_left(allowed, size)
+    sides = allowed[:place][::-1], allowed[place:]
+
+    def works(batch: int) -> bool:
+        return predictor.may_accept(recipe.settings({0: batch}))
+
+    found = [each for side in sides for each in islice(filter(works, side[:LONGEST_GAP]), 1)]
+    if not found or size in found:
+        return ""
+    return f". The nearest batches that work: {nearest(size, found)}"
 
 
 def _require_what_caffe_accepts(recipe: Recipe, settings: Settings, target: Target) -> None:

@@ -287,6 +287,21 @@ def test_a_caffe_without_iter_size_is_offered_the_whole_batch(monkeypatch):
     assert (changed(plan), plan.training) == ([("batch_size", 16, 64)], "identical")
 
 
+@pytest.mark.parametrize(
+    ("norm", "training"), [("FAN_IN", "identical"), ("FAN_OUT", "approximate")]
+)
+def test_a_filler_may_scale_by_the_batch(norm, training):
+    filler = f'data_filler {{ type: "xavier" variance_norm: {norm} }}'
+    noise = layer("DummyData", "data", settings=f"dummy_data_param {{ {filler} {shape(16, 4)} }}")
+    assert split(noise + inputs("label", 16) + PLAIN).training == training
+
+
+def test_a_batch_that_cuts_a_group_is_refused_with_those_that_work():
+    net = inputs("data", 20, 1000) + reshape("crops", "data", 2, 10, 1000)
+    with pytest.raises(EditError, match="nearest batches that work: 10 and 20"):
+        protofit.set(net, batch_size=19)
+
+
 def test_an_lstm_unit_keeps_its_markers_in_step():
     cell = inputs("cell", 4, 2) + reshape("c", "cell", 1, 4, 2)
     gates = layer("Tile", "gates", "c", "tile_param { axis: 2 tiles: 4 }")
