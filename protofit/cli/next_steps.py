@@ -70,7 +70,8 @@ def _usable_caffe(model: Model) -> Caffe | None:
 
 
 def _running(model: Model) -> list[str]:
-    return ["gpu", "device", "weights", *["caffe"] * bool(_usable_caffe(model))]
+    is_named = click.get_current_context().params["caffe"]
+    return ["gpu", "device", "weights", *["caffe"] * bool(is_named and _usable_caffe(model))]
 
 
 def _with_the_binary(

@@ -10,7 +10,7 @@ from protofit.model.files import exists
 from protofit.text import Node
 
 _DATA_FIELDS = ("source", "mean_file")
-_OUTPUT_FIELD = re.compile(r"(?:out|output|save|dump)_?(?:dir|directory|folder|file|path|prefix)")
+_OUTPUT_FIELD = r"(?:out|output|save|dump)_?(?:dir|directory|folder|file|path|prefix)"
 _FOLDER_ENDINGS = ("dir", "directory", "folder")
 
 
@@ -36,7 +36,7 @@ def source_fields(rule: Rule) -> list[Node]:
 def output_fields(rule: Rule) -> list[OutputField]:
     """The fields that name a place where the layer writes."""
     known = rule.layer.find_all(rule.output_field) if rule.output_field else []
-    named = [node for node in rule.layer.view.walk() if _OUTPUT_FIELD.fullmatch(node.name)]
+    named = [node for node in rule.layer.view.walk() if re.fullmatch(_OUTPUT_FIELD, node.name)]
     return [
         OutputField(node, node.name.endswith(_FOLDER_ENDINGS))
         for node in known + named

@@ -14,9 +14,9 @@ from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
 _NAMES_SHOWN = 6
-_PLACE = re.compile(r"^\(.*?:\d+\) ")
-_CLAUSE_END = re.compile(r"[,:.] ")
-_ASKED_SHAPE = re.compile(r"--data-shape (\S+)=")
+_PLACE = r"^\(.*?:\d+\) "
+_CLAUSE_END = r"[,:.] "
+_ASKED_SHAPE = r"--data-shape (\S+)="
 
 
 class Doubts(NamedTuple):
@@ -97,7 +97,7 @@ def _merged(nets: Sequence[Doubts]) -> Iterator[Notice]:
             group.append((f"{name} in the test net" if is_namesake else name, notice))
     for group in alike.values():
         # One that asks for a shape goes first. Once that is given, the next one shows.
-        _, first = min(group, key=lambda each: not _ASKED_SHAPE.search(each[1].message))
+        _, first = min(group, key=lambda each: not re.search(_ASKED_SHAPE, each[1].message))
         others = listed(name for name, notice in group if notice != first)
         message = f"{first.message}. The same is true of {others}" if others else first.message
         yield Notice(first.code, message)
@@ -105,10 +105,10 @@ def _merged(nets: Sequence[Doubts]) -> Iterator[Notice]:
 
 def _subject_and_point(layer: Layer, notice: Notice) -> tuple[str, str]:
     """The point is a warning's first clause, without its layer. No two placeholders share one."""
-    if notice.code == "unknown_shape" and (asked := _ASKED_SHAPE.search(notice.message)):
+    if notice.code == "unknown_shape" and (asked := re.search(_ASKED_SHAPE, notice.message)):
         return asked[1], ""
-    said = _PLACE.sub("", notice.message[len(f"{layer} ") :])
-    return layer.name, said if notice.code == "placeholder" else _CLAUSE_END.split(said)[0]
+    said = re.sub(_PLACE, "", notice.message[len(f"{layer} ") :])
+    return layer.name, said if notice.code == "placeholder" else re.split(_CLAUSE_END, said)[0]
 
 
 def _derived(layers: Iterable[tuple[str, str]]) -> Iterator[Notice]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from functools import lru_cache
 from typing import Any, Collection, NoReturn
 
 from protofit.errors import ParseError
@@ -13,7 +14,8 @@ from protofit.text import Node, Replace, Value, Word, decode, encode
 
 _RANGES = {"int32": range(-(2**31), 2**31), "uint32": range(2**32), "int64": range(-(2**63), 2**63)}
 _BOOLEANS: dict[Value, bool] = {0: False, 1: True, "f": False, "t": True}
-_OCTAL_OR_HEX = re.compile(rb"(?<![^\s-])0[\dxX][\da-fA-F]*\Z")
+_OCTAL_OR_HEX = rb"(?<![^\s-])0[\dxX][\da-fA-F]*\Z"
+_NAME, _COUNT = re.compile(rb'"[\w/-]*"'), re.compile(rb"0|[1-9]\d{0,8}")
 _FLOAT32_MAX = 3.4e38
 _REPEATED_IN_FORKS = {
     ("SolverParameter", "device_id"),
@@ -91,7 +93,10 @@ class Filling:
                 self._store(message, field, node)
 
     def _store(self, message: Any, field: Field, node: Node) -> None:
-        value = self._convert(node, field, value_of(node, self._defines))
+        is_usual = not self._defines and node.name not in _PATHS
+        value = _usual_value(field.kind, node.raw) if is_usual else None
+        if value is None:
+            value = self._convert(node, field, value_of(node, self._defines))
         if value is None:
             return
         if field.repeated:
@@ -114,7 +119,7 @@ class Filling:
         if isinstance(value, (bool, str)):
             _reject(node, "a number")
         if field.kind == "float":
-            if isinstance(value, int) and _OCTAL_OR_HEX.search(node.raw or b""):
+            if isinstance(value, int) and re.search(_OCTAL_OR_HEX, node.raw or b""):
                 _reject(node, "a decimal number, without 0 or 0x in front")
             return math.copysign(math.inf, value) if abs(value) > _FLOAT32_MAX else value
         return self._integer(node, _RANGES.get(field.kind, range(0)), value)
@@ -139,6 +144,14 @@ class Filling:
                 self.foreign.append(node)
                 return None
         return _reject(node, f"one of {', '.join(field.choices)}")
+
+
+@lru_cache(maxsize=256)
+def _usual_value(kind: str, raw: bytes) -> Value | None:
+    """A name or a small count, which nearly all values are, and which needs no check."""
+    if kind == "string":
+        return raw[1:-1].decode() if _NAME.fullmatch(raw) else None
+    return int(raw) if kind in _RANGES and _COUNT.fullmatch(raw) else None
 
 
 def _check_list(node: Node, message: str, field: Field) -> None:

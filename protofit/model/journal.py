@@ -18,7 +18,7 @@ from protofit.errors import FileError
 NAME = ".protofit-journal"
 _VERSION = 1
 _LONGEST = 1 << 24
-_TEMPORARY = re.compile(r"\.protofit-[0-9a-f]{12}")
+_TEMPORARY = r"\.protofit-[0-9a-f]{12}"
 
 
 class Swap(NamedTuple):
@@ -162,7 +162,7 @@ def _settle(swaps: Sequence[Swap]) -> list[Path]:
             swap.old,
             fingerprint(b""),
         )
-        if is_needless or _TEMPORARY.fullmatch(swap.backup):
+        if is_needless or re.fullmatch(_TEMPORARY, swap.backup):
             _discard(backup)
     return [swap.target for swap in undone]
 
@@ -221,5 +221,5 @@ def _decoded(stream: IO[bytes], folder: Path) -> list[Swap]:
 
 def _has_our_names(swap: Swap) -> bool:
     """Files of these names get deleted, so a damaged journal must not name others."""
-    backup = rf"{_TEMPORARY.pattern}|{re.escape(swap.target.name)}\.bak\d*"
-    return bool(_TEMPORARY.fullmatch(swap.staged) and re.fullmatch(backup, swap.backup))
+    backup = rf"{_TEMPORARY}|{re.escape(swap.target.name)}\.bak\d*"
+    return bool(re.fullmatch(_TEMPORARY, swap.staged) and re.fullmatch(backup, swap.backup))

@@ -31,7 +31,8 @@ class _Known:
         """In files that were scanned again, a layer whose text is the same need not be read."""
         by_text = {node.text: layer for node, layer in self.layers.values()}
         for node in (node for root in roots for node in root.find_all("layer")):
-            if twin := node.text in by_text and by_text[node.text].moved_to(node):
+            known = by_text.get(node.text)
+            if twin := known and known.moved_to(node):
                 self.layers[id(node)] = node, twin
 
     def __reduce__(self) -> tuple[type[_Known], tuple[()]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
@@ -41,8 +41,7 @@ class Run(NamedTuple):
         return self.trial.peak_bytes if self.trial.survived else None
 
 
-@dataclass(frozen=True)
-class Correction:
+class Correction(NamedTuple):
     """A build and a profile, and the bytes that they leave out."""
 
     engine: Engine
@@ -83,8 +82,7 @@ class _Point(NamedTuple):
     excess: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class _Evidence:
+class _Evidence(NamedTuple):
     runs: Sequence[Run]
     target: Target
     estimates: Callable[[Engine, Settings], Estimate]
@@ -116,7 +114,7 @@ class _Evidence:
         if run.trial.survived or not is_near_miss(run, self._estimate(base, run), self.target):
             return base
         per_handle = _DEARER_HANDLES * base.profile.handle if run.settings.plain_layers else 0
-        return replace(base, fixed=_WORST_MISS * self.target.room_bytes, per_handle=per_handle)
+        return base._replace(fixed=_WORST_MISS * self.target.room_bytes, per_handle=per_handle)
 
     def untried_handles(self, found: Sequence[Correction]) -> Iterator[Correction]:
         """Until two runs have measured their cost, more handles than were tried are a risk."""
@@ -128,7 +126,7 @@ class _Evidence:
                     self._worst_handle(each, most) - each.profile.handle - each.per_handle, 0
                 )
                 fixed, per_handle = each.fixed - more * most, each.per_handle + more
-                yield replace(each, fixed=fixed, per_handle=per_handle)
+                yield each._replace(fixed=fixed, per_handle=per_handle)
 
     def _worst_handle(self, correction: Correction, tried: int) -> float:
         """Those of a run that died may have filled the card, or in set-up, more than that."""
@@ -155,7 +153,7 @@ class _Evidence:
             offsets = [point.excess - slope * point.handles for point in points]
             agree = max(offsets) - min(offsets) <= max(_NOISE * self.target.room_bytes, 16 * MIB)
             if agree and max(offsets) >= -profile.context and slope >= -profile.handle:
-                yield replace(base, fixed=max(offsets), per_handle=slope)
+                yield base._replace(fixed=max(offsets), per_handle=slope)
 
     def _growing_with_load(self, base: Correction) -> Correction:
         """Two runs give a line. With one, the excess is fixed, unless a layer has no rule."""
@@ -167,7 +165,7 @@ class _Evidence:
             slope = max((last.excess - other.excess) / (last.load - other.load), 0)
         elif not estimate.complete:
             slope = max((last.excess + estimate.overhead_parts.get("process", 0)) / last.load, 0)
-        return replace(base, fixed=last.excess - slope * last.load, per_load=slope)
+        return base._replace(fixed=last.excess - slope * last.load, per_load=slope)
 
     def _explains_the_deaths(self, correction: Correction) -> bool:
         room = self.target.room_bytes * (1 - _NOISE)
@@ -192,7 +190,7 @@ class _Evidence:
 
 def _with_other_workspaces(bases: Sequence[Correction]) -> list[Correction]:
     return [
-        replace(base, profile=replace(base.profile, workspace=kind, algorithm=law))
+        base._replace(profile=replace(base.profile, workspace=kind, algorithm=law))
         for base in bases
         for kind, law in _WORKSPACES
         if base.engine == "cudnn"

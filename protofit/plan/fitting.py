@@ -133,7 +133,7 @@ def fit_recipe(
 ) -> Plan:
     """The one way in which settings are chosen, by `fit`, `train` and `diagnose` alike."""
     freedom.check(recipe)
-    freedom = replace(freedom, may_add_iter_size=target.has_iter_size)
+    freedom = freedom._replace(may_add_iter_size=target.has_iter_size)
     search = Search(Predictor(recipe, target), freedom)
     search.require_a_crop()
     settings = search.choose()

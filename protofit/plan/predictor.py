@@ -50,6 +50,7 @@ class Predictor:
     runs: tuple[Run, ...] = ()
     lessons: tuple[Correction, ...] = ()  # From runs that were made for another predictor.
     _made: dict[tuple[Settings, Engine], Estimate | NetError] = field(default_factory=dict)
+    _bounds: dict[tuple[Settings, Engine], int] = field(default_factory=dict)
     _tallies: dict[_Shared, dict[_Own, NetTally | NetError]] = field(default_factory=dict)
 
     @cached_property
@@ -66,7 +67,7 @@ class Predictor:
         def explaining_deaths(each: Correction) -> Correction:
             needs = (each.need(self.under(each.engine, it), self._load(it)) for it in deaths)
             lack = max((self.target.room_bytes + 1 - need for need in needs), default=0)
-            return replace(each, fixed=each.fixed + max(lack, 0))
+            return each._replace(fixed=each.fixed + max(lack, 0))
 
         lessons = tuple(map(explaining_deaths, self._corrections)) if self.runs else self.lessons
         return replace(self, runs=(), lessons=lessons)
@@ -187,7 +188,7 @@ class Predictor:
             return corrections(self.runs, self.target, self.under)
         engines = self.target.engines
         own = [each for each in self.lessons if each.engine in engines]
-        return own or [replace(each, engine=engines[0]) for each in self.lessons]
+        return own or [each._replace(engine=engines[0]) for each in self.lessons]
 
     @property
     def _is_corrected(self) -> bool:
@@ -299,6 +300,8 @@ class Predictor:
         )
         if not low < batch < high or recipe.is_delicate:
             return 0
+        if (settings, engine) in self._bounds:
+            return self._bounds[settings, engine]
         near, far = (self._tally_first(engine, each) for each in (known, recipe.current))
         own_group = set(recipe.groups[0])
         others = [net for net in range(len(recipe.graphs)) if net not in own_group]
@@ -306,7 +309,8 @@ class Predictor:
             tests = list(map(_unless_refused, self._tally(others, engine, settings, near.trained)))
         except NetError:
             return 0
-        return self._sum([near.grown(far, low, batch, high), *tests]).total_bytes
+        bound = self._sum([near.grown(far, low, batch, high), *tests]).total_bytes
+        return self._bounds.setdefault((settings, engine), bound)
 
     def _known_fit(self, engine: Engine, like: Settings) -> Settings | None:
         """Of the settings estimated so far that change only batches, the largest that fit.

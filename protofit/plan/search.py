@@ -27,8 +27,7 @@ _NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Freedom:
+class Freedom(NamedTuple):
     """What `fit` may change. `squeeze` is None when the user said neither yes nor no."""
 
     min_batch: int | None = None
@@ -134,7 +133,7 @@ class Search:
         return search._first_accepted(batches, settings.crop_size or 0)
 
     def freer(self, **freedom: Any) -> Search:
-        return replace(self, freedom=replace(self.freedom, **freedom))
+        return replace(self, freedom=self.freedom._replace(**freedom))
 
     def allows_crop(self, size: int) -> bool:
         return size == (self.recipe.current.crop_size or 0) or bool(self._keeps_weights(size))

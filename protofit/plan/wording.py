@@ -27,7 +27,7 @@ _BASES = {
     "fitted": "fitted to figures measured on other machines",
     "reported": "only reported by users, and not measured",
 }
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 class Advice(NamedTuple):
@@ -57,7 +57,9 @@ def advice(tip: Advice) -> str:
 
 def printable(text: str) -> str:
     """`text` with terminal codes spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    if text.isprintable():
+        return text
+    return re.sub(_UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text)
 
 
 def conditions(estimate: Estimate) -> str:

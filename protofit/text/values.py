@@ -21,7 +21,7 @@ STRING = b"|".join(
     for quote in (b'"', b"'")
 )
 
-_STRINGS = re.compile(STRING + rb"|#[^\n]*")
+_STRINGS = STRING + rb"|#[^\n]*"
 _GAPS = re.compile(rb"\s+|#[^\n]*")  # They may stand between a minus sign and its number.
 _ESCAPE = re.compile(
     rb"""\\(?: ([0-7]{1,3}) | x([0-9a-fA-F]{1,2})
@@ -31,7 +31,7 @@ _ESCAPE = re.compile(
     re.VERBOSE,
 )
 _ESCAPED = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\""))
-_TO_ESCAPE = re.compile(rb'[\x00-\x1f\x7f\\"]')
+_TO_ESCAPE = rb'[\x00-\x1f\x7f\\"]'
 _INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]{1,32}|(0[0-7]{0,32})|[1-9][0-9]{0,32})")
 _FLOAT = re.compile(
     r"(-?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)f?|(-?(?:inf|infinity|nan))",
@@ -51,7 +51,7 @@ def decode(raw: bytes) -> Value:
     if raw[:1] in b"\"'":
         if raw.count(raw[0]) == 2 and raw[-1] == raw[0] and b"\\" not in raw:
             return _text(raw[1:-1])
-        parts = (part[1:-1] for part in _STRINGS.findall(raw) if part[0] != ord("#"))
+        parts = (part[1:-1] for part in re.findall(_STRINGS, raw) if part[0] != ord("#"))
         return _text(b"".join(_ESCAPE.sub(_unescape, part) for part in parts))
     word = _text(_GAPS.sub(b"", raw))
     integer = _INTEGER.fullmatch(word)
@@ -71,7 +71,7 @@ def encode(value: Value | os.PathLike[str]) -> bytes:
     if isinstance(value, (int, Word)):
         return str(value).encode()
     data = os.fspath(value).encode(errors="surrogateescape")
-    return b'"' + _TO_ESCAPE.sub(_escape, data) + b'"'
+    return b'"' + re.sub(_TO_ESCAPE, _escape, data) + b'"'
 
 
 def _text(data: bytes) -> str:

@@ -55,6 +55,15 @@ def test_the_format_is_difflibs(before, after):
     assert unified_diff("f", before.encode(), after.encode()) == wanted
 
 
+@pytest.mark.parametrize("index", [0, 11, 12, 13, 99])
+def test_an_edit_in_a_long_file_has_its_context(index):
+    before = "".join(map(relu, range(100)))
+    after = before.replace(f'"r{index}"', '"other"')
+    sides = (text.splitlines(keepends=True) for text in (before, after))
+    wanted = "".join(difflib.unified_diff(*sides, "f", "f", n=2))
+    assert unified_diff("f", before.encode(), after.encode()) == wanted
+
+
 def test_a_whole_layer_is_shown_from_its_first_line():
     two, three = (relu(0) + relu(2)).encode(), (relu(0) + relu(1) + relu(2)).encode()
     for sign, pair in (("+", (two, three)), ("-", (three, two))):
