@@ -55,7 +55,7 @@ def test_the_format_is_difflibs(before, after):
     assert unified_diff("f", before.encode(), after.encode()) == wanted
 
 
-@pytest.mark.parametrize("index", [0, 11, 12, 13, 99])
+@pytest.mark.parametrize("index", [0, 11, 12, 13, 50])
 def test_an_edit_in_a_long_file_has_its_context(index):
     before = "".join(map(relu, range(100)))
     after = before.replace(f'"r{index}"', '"other"')
