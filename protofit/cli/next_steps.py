@@ -55,6 +55,7 @@ def command_to_train(model: Model, solver: Path) -> str | None:
     else:
         names = [*_running(model), "define", *_FOR_UNWRITTEN * (solver == model.files[0].path)]
         words = ["protofit", "train", solver, *_as_typed(names), *_root(model)]
+        words += ["--device", "cpu"] * ("device" not in given and _device(model) == "cpu")
         command = python_path(model, solver) + output.shell(words)
     snapshots = model.data.path(model.solver.text("snapshot_prefix") + "_").parent
     if exists(snapshots):
@@ -66,7 +67,19 @@ def command_to_train(model: Model, solver: Path) -> str | None:
 def _usable_caffe(model: Model) -> Caffe | None:
     given = click.get_current_context().params
     caffe = find_caffe(given["caffe"], model.root)
-    return caffe if caffe and caffe.may_run_on(given.get("device")) else None
+    return caffe if caffe and caffe.may_run_on(_device(model)) else None
+
+
+def _device(model: Model) -> str:
+    """`set` has no --device, and goes by the solver."""
+    given = click.get_current_context().params
+    if "device" in given or given["gpu"]:
+        return str(given.get("device") or "gpu")
+    return "cpu" if model.solver and _is_for_the_cpu(model.solver) else "gpu"
+
+
+def _is_for_the_cpu(solver: Solver) -> bool:
+    return solver.text("solver_mode", "GPU") in ("CPU", "0")
 
 
 def _running(model: Model) -> list[str]:
@@ -79,11 +92,11 @@ def _with_the_binary(
 ) -> Sequence[object] | None:
     """The words to run from the root. None if Caffe needs the help of `protofit train`."""
     given = click.get_current_context().params
-    on_cpu, gpus = given.get("device") == "cpu", as_card_numbers(given["gpu"])
+    on_cpu, gpus = _device(model) == "cpu", as_card_numbers(given["gpu"])
     caffe = _usable_caffe(model) or Caffe(Path("caffe"))
     # A script of another name may start either the binary or a Python.
     is_binary = caffe.binary and (caffe.build or caffe.binary.stem == "caffe")
-    solver_on_cpu = solver.text("solver_mode", "GPU") in ("CPU", "0")
+    solver_on_cpu = _is_for_the_cpu(solver)
     is_misled = any(given[name] for name in _FOR_UNWRITTEN) or any(
         notice.code == "net_path" for notice in model.warnings
     )

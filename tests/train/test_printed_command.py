@@ -45,6 +45,14 @@ def test_on_the_cpu(caffe_binary, mode, program):
     assert "Finetuning from" in run(command) and Path("snap_iter_2.caffemodel").exists()
 
 
+@pytest.mark.parametrize("layers", ["", hook("1")], ids=["binary", "protofit"])
+def test_set_leaves_a_solver_for_the_cpu_there(caffe_binary, layers):
+    file = simple(layers=layers, solver_mode="CPU", **TINY)
+    lines = cli("set", file, "--batch-size=1", "--caffe", caffe_binary, "-o", "new").out
+    run(next(line for line in lines.splitlines() if " train " in line and line[0] == " "))
+    assert Path("snap_iter_2.caffemodel").exists()
+
+
 def test_the_check_is_told_of_the_caffe_too(caffe_binary):
     options = ("--memory=2GiB", "--no-verify", "--device=cpu", "--caffe", caffe_binary, "-o", "new")
     lines = cli("fit", simple(**TINY), *options).out.splitlines()
