@@ -21,6 +21,8 @@ from protofit.model.transaction import replace_files
 from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, encode
 
 _MOST_PARAMS = 100
+# What changes nothing, for the places before an index. An empty `include` or `shape` would.
+_FILLERS = {"param": b"{ }", "blobs_lr": b"1", "weight_decay": b"1"}
 
 
 def read(source: Input) -> Prototxt:
@@ -191,17 +193,20 @@ def _fault(file: File) -> NetError | None:
 def _additions(block: Node, field: str, raw: bytes) -> list[Edit]:
     """The new field, inside whichever of the blocks that lead to it are missing."""
     steps, written = paths.steps_of(field), field.split(".")
+    if block.name == "layers" and steps[0][0] == "param" and len(steps) > 1:
+        message = f"a V1 layer has no {field}; set blobs_lr[n] or weight_decay[n] in its place"
+        raise EditError(message, block.location)
     while len(steps) > 1 and (inner := paths.select_one(block, written[0])):
         block, steps, written = inner, steps[1:], written[1:]
     twins = block.find_all(steps[0][0])
     raws = [raw]
     for depth, (name, index) in reversed(list(enumerate(steps))):
         skipped = 0 if index is None else index - (0 if depth else len(twins))
-        # An empty `param` changes nothing, but an empty `include` or `shape` does.
-        can_fill = name == "param" and raws[0].startswith(b"{")
+        filler = _FILLERS.get(name, b"")
+        can_fill = filler and filler.startswith(b"{") == raws[0].startswith(b"{")
         if not block.is_block or not 0 <= skipped <= (_MOST_PARAMS if can_fill else 0):
             raise EditError(f"there is no {field}, and it cannot be added", block.location)
-        raws = [b"{ }"] * skipped + raws
+        raws = [filler] * skipped + raws
         if depth:
             colon = b"" if raws[0].startswith(b"{") else b":"
             raws = [b"{ %s }" % b" ".join(name.encode() + colon + b" " + each for each in raws)]

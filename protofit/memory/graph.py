@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 from math import prod
-from typing import Callable
+from typing import Any, Callable
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import (
@@ -38,6 +38,7 @@ class Graph:
         self.blobs: dict[str, Blob] = {}
         self.learnable: list[tuple[Rule, int]] = []
         self._shared: dict[str, Blob] = {}
+        self._multipliers: dict[tuple[str, str], float] = {}
         split_tops: dict[str, list[Blob]] = {}  # Those that are still to be read.
         readers = _count_readers(self.net.layers)
         for index, layer in enumerate(self.net.layers):
@@ -166,6 +167,8 @@ class Graph:
         for index, blob in enumerate(rule.weights):
             name = specs[index].name if index < len(specs) else ""
             owner = self._shared.setdefault(name, blob) if name else blob
+            if name:
+                self._check_multipliers(rule, specs[index])
             if owner is blob:
                 self.learnable.append((rule, index))
                 continue
@@ -176,6 +179,17 @@ class Graph:
                     f"{show(owner.shape)}"
                 )
             blob.data, blob.diff = owner.data, owner.diff
+
+    def _check_multipliers(self, rule: Rule, spec: Any) -> None:
+        """Layers that share weights may leave one out, but must not differ in it."""
+        for field in filter(spec.HasField, ("lr_mult", "decay_mult")):
+            own = getattr(spec, field)
+            first = self._multipliers.setdefault((spec.name, field), own)
+            if own != first:
+                rule.reject(
+                    f"shares the weights '{spec.name}', but has {field} {own:g} where an earlier "
+                    f"layer has {first:g}"
+                )
 
 
 def _is_written_vector(rule: Rule) -> bool:
@@ -194,6 +208,8 @@ def _check_lists(rule: Rule) -> None:
     specs, weights = len(rule.layer.specs), len(rule.weights)
     if weights and specs > weights:
         rule.reject(f"has param settings for {specs} blobs of weights, but only {weights} of them")
+    if specs and not (weights or rule.derived_from() or rule.python_module):
+        rule.reject("has param settings, but no weights")
     if len(rule.layer.loss_weights) not in (0, len(rule.top)):
         rule.reject("needs one loss_weight for each top, or none")
 

@@ -1,4 +1,6 @@
 import os
+import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -195,3 +197,32 @@ def test_only_params_are_filled_in(field):
 def test_a_wrong_argument_is_an_option_error(call):
     with pytest.raises(OptionError):
         call()
+
+
+SQUARE = "inner_product_param { num_output: 3 }"
+SHARING = (
+    inputs("data", 2, 3)
+    + layer("InnerProduct", "a", "data", f'param {{ name: "w" lr_mult: 1 }} {SQUARE}')
+    + layer("InnerProduct", "b", "a", f'param {{ name: "w" }} {SQUARE}')
+    + layer("ReLU", "relu", "b")
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "fault"),
+    [("b", 1, ""), ("b", 2, "lr_mult 2 where"), ("relu", 0, "no weights")],
+)
+def test_a_rate_is_written_only_if_caffe_takes_it(name, rate, fault, caffe_binary):
+    edited = protofit.read(SHARING).set("param[0].lr_mult", rate, layer=name)
+    Path("net.prototxt").write_bytes(edited.data)
+    command = [caffe_binary, "time", "--model", "net.prototxt", "--iterations", "1"]
+    assert (subprocess.run(command, capture_output=True).returncode != 0) == bool(fault)
+    with pytest.raises(EditError, match=fault) if fault else nullcontext():
+        edited.write("out.prototxt")
+
+
+def test_a_v1_layer_has_its_rates_in_a_list():
+    net = protofit.read('layers { name: "c" type: CONVOLUTION }')
+    assert net.set("blobs_lr[1]", 0, layer="c").get_all("blobs_lr", layer="c") == (1, 0)
+    with pytest.raises(EditError, match=r"set blobs_lr\[n\]"):
+        net.set("param[1].lr_mult", 0, layer="c")
