@@ -7,10 +7,10 @@ import shlex
 import shutil
 import sys
 import textwrap
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from enum import IntEnum
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TextIO, cast
 from unicodedata import east_asian_width
 
 import click
@@ -31,6 +31,45 @@ class Exit(IntEnum):
     DOES_NOT_FIT = 1
     BAD_INPUT = 2
     CAFFE_FAILED = 3
+
+
+class _Expendable:
+    """A stream that leads to the null device from its first failure on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as failure:
+            self._give_up(failure)
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+    def _give_up(self, failure: OSError) -> None:
+        # Python writes what is left in the buffer as it ends, and a failure there sets the status.
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+            if not isinstance(failure, BrokenPipeError):
+                error(f"cannot print ({failure.strerror}); the rest of the output is left out")
+
+
+@contextmanager
+def expendable() -> Iterator[None]:
+    """For work that must go on, and keep its exit status, when its pipe or terminal is gone."""
+    with ExitStack() as stack:
+        if sys.stdout:
+            stack.enter_context(redirect_stdout(cast(TextIO, _Expendable(sys.stdout))))
+        if sys.stderr:
+            stack.enter_context(redirect_stderr(cast(TextIO, _Expendable(sys.stderr))))
+        yield
 
 
 def styled(text: str, style: str = "") -> str:
@@ -149,7 +188,7 @@ def shell(words: Sequence[object]) -> str:
 def print_json(value: dict[str, Any]) -> None:
     import json
 
-    click.echo(json.dumps(value, indent=2, default=str))
+    click.echo(json.dumps(value, indent=2, default=str), sys.stdout)
 
 
 def notices_json(notices: Iterable[Notice]) -> list[dict[str, str]]:

@@ -69,7 +69,7 @@ def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
     Example:
       protofit train solver.prototxt --weights imagenet.caffemodel
     """
-    with _ending_as_by_ctrl_c(as_json):
+    with output.expendable(), _ending_as_by_ctrl_c(as_json):
         if as_json:
             run = train(model, **how)
             output.print_json(_as_json(run))

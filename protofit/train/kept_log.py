@@ -17,6 +17,7 @@ from protofit.layers import rules_of, source_fields
 from protofit.model import Model
 from protofit.model.files import exists
 from protofit.run.log import without_prefix
+from protofit.train.terms import warn_safely
 
 _FLAGS = (
     os.O_WRONLY
@@ -49,7 +50,7 @@ class KeptLog:
     def _give_up(self, why: str | None) -> None:
         self._broken = True
         message = f"cannot write the log {self._path} ({why}); training goes on without it"
-        self._warn(Notice("log_lost", message))
+        warn_safely(self._warn, Notice("log_lost", message))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from protofit.model import Model, Solver
 from protofit.model.flavour import Flavour, flavour_of
 from protofit.run.monitor import Watch
 from protofit.train.preflight import require_solver
-from protofit.train.terms import Terms
+from protofit.train.terms import Terms, warn_safely
 
 _SET_UP_PATIENCE = 1
 _SNAPSHOT_PATIENCE = 600
@@ -70,8 +70,7 @@ def snapshot_and_stop(model: Model, terms: Terms, watch: Watch) -> bool:
         for number in signals:
             watch.process.signal(number)
         message = "stopping, with a snapshot if this Caffe can take one; Ctrl-C again stops at once"
-        with suppress(OSError):  # The terminal may be gone.
-            terms.warn(Notice("stopping", message))
+        warn_safely(terms.warn, Notice("stopping", message))
         for _ in watch.ticks(_SNAPSHOT_PATIENCE):
             pass
         # One that the signal killed, or did not stop, can only have taken its usual snapshots.

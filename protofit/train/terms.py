@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable
@@ -18,3 +19,9 @@ class Terms:
     log: Path
     progress: Callable[[Progress], None]
     warn: Callable[[Notice], None]
+
+
+def warn_safely(warn: Callable[[Notice], None], notice: Notice) -> None:
+    """For where a listener that fails, or exits, could cost a snapshot."""
+    with suppress(Exception, SystemExit):
+        warn(notice)

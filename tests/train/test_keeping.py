@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -203,3 +205,43 @@ def test_the_command_to_go_on_works_after_a_refit_elsewhere(caffe_python, tmp_pa
     command = shlex.split(first.out.partition("To go on: protofit")[2])
     assert load(command[1], root="my model").solver.iter_size > 1
     assert "Finished at iteration 2, on the CPU." in cli(*command).text
+
+
+@pytest.mark.parametrize("options", [[], ["--json"], ["--log=/dev/stdout"]])
+def test_ctrl_c_takes_a_snapshot_though_it_also_ends_the_reader(caffe_binary, options):
+    layers = hook("n == 3 and open('running', 'w'); time.sleep(0.01)")
+    file = simple(sample=TINY, layers=layers, max_iter=10**6, snapshot=10**5)
+    with models.start("train", file, "--device=cpu", "--caffe", caffe_binary, *options) as protofit:
+        wait_until(lambda: Path("running").exists() or protofit.poll() is not None)
+        protofit.stdout.close()
+        protofit.stderr.close()
+        protofit.send_signal(signal.SIGINT)
+    assert protofit.returncode == 130 and list(Path().glob("snap_iter_*.solverstate"))
+
+
+@pytest.mark.parametrize("output", ["| true", ">&- 2>&-", ">/dev/full", ">/dev/full 2>&1"])
+def test_training_goes_on_without_a_display(caffe_binary, output):
+    if "/dev/full" in output and not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    words = ["train", simple(sample=TINY), "--device=cpu", "--caffe", caffe_binary]
+    command = shlex.join(map(str, [sys.executable, "-m", "protofit", *words]))
+    done = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", f"{command} {output}"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and Path("snap_iter_20.solverstate").exists()
+    assert ("cannot print" in done.stderr) if output == ">/dev/full" else not done.stderr
+
+
+@pytest.mark.parametrize("fault", [SystemExit, ValueError])
+def test_a_listener_that_fails_does_not_cost_the_snapshot(run, fault):
+    def stop(progress):
+        if progress.iteration:
+            raise KeyboardInterrupt
+
+    def fail(notice):
+        raise fault
+
+    layers = hook("time.sleep(0.01)")
+    file = simple(sample=TINY, layers=layers, max_iter=10**6, snapshot=10**5, display=1)
+    result = run(file, progress=stop, notify=fail)
+    assert result.outcome == "stopped" and result.snapshot.exists()
