@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Iterator
 
@@ -29,8 +29,26 @@ def held(path: Path) -> Iterator[IO[bytes]]:
                 f"ended. If there is none, check the files there, then delete {path}"
             )
         time.sleep(0.02)
-    try:
+    with _letting_go(path, stream):
         yield stream
+
+
+@contextmanager
+def held_if_free(path: Path) -> Iterator[bool]:
+    """Like `held`, but does not wait. False if another process has the file."""
+    try:
+        stream = _take(path)
+        is_free = stream is not None
+    except OSError:  # Either it is another user's, or no one can make it.
+        stream, is_free = None, not os.path.lexists(path)
+    with _letting_go(path, stream) if stream else nullcontext():
+        yield is_free
+
+
+@contextmanager
+def _letting_go(path: Path, stream: IO[bytes]) -> Iterator[None]:
+    try:
+        yield
     finally:
         with stream, suppress(OSError):
             if os.fstat(stream.fileno()).st_size == 0:

@@ -1,14 +1,14 @@
 """The snapshots of earlier runs: the one to resume from, and how to keep them all.
 
-No snapshot is moved, since each names its weights by their path. A run that would replace some
-takes the next free prefix instead: PREFIX_run2, PREFIX_run3 and so on.
+No snapshot is moved, since each names its weights by their path. A run that would replace some,
+or whose prefix is in use, takes the next free one instead: PREFIX_run2, PREFIX_run3 and so on.
 """
 
 from __future__ import annotations
 
 import glob
 import re
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Callable, Iterator
@@ -18,6 +18,7 @@ from protofit.model import Model, Solver
 from protofit.model.files import exists
 from protofit.model.locating import short
 from protofit.run.hazards import is_saved, possible_prefixes, snapshot_files
+from protofit.train.claims import claimed
 from protofit.train.snapshots import Snapshot, read_snapshot
 
 _RUN = re.compile(r"_run([1-9]\d*)_iter_")
@@ -27,13 +28,8 @@ class EarlierRuns:
     def __init__(self, model: Model, solver: Solver, warn: Callable[[Notice], None]) -> None:
         self._root, self._solver, self._warn = model.root, solver, warn
         self._as_written = possible_prefixes(model, solver)
-        self._first_prefix = first = self._as_written[0]
-        paths = glob.glob(glob.escape(first) + "_run*_iter_*")  # noqa: PTH207
-        numbers = {int(match[1]) for path in paths if (match := _RUN.match(path, len(first)))}
-        self._last_number = max(numbers, default=1)
-        later = (f"{first}_run{number}" for number in sorted(numbers))
-        self._files = {first: snapshot_files(*self._as_written)}
-        self._files.update((prefix, files) for prefix in later if (files := snapshot_files(prefix)))
+        self._first_prefix = self._as_written[0]
+        self._look()
         self._damaged: set[tuple[str, int]] = set()
 
     def latest(self) -> Path:
@@ -52,30 +48,61 @@ class EarlierRuns:
             "from the beginning"
         )
 
-    def free_prefix(self, start: Snapshot | None) -> str:
-        """Where a run from `start` can save without replacing anything, and be the last run."""
-        prefix, begun = self._prefix_of(start), start.iteration if start else 0
+    @contextmanager
+    def free_prefix(self, start: Snapshot | None) -> Iterator[str]:
+        """Where a run from `start` can save without replacing anything, and be the last run.
+
+        No other run takes it until the block ends.
+        """
+        prefix = self._prefix_of(start)
+        with claimed(*self._as_written if prefix == self._first_prefix else [prefix]) as is_ours:
+            self._look()  # Another run may have saved since the last look.
+            if is_ours and self._can_go_on(prefix, start.iteration if start else 0):
+                yield prefix
+                return
+        for number in count(self._last_number + 1):
+            free = f"{self._first_prefix}_run{number}"
+            with claimed(free) as is_free:
+                # Caffes differ on a folder.
+                if is_free and not exists(Path(free)) and not snapshot_files(free):
+                    self._warn(self._kept(free, start, in_use=not is_ours))
+                    yield free
+                    return
+
+    def _look(self) -> None:
+        first = self._first_prefix
+        paths = glob.glob(glob.escape(first) + "_run*_iter_*")  # noqa: PTH207
+        numbers = {int(match[1]) for path in paths if (match := _RUN.match(path, len(first)))}
+        self._last_number = max(numbers, default=1)
+        later = (f"{first}_run{number}" for number in sorted(numbers))
+        self._files = {first: snapshot_files(*self._as_written)}
+        self._files.update((prefix, files) for prefix in later if (files := snapshot_files(prefix)))
+
+    def _can_go_on(self, prefix: str, begun: int) -> bool:
+        files = self._files.setdefault(prefix, {})
         doomed = any(
             iteration > begun
             and is_saved(iteration, self._solver)
             and (prefix, iteration) not in self._damaged
-            for iteration in self._files[prefix].values()
+            for iteration in files.values()
         )
         # Ctrl-C saves at any iteration, so any whole snapshot further on is at risk too.
-        further = next(self._whole_states(prefix, begun), None)
-        whole = (state for run in reversed(list(self._files)) for state in self._whole_states(run))
-        latest = next(whole, None)
-        if not (doomed or further or (latest and latest not in self._files[prefix])):
-            return prefix
-        later = (f"{self._first_prefix}_run{number}" for number in count(self._last_number + 1))
-        free = next(name for name in later if not exists(Path(name)))  # Caffes differ on a folder.
-        message = (
-            f"an earlier run's snapshots are kept, and this run saves {short(Path(free))}_iter_N"
-        )
+        further, latest = next(self._whole_states(prefix, begun), None), self._latest_whole()
+        return not (doomed or further or (latest and latest not in files))
+
+    def _kept(self, free: str, start: Snapshot | None, *, in_use: bool) -> Notice:
+        saves = f"this run saves {short(Path(free))}_iter_N"
+        if in_use:
+            message = f"another run is training with this snapshot_prefix now, so {saves}"
+            return Notice("snapshots_kept", message)
+        message, latest = f"an earlier run's snapshots are kept, and {saves}", self._latest_whole()
         if latest and not (start and short(start.path) == short(latest)):
             message += f"; to resume the earlier run instead, give --snapshot {short(latest)}"
-        self._warn(Notice("snapshots_kept", message))
-        return free
+        return Notice("snapshots_kept", message)
+
+    def _latest_whole(self) -> Path | None:
+        whole = (state for run in reversed(list(self._files)) for state in self._whole_states(run))
+        return next(whole, None)
 
     def _prefix_of(self, start: Snapshot | None) -> str:
         for prefix, files in self._files.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterable, NamedTuple
 
@@ -11,10 +12,13 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 
 from protofit.errors import FileError, Notice
+from protofit.model.files import exists
 from protofit.model.locating import short
 from protofit.model.schema import message_class
 
 _ITERATION = re.compile(r"_iter_(\d+)\.solverstate")
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_SUPERBLOCK_BYTES = 96
 
 
 class Snapshot(NamedTuple):
@@ -50,9 +54,12 @@ class Snapshots:
 def read_snapshot(path: Path, root: Path) -> Snapshot:
     """Raises FileError unless both the state and its weights are whole.
 
-    HDF5 is left to Caffe, whose library notices a file that was cut short.
+    HDF5 is not parsed: only the lengths of the state, and of the weights beside it, are checked.
     """
     if path.suffix == ".h5":
+        _require_whole_hdf5(path)
+        if exists(weights := path.with_suffix("").with_suffix(".caffemodel.h5")):
+            _require_whole_hdf5(weights)
         named = _ITERATION.search(path.name)
         return Snapshot(path, int(named[1]) if named else 0)
     state = message_class("SolverState")()
@@ -64,12 +71,32 @@ def read_snapshot(path: Path, root: Path) -> Snapshot:
 
 
 def _parse(path: Path, message: Message) -> None:
+    data, _ = _read(path)
+    with suppress(DecodeError):
+        if data and message.MergeFromString(data) == len(data):
+            return
+    raise _damaged(path)
+
+
+def _require_whole_hdf5(path: Path) -> None:
+    """Its superblock says where it ends, and is only brought up to date when the file is closed."""
+    block, size = _read(path, _SUPERBLOCK_BYTES)
+    if len(block) < _SUPERBLOCK_BYTES or not block.startswith(_HDF5):
+        raise _damaged(path)
+    version = block[len(_HDF5)]
+    width, addresses = (block[13], 24 + 4 * version) if version < 2 else (block[9], 12)
+    if int.from_bytes(block[addresses + 2 * width :][:width], "little") != size:  # The third.
+        raise _damaged(path)
+
+
+def _read(path: Path, most: int = -1) -> tuple[bytes, int]:
+    """Its first bytes, or all, and its size."""
     try:
-        data = path.read_bytes()
-        whole = bool(data) and message.MergeFromString(data) == len(data)
+        with path.open("rb") as stream:
+            return stream.read(most), os.fstat(stream.fileno()).st_size
     except OSError as error:
         raise FileError(f"cannot read {short(path)}: {error.strerror}") from None
-    except DecodeError:
-        whole = False
-    if not whole:
-        raise FileError(f"{short(path)} was cut short or is damaged")
+
+
+def _damaged(path: Path) -> FileError:
+    return FileError(f"{short(path)} was cut short or is damaged")

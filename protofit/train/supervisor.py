@@ -11,7 +11,7 @@ from protofit.errors import Notice, OptionError, ProtofitError
 from protofit.machine import Caffe, Cards, PathLike, Target, find_target
 from protofit.memory import Device, Profile
 from protofit.model import Input, Model, load
-from protofit.model.locating import short
+from protofit.model.locating import portable_path, short
 from protofit.run.hazards import snapshot_prefix
 from protofit.run.log import Score
 from protofit.run.monitor import Death
@@ -19,6 +19,7 @@ from protofit.run.pretrained import require_weights_to_match
 from protofit.sizes import Size
 from protofit.train import preflight
 from protofit.train.attempt import Attempt, attempt
+from protofit.train.claims import others_are_training
 from protofit.train.earlier import EarlierRuns
 from protofit.train.kept_log import KeptLog, open_log, require_own_file
 from protofit.train.refit import refit
@@ -96,13 +97,17 @@ def train(
         progress=as_listener("progress", progress),
         warn=warn,
     )
-    require_own_file(terms.log, model, [path for path in (weights, snapshot) if path])
+    inputs = [path for path in (weights, snapshot) if path]
+    require_own_file(terms.log, model, inputs)
     for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings, *at_start):
         warn(notice)
-    with open_log(terms.log, warn) as kept:
-        model = _saving_under(earlier.free_prefix(snapshots.first), model)
-        supervisor = _Supervisor(model, terms, snapshots, kept)
-        outcome, message = supervisor.run()
+    with earlier.free_prefix(snapshots.first) as prefix:
+        if others_are_training(written, prefix) and log is None:  # Or their lines would be mixed.
+            terms = replace(terms, log=Path(f"{prefix}.log"))
+            require_own_file(terms.log, model, inputs)
+        with open_log(terms.log, warn) as kept:
+            supervisor = _Supervisor(_saving_under(prefix, model), terms, snapshots, kept)
+            outcome, message = supervisor.run()
     return TrainingRun(
         outcome=outcome,
         device=target.device,
@@ -137,7 +142,13 @@ def _saving_under(prefix: str, model: Model) -> Model:
     solver = preflight.require_solver(model)
     if solver.find("snapshot_prefix") and prefix == snapshot_prefix(model, solver):
         return model
-    return model.edited(solver.assign("snapshot_prefix", Path(prefix).as_posix()))
+    # A snapshot names its weights by this prefix, so an absolute one would tie it to its folder.
+    path = Path(prefix)
+    if not solver.find("snapshot_prefix"):
+        path = short(path, model.root)
+    elif not portable_path(solver.text("snapshot_prefix")).is_absolute():
+        path = path.relative_to(model.root)
+    return model.edited(solver.assign("snapshot_prefix", path.as_posix()))
 
 
 class _Supervisor:

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from protofit.errors import FileError
 from protofit.model import load
 from protofit.run.hazards import hazards
 from protofit.run.process import Process
 from protofit.train import kept_log, train
+from protofit.train.snapshots import read_snapshot
 from tests.run import models
 from tests.run.models import codes, hook, simple, wait_until
 from tests.support import cli, write
@@ -73,16 +75,78 @@ def test_without_a_prefix_the_snapshots_of_caffe_1_0_are_at_risk():
     assert codes(hazards(load(simple(snapshot_prefix=None)), ())) == ["snapshots_overwritten"]
 
 
-def test_latest_is_the_furthest_whole_snapshot(run, caffe_binary):
-    file = simple(sample=TINY, snapshot=5)
+@pytest.mark.parametrize(("prefix", "own"), [("snap", "snap_run2"), ("./", "solver_run2")])
+def test_two_runs_at_once_save_apart(run, prefix, own):
+    file = simple(sample=TINY, snapshot=10, snapshot_prefix=f'"{prefix}"')
+    # Caffe 1.0 saves both solvers' snapshots under one name if the prefix is a folder.
+    other, seconds = write("other.prototxt", file.read_text()), []
+
+    def start_another(_progress):
+        if not seconds:
+            seconds.append(run(file))
+
+    first, (second,) = run(other, progress=start_another), seconds
+    assert (first.outcome, first.warnings, second.outcome) == ("finished", (), "finished")
+    assert "another run is training" in second.warnings[0].message
+    assert second.snapshot.name == f"{own}_iter_20.solverstate"
+    assert first.log != second.log and not list(Path().glob("*.protofit-*"))
+
+
+def test_a_claim_ends_with_its_process(run):
+    code = (
+        "import os; from protofit.train.claims import claimed\n"
+        "with claimed('snap', 'snap_run7'): os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert len(list(Path().glob("*.protofit-*"))) == 2
+    assert run(simple(sample=TINY)).snapshot.name == "snap_iter_20.solverstate"
+    assert not list(Path().glob("*.protofit-*"))
+
+
+def test_a_run_that_ended_while_this_one_was_starting_is_kept(run):
+    file, firsts = simple(sample=TINY), []
+    second = run(file, notify=lambda _notice: firsts or firsts.append(run(file)))
+    assert firsts[0].snapshot.name == "snap_iter_20.solverstate"
+    assert second.snapshot.name == "snap_run2_iter_20.solverstate"
+
+
+@pytest.mark.parametrize("prefix", ['"snap"', '"../snap"', None])
+def test_a_rerun_is_resumed_after_the_project_has_moved(run, prefix, tmp_path, monkeypatch):
+    (tmp_path / "old/model").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "old/model")
+    for _ in range(2):
+        run(simple(sample=TINY, snapshot_prefix=prefix))
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new") / "model")
+    file = simple(sample=TINY, snapshot_prefix=prefix, snapshot=10, max_iter=30)
+    resumed = run(file, snapshot="latest")
+    assert codes(resumed.warnings) == ["resumed"]
+    assert resumed.snapshot.name.endswith("_run2_iter_30.solverstate")
+
+
+@pytest.mark.parametrize(
+    ("victim", "size"), [("caffemodel", 9), ("solverstate.h5", 1000), ("caffemodel.h5", 9)]
+)
+def test_latest_is_the_furthest_whole_snapshot(run, caffe_binary, victim, size):
+    ending = ".h5" * victim.endswith(".h5")
+    file = simple(sample=TINY, snapshot=5, snapshot_format="HDF5" if ending else None)
     result = cli("train", file, "--device=cpu", "--caffe", caffe_binary, "--snapshot", "latest")
     assert result.status == 2 and "leave --snapshot out" in result.text
     run(file)
-    os.truncate("snap_iter_20.caffemodel", 9)
+    os.truncate(f"snap_iter_20.{victim}", size)
     resumed = run(file, snapshot="latest")
     assert codes(resumed.warnings) == ["snapshot_skipped", "resumed"]
     assert "iteration 15" in resumed.warnings[1].message
-    assert resumed.snapshot.name == "snap_iter_20.solverstate"
+    assert resumed.snapshot.name == f"snap_iter_20.solverstate{ending}"
+
+
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+def test_an_hdf5_snapshot_is_whole_only_once_it_is_closed(version):
+    h5py, path = pytest.importorskip("h5py"), Path("a.b_iter_3.solverstate.h5")
+    with h5py.File(path, "w", libver=version) as file:
+        file["history"] = range(100_000)
+        with pytest.raises(FileError, match="cut short"):
+            read_snapshot(path, Path())
+    assert read_snapshot(path, Path()).iteration == 3
 
 
 def test_the_last_scores_are_shown(caffe_binary):
