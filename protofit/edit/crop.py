@@ -37,21 +37,36 @@ class _Outcome(NamedTuple):
     cutting: list[Rule]
 
 
+class _OtherImage(NamedTuple):
+    """An input that has another size than the crop."""
+
+    name: str
+    sides: list[Slot]
+
+
 class Cropping:
     """`size` is the current crop of the first net (of a non-square input, the shorter side).
 
     It is 0 where nothing is cropped yet and the images' size is unknown, and None where no size
     can be written at all. A new shorter side keeps the proportions of `like`, or else the input's.
+    `as_written` is the first net before a given size was written: it shows how the outputs are
+    meant to follow the input.
     """
 
     def __init__(
-        self, model: Model, graphs: Sequence[Graph], weights: Path | None, like: Sides | None = None
+        self,
+        model: Model,
+        graphs: Sequence[Graph],
+        weights: Path | None,
+        like: Sides | None = None,
+        as_written: Graph | None = None,
     ) -> None:
         self.model = model
         self.graphs = graphs
         self.weights = weights
         self.size = _size_of(graphs[0])
         self._like = like
+        self._meant = as_written or graphs[0]
         self._trained = layer_names(weights) if weights else set()
         self._outcomes: dict[NewSize, _Outcome | NetError] = {}
 
@@ -67,7 +82,7 @@ class Cropping:
         """Whether a script feeds images of any size: the output has the size of the input."""
         graph = self.graphs[0]
         fed = bool(self.size) and graph.complete and graph.data_rules[0].fed_by_script
-        return fed and bool(_outputs_of_input_size(graph))
+        return fed and bool(_outputs_of_input_size(self._meant))
 
     @property
     def would_cut(self) -> bool:
@@ -92,19 +107,22 @@ class Cropping:
         return edits
 
     def accepts(self, size: NewSize) -> bool:
+        return self.refusal(size) is None
+
+    def refusal(self, size: NewSize) -> NetError | None:
         try:
             self.edits(size)
-        except NetError:
-            return False
-        return True
+        except NetError as error:
+            return error
+        return None
 
     def graph_at(self, size: NewSize | None) -> Graph:
         """The first net."""
         return self.graphs[0] if not size or size == self.size else self._outcome(size).first
 
-    def keeps_proportions(self, size: int) -> bool:
+    def keeps_proportions(self, size: NewSize) -> bool:
         """Whether each output that is a map is as many times smaller than the input as before."""
-        old, new = reductions(self.graphs[0]), reductions(self.graph_at(size))
+        old, new = reductions(self._meant), reductions(self.graph_at(size))
         return all(ways & new.get(name, ways) for name, ways in old.items() if ways)
 
     def lost_weights(self, size: NewSize) -> list[str]:
@@ -112,12 +130,8 @@ class Cropping:
 
         Without a `.caffemodel` to look into, every layer is taken to have weights in it.
         """
-        old, new = self.graphs[0].weight_shapes(), self.graph_at(size).weight_shapes()
-        return [
-            name
-            for name, shapes in old.items()
-            if new.get(name, shapes) != shapes and (name in self._trained or not self._trained)
-        ]
+        reshaped = reshaped_weights(self.graphs[0], self.graph_at(size))
+        return [name for name in reshaped if name in self._trained or not self._trained]
 
     def weights_effect(self, size: NewSize) -> Effect | None:
         lost = self.lost_weights(size)
@@ -164,16 +178,24 @@ class Cropping:
         for rule in (each for each in tests if each.reads_images):
             if lead.crops != rule.crops and rule.size_slots()[0].written:
                 yield effect("changed", "scales_differ", layer=rule.layer)
-        kept = _outputs_of_input_size(self._outcome(size).first)
-        for name in _outputs_of_input_size(self.graphs[0]):
-            if name not in kept:
-                yield effect("changed", "output_size", blob=name, size=size)
+        yield from self.effects_on_outputs(size)
         if not all(graph.complete for graph in (self.graph_at(size), *self.graphs[1:])):
             yield effect("changed", "crop_unchecked")
         for graph in self._deploys:
             if graph not in self._following:
                 yield effect("changed", "deploy_kept", file=graph.net.definition.node.source.name)
         yield from filter(None, [self.weights_effect(size)])
+
+    def effects_on_outputs(self, size: NewSize) -> Iterator[Effect]:
+        kept = _outputs_of_input_size(self.graph_at(size))
+        for name in _outputs_of_input_size(self._meant):
+            if name not in kept:
+                yield effect("changed", "output_size", blob=name, size=size)
+
+    def inputs_left_behind(self, size: int) -> list[str]:
+        """In inference, the other images that a script feeds, and that keep their size."""
+        old, new = self.graphs[0].blobs, self.graph_at(size).blobs
+        return [it.name for it in self._other_images if old[it.name].shape == new[it.name].shape]
 
     def _last_kept(self, step: int) -> int:
         """The farthest size in one direction at which the weights still load."""
@@ -216,10 +238,37 @@ class Cropping:
         height, width = written.pop()
         return Proportions(self._like or (height, width), (height, width), self.accepts)
 
+    @cached_property
+    def _as_meant(self) -> Proportions | None:
+        """After a given size: only the sides at which the outputs follow as they did before it."""
+        if self._meant is self.graphs[0] or self._proportions is None:
+            return None
+        return Proportions(
+            self._like or _sides_of(self.graphs[0]),
+            _sides_of(self._meant),
+            lambda sides: self.accepts(sides) and self.keeps_proportions(sides),
+        )
+
+    @cached_property
+    def _other_images(self) -> list[_OtherImage]:
+        graph = self.graphs[0]
+        if self.model.mode != "inference" or not self.size:
+            return []
+        return [
+            _OtherImage(name, [rule.slot(node) for node in dims[-2:]])
+            for rule in graph.data_rules
+            if rule.fed_by_script
+            for name, top, dims in zip(rule.layer.tops, rule.top, rule.written_shapes())
+            if len(dims) > 3 and name not in graph.context.given
+            if min(top.shape[-2:]) > 1 and min(top.shape[-2:]) != self.size
+        ]
+
     def _outcome(self, size: NewSize) -> _Outcome:
         proportions = self._proportions
         if not (proportions and isinstance(size, int)):
             return self._outcome_at(size)
+        if self._as_meant and (sides := self._as_meant.nearest(size)):
+            return self._outcome_at(sides)
         try:
             return self._outcome_at(proportions.exact(size) if self._like else size)
         except NetError:
@@ -241,8 +290,24 @@ class Cropping:
     def _resize(self, size: NewSize) -> _Outcome:
         if self.model.mode == "train":
             return self._resize_with(size, self._idle)
-        # An edit for inference leaves the other phases alone, unless it reaches into them.
-        outcome = self._resize_with(size, ())
+        try:
+            return self._resize_for_inference(size, ())
+        except NetError:
+            if not self._other_images:
+                raise
+        return self._resize_for_inference(size, list(self._others_in_proportion(size)))
+
+    def _others_in_proportion(self, size: NewSize) -> Iterator[Edit]:
+        """For an input that meets a map inside the net, such as a flow at half the size."""
+        old = _sides_of(self.graphs[0])
+        new = size if isinstance(size, tuple) else [in_proportion(it, min(old), size) for it in old]
+        for image in self._other_images:
+            for slot, was, now in zip(image.sides, old, new):
+                yield from slot.write(-(-slot.value * now // was))
+
+    def _resize_for_inference(self, size: NewSize, more: Sequence[Edit]) -> _Outcome:
+        """It leaves the other phases alone, unless it reaches into them."""
+        outcome = self._resize_with(size, (), more)
         model = self.model.previewed(outcome.edits) if self._idle else self.model
         reached = []
         for net, old in self._idle:
@@ -250,7 +315,7 @@ class Cropping:
                 if blob_shapes(self._rebuilt(net, old, model, outcome.first)) == blob_shapes(old):
                     continue
             reached.append((net, old))
-        return self._resize_with(size, reached) if reached else outcome
+        return self._resize_with(size, reached, more) if reached else outcome
 
     def _rebuilt(self, net: IdleNet, old: Graph, model: Model, first: Graph) -> Graph:
         """Raises NetError if it breaks, or can no longer use the first net's weights."""
@@ -261,11 +326,14 @@ class Cropping:
                 share_weights(new, first.weight_shapes())
         return new
 
-    def _resize_with(self, size: NewSize, idle: Sequence[tuple[IdleNet, Graph]]) -> _Outcome:
+    def _resize_with(
+        self, size: NewSize, idle: Sequence[tuple[IdleNet, Graph]], more: Sequence[Edit] = ()
+    ) -> _Outcome:
         olds = [*self.graphs, *(graph for _, graph in idle)]
         edits = [
             edit for graph in (*olds, *self._following) for edit in self._input_edits(graph, size)
         ]
+        edits += more
         # The deploy nets go first, because the other nets may take their samples' shape from them.
         resized = self.model.previewed(distinct(edits))
         for old, net in zip(self._deploys, _deploy_nets(resized)):
@@ -310,6 +378,12 @@ class Cropping:
                 yield from slot.write(in_proportion(slot.value, own, side) if is_scaled else side)
 
 
+def reshaped_weights(old: Graph, new: Graph) -> list[str]:
+    """The layers whose weights have another shape."""
+    now = new.weight_shapes()
+    return [name for name, shapes in old.weight_shapes().items() if now.get(name, shapes) != shapes]
+
+
 def _cuts_more(old: Rule, new: Rule) -> bool:
     return new.crops and any(
         now.written and (now.value > was.value or not was.written)
@@ -336,6 +410,11 @@ def _shorter_side(slots: list[Slot]) -> int | None:
 
 def _size_of(graph: Graph) -> int | None:
     return _shorter_side(graph.data_rules[0].size_slots()) if graph.data_rules else None
+
+
+def _sides_of(graph: Graph) -> Sides:
+    slots = cycle(graph.data_rules[0].size_slots())
+    return next(slots).value, next(slots).value
 
 
 def _resizable(graph: Graph) -> list[Rule]:

@@ -113,6 +113,8 @@ def _of_the_crop(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
         yield from recipe.crop.effects(settings.crop_size)
         if forgotten := _deploys_beside(recipe.model):
             yield effect("changed", "deploy_not_given", files=forgotten)
+    elif settings.crop_size and recipe.groundwork.as_written:
+        yield from recipe.crop.effects_on_outputs(settings.crop_size)
 
 
 def _deploys_beside(model: Model) -> list[str]:

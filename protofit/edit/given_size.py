@@ -8,10 +8,12 @@ from functools import cached_property
 from itertools import cycle
 from typing import Iterator, NamedTuple
 
-from protofit.edit.crop import Cropping
+from protofit.edit.crop import Cropping, reshaped_weights
+from protofit.edit.learning import Effect, effect
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import rules_of, show
+from protofit.machine.real_size import has_a_stand_in
 from protofit.memory import Graph, build_nets
 from protofit.memory.caveats import listed
 from protofit.memory.samples import given_shapes
@@ -64,7 +66,13 @@ class GivenSize:
 
     def without_the_crop(self) -> Model:
         """The model with only those inputs at their written size that a new crop changes."""
-        return self._without([it for it in self._images if _sides(it.written) == self.written])
+        return self._without([it for it in self._images if self._is_the_crop(it)])
+
+    @property
+    def as_written(self) -> Graph | None:
+        """The first net at the size in its file, if that is a real one."""
+        crop = self._crop
+        return crop.graphs[0] if crop and not has_a_stand_in(crop.graphs) else None
 
     def at_most(self, least: int) -> Sized:
         """At the given size, or else the nearest below it whose shorter side is `least` or more."""
@@ -76,15 +84,30 @@ class GivenSize:
             raise EditError(self._refusal(error), error.location) from None
 
     def require_same_weights(self, sized: Sized) -> None:
-        trained = self._crop.graphs[0].weight_shapes() if self._crop else {}
-        new = sized.first.weight_shapes()
-        if lost := [name for name, shapes in trained.items() if new.get(name, shapes) != shapes]:
+        if lost := self._lost_weights(sized.first):
             raise EditError(
                 f"at a size of {show(sized.sides)}, the trained weights of "
                 f"{listed(map(repr, lost))} would not load. They are for {show(self.written)}, so "
                 "leave out --data-shape, or name weights for the new size with --weights",
                 self._images[0].layer.location,
             )
+
+    def weights_effect(self) -> Effect | None:
+        """Of the given size alone, which edits no layer. The net must accept that size."""
+        with suppress(OptionError):  # It gives other channels too, and so is for other weights.
+            if lost := self._lost_weights(build_nets(self._model)[0]):
+                keeps = self._accepts(self.sides) and not self._lost_weights(
+                    self._at(self.sides).first
+                )
+                return effect(
+                    "identical",
+                    "weights_reshaped",
+                    given=self.sides,
+                    written=self.written,
+                    names=lost,
+                    set_keeps_them=keeps,
+                )
+        return None
 
     def explained(self, error: NetError) -> NetError:
         """With what would work, if the given size is at fault."""
@@ -104,6 +127,14 @@ class GivenSize:
             f"--data-shape alone leaves those. {', and '.join(ways)}",
             error.location,
         )
+
+    def _lost_weights(self, graph: Graph) -> list[str]:
+        return reshaped_weights(self._crop.graphs[0], graph) if self._crop else []
+
+    def _is_the_crop(self, image: _Image) -> bool:
+        rules = rules_of(self._model, self._model.nets[0], self._model.nets[0].data_layers)
+        slots = next(filter(None, (rule.size_slots() for rule in rules)))
+        return image.written[-2:] == tuple(slot.value for slot in slots[:2])
 
     def _refusal(self, error: NetError) -> str:
         message = f"the net does not accept a size of {show(self.sides)}: {error.message}"
@@ -152,20 +183,25 @@ class GivenSize:
             for edit in image.layer.replace(node, side)
         ]
 
-        def built(edits: list[Edit], has_followers: bool) -> Sized:
+        def built(linked: list[Edit]) -> Sized:
+            edits = distinct([*linked, *own])
             first = build_nets(self.start.previewed(edits))[0]
             for image, size in zip(self._images, wanted):
                 if _input_shapes(first)[image.name][-2:] != size:
                     message = f"'{image.name}' cannot have another size than the other inputs"
                     raise NetError(message, image.layer.location)
-            return Sized(sides, edits, first, has_followers)
+            return Sized(sides, edits, first, len(edits) > len(distinct(own)))
 
-        try:
-            return built(distinct(own), has_followers=False)
-        except NetError:
-            if self._crop is None or self._crop.obstacle:
-                raise
-        return built(distinct([*self._crop.edits(sides), *own]), has_followers=True)
+        crop = self._crop
+        if crop is None or crop.obstacle:
+            return built([])
+        # In a stand-in, a pool covers a whole map only by chance.
+        if self.as_written and self._is_the_crop(self._images[0]):
+            with suppress(NetError):
+                return built(crop.edits(sides))
+        with suppress(NetError):
+            return built([])
+        return built(crop.edits(sides))
 
     def _without(self, images: list[_Image]) -> Model:
         for image in images:

@@ -24,6 +24,7 @@ class Groundwork(NamedTuple):
     """`model` is the `original` after the `changes`. `before` is what to compare its need with.
 
     `proportions` is a size that was asked for, where the net accepts only one near it.
+    `as_written` is the first net at the size in its file, where another size has been written.
     """
 
     original: Model
@@ -32,6 +33,7 @@ class Groundwork(NamedTuple):
     effects: tuple[Effect, ...] = ()
     before: Model | None = None
     proportions: Sides | None = None
+    as_written: Graph | None = None
 
     def followed_by(self, later: Sequence[Change]) -> tuple[Change, ...]:
         """Its changes and later ones, all told against the original files."""
@@ -83,7 +85,8 @@ def lay_groundwork(
     edits: list[Edit] = []
     effects: list[Effect] = []
     if sides:
-        crop = Cropping(start, build_nets(start), weights)
+        written = given.start if given else model  # The files must be right without the option.
+        crop = Cropping(written, build_nets(written), weights)
         edits += _resized(crop, sides)
         effects += crop.effects(sides) if edits else ()
     if freeze_to is not None:
@@ -96,7 +99,7 @@ def lay_groundwork(
         paths = zip(start.solver.net_paths if start.solver else (), start.net_files)
         kept = tuple(index for node, index in paths if node.name not in _TEST_FIELDS)
         edited = replace(edited, net_files=kept, tests=tests)
-    before = start if given and not _builds(model) else model
+    before = given.start if given and not _builds(model) else model
     return Groundwork(model, edited, describe(edits), tuple(effects), before)
 
 
@@ -119,6 +122,7 @@ def write_given_size(model: Model, least: int = 0, *, keeps_weights: bool = True
         describe(sized.edits),
         (resized,) if sized.edits else (),
         proportions=given.sides if is_the_crop and sized.sides != given.sides else None,
+        as_written=given.as_written if sized.edits else None,
     )
 
 

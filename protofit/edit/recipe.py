@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -18,7 +19,7 @@ from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import INT_MAX, Slot, mixes_sizes
 from protofit.memory import build_nets, lacks_loss
-from protofit.model import Model, Solver
+from protofit.model import Layer, Model, Solver
 from protofit.text import Edit, distinct
 
 
@@ -85,7 +86,9 @@ class Recipe:
         self.learning = [
             Learning(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
-        self.crop = Cropping(model, self.graphs, weights, self.groundwork.proportions)
+        like, written = self.groundwork.proportions, self.groundwork.as_written
+        self.crop = Cropping(model, self.graphs, weights, like, written)
+        self._uncounted: dict[Settings, Layer | None] = {}
         self._engine_previews: dict[frozenset[str], Model] = {}
         self.current = Settings(
             batch_size=self.batches[0].size,
@@ -135,6 +138,33 @@ class Recipe:
     def is_delicate(self) -> bool:
         """Whether the first net may refuse a batch that can be written."""
         return self.batches[0].tracking.is_delicate
+
+    @cached_property
+    def known_at_one_batch(self) -> dict[int, Layer]:
+        """The groups with a layer whose learned shapes hold for no other batch."""
+        found = {}
+        for group in self.groups if self.model.learned else ():
+            size = self.batches[group].size or 0
+            others = (self.settings({group: each}) for each in (size // 2, 2 * size) if each)
+            if layer := next(filter(None, map(self.uncounted, others)), None):
+                found[group] = layer
+        return found
+
+    def uncounted(self, settings: Settings) -> Layer | None:
+        """The first layer whose tops Caffe has shown, but not for these settings.
+
+        It and all that follows would count as nothing there, and so seem to fit.
+        """
+        if self.model.learned and settings not in self._uncounted:
+            with suppress(NetError):
+                lost = (
+                    now.layer
+                    for old, new in zip(self.graphs, build_nets(self.on_one_card(settings)))
+                    for was, now in zip(old.rules, new.rules)
+                    if any(one.known > other.known for one, other in zip(was.top, now.top))
+                )
+                self._uncounted[settings] = next(lost, None)
+        return self._uncounted.get(settings)
 
     def with_plain(self, settings: Settings, names: Sequence[str]) -> Settings:
         """These settings, with `engine: CAFFE` in just these layers."""

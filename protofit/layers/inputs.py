@@ -82,22 +82,24 @@ class Input(Literal):
             for name in (name for name in names if name not in given):
                 self.ask_for_shape(name, "it has no shape")
             return [_as_given(self, name, None) for name in names]
-        first, *others = super().set_up()
-        if first and names[0] not in given and self._is_a_stand_in(first):
-            self.give_up(
-                "stand_in_size",
-                f"gives '{names[0]}' a size of {show(first[2:])}. That is a stand-in, which a "
-                "program replaces with the image's size. Give the real size, as in "
-                f"--data-shape {first[1]},480,640",
-            )
-        return [first, *others]
+        shapes = super().set_up()
+        for name, shape in zip(names, shapes):
+            if shape and name not in given and self._is_a_stand_in(name, shape):
+                is_first = name == self.context.net.data_layers[0].tops[0]
+                self.give_up(
+                    "stand_in_size",
+                    f"gives '{name}' a size of {show(shape[2:])}. That is a stand-in, which a "
+                    "program replaces with the image's size. Give the real size, as in "
+                    f"--data-shape {'' if is_first else f'{name}='}{shape[1]},480,640",
+                )
+        return shapes
 
-    def _is_a_stand_in(self, shape: Shape) -> bool:
+    def _is_a_stand_in(self, name: str, shape: Shape) -> bool:
         """A tiny image before a net of convolutions that takes any size, as OpenPose's are."""
         if len(shape) != 4 or max(shape[2:]) > _LARGEST_STAND_IN:
             return False
         fed, wide = _wide_convolutions(self.context.net)
-        return self.layer.tops[:1] in fed and (shape[2:] == (1, 1) or wide >= _DEEP)
+        return (name,) in fed and (shape[2:] == (1, 1) or wide >= _DEEP)
 
 
 @rule("DummyData")

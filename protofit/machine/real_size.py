@@ -13,12 +13,16 @@ def why_no_run_would_prove_it(graphs: Sequence[Graph]) -> str | None:
     """Such a model would pass a test-run at a size that it never has in use."""
     if forks.faster_rcnn.is_configured(graphs[0].rules):
         return "only its own script can run this model"
-    inputs = [rule for graph in graphs for rule in graph.data_rules]
-    if any(notice.code == "stand_in_size" for rule in inputs for notice in rule.warnings):
+    if has_a_stand_in(graphs):
         return "the input's size is only a stand-in"
-    if any(_given_dims(rule) is None for rule in inputs):
+    if any(_given_dims(rule) is None for graph in graphs for rule in graph.data_rules):
         return "--data-shape does not match the shapes that the input has in the file"
     return None
+
+
+def has_a_stand_in(graphs: Sequence[Graph]) -> bool:
+    inputs = (rule for graph in graphs for rule in graph.data_rules)
+    return any(notice.code == "stand_in_size" for rule in inputs for notice in rule.warnings)
 
 
 def given_size_edits(graph: Graph) -> Iterator[Edit]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import ceil
+from math import ceil, sqrt
 from typing import Iterator
 
 from protofit.edit import Effect, Settings
@@ -17,17 +17,17 @@ from protofit.sizes import GIB
 
 _CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
 _MOST_GROWTH = 4096
-_WORTH_A_WORD = 1.25  # Times the batch.
+_WORTH_A_WORD = 1.25  # Times the batch, or the pixels.
 
 
 def about(search: Search, chosen: Settings | None) -> list[Advice]:
     """The most useful first."""
     predictor = search.predictor
     if chosen is None:
-        found = [*ways_to_fit(search), *_about_the_weights(search, chosen)]
+        found = [*ways_to_fit(search), *_about_the_limits(search, chosen)]
         return [*found, *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
     found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search, chosen)]
-    found += _about_the_weights(search, chosen)
+    found += _about_the_limits(search, chosen)
     if not predictor.fits(search.recipe.current):
         found += _card_for_unchanged(predictor)
     elif search.freedom.grow and predictor.before.complete:
@@ -36,10 +36,11 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
 
 
 def warnings(search: Search, chosen: Settings | None) -> list[Effect]:
-    found = list(_try_squeeze(search, chosen)) if chosen else []
-    crop = search.recipe.crop
-    if (search.freedom.min_crop or search.freedom.max_crop) and (crop.obstacle or not crop.size):
-        found.append(effect("identical", "crop_impossible", obstacle=crop.obstacle))
+    found = (
+        [*_try_squeeze(search, chosen), *_try_squeeze_for_size(search, chosen)] if chosen else []
+    )
+    if search.freedom.min_crop or search.freedom.max_crop:
+        found += _what_holds_the_crop(search, chosen)
     for run in search.predictor.runs:
         if run.trial.outcome != "fits":
             found.append(
@@ -56,6 +57,19 @@ def long_shot(search: Search) -> Settings | None:
     least = search.predictor.estimate(smallest)
     hopeless = least.buffer_bytes >= target.budget_bytes or least.blob_too_large
     return None if hopeless else smallest
+
+
+def _what_holds_the_crop(search: Search, chosen: Settings | None) -> Iterator[Effect]:
+    crop, crops = search.recipe.crop, search.crop_range
+    other = next((size for size in (crops.sizes[-1], crops.sizes[0]) if size != crop.size), None)
+    if crop.obstacle or not crop.size:
+        yield effect("identical", "crop_impossible", obstacle=crop.obstacle)
+    elif layer := crops.stopped_by_shapes(chosen):
+        yield effect("identical", "crop_impossible", uncounted=layer)
+    elif refusal := crops.refusal():
+        yield effect("identical", "crop_impossible", obstacle=refusal)
+    elif other and (names := crop.inputs_left_behind(other)):
+        yield effect("identical", "crop_impossible", left_behind=names)
 
 
 def _why_nothing_fits(search: Search) -> Iterator[Advice]:
@@ -90,9 +104,12 @@ def _about_the_size(search: Search, chosen: Settings) -> Iterator[Advice]:
         yield tip("example_size", shape=recipe.graphs[0].data_rules[0].top[0].shape[1:])
 
 
-def _about_the_weights(search: Search, chosen: Settings | None) -> Iterator[Advice]:
-    if stop := search.stopped_by_weights(chosen):
+def _about_the_limits(search: Search, chosen: Settings | None) -> Iterator[Advice]:
+    if stop := search.crop_range.stopped_by_weights(chosen):
         yield tip("weights_limit", crop=stop[0], names=stop[1])
+    if chosen is None or search.freedom.max_batch or search.freedom.grow:
+        for layer in dict.fromkeys(search.recipe.known_at_one_batch.values()):
+            yield tip("fixed_batch", layer=layer, reason="has known shapes only at this batch")
 
 
 def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
@@ -120,6 +137,16 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Effect]:
             yield effect("identical", "try_squeeze", batch=min(batches))
 
 
+def _try_squeeze_for_size(search: Search, chosen: Settings) -> Iterator[Effect]:
+    worth_it = ceil((chosen.crop_size or 0) * sqrt(_WORTH_A_WORD))
+    if search.freedom.squeeze is not None or not 0 < worth_it <= search.crop_range.sizes[-1]:
+        return
+    if search.freedom.max_crop and search.may_edit_engines and not chosen.plain_layers:
+        _, pick = _afresh(search).freer(squeeze=True).best()
+        if pick and pick.crop >= worth_it and pick.batch >= (chosen.batch_size or 0):
+            yield effect("identical", "try_squeeze", crop=pick.crop)
+
+
 def _afresh(search: Search) -> Search:
     return replace(search, predictor=replace(search.predictor, runs=()))
 
@@ -133,15 +160,17 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
     }
     if recipe.may_mix_sizes:
         yield tip("mixed_sizes")
-    elif batch and not recipe.learning[0].fixed_by:
+    elif batch and not (recipe.learning[0].fixed_by or 0 in recipe.known_at_one_batch):
         sizes = search.worth_trying(range(batch + 1, batch * _MOST_GROWTH))
         if most := predictor.largest(sizes, lambda size: recipe.settings({**tests, 0: size})):
             effective = most * recipe.sharing.batches_after if recipe.trains else None
             yield tip("room_for_batch", batch=most, effective=effective)
     if crop and not recipe.crop.obstacle:
         most = predictor.largest(
-            range(crop + 1, search.farthest_crop(crop, max(recipe.crop.largest, crop)) + 1),
-            lambda size: replace(chosen, crop_size=size) if search.allows_crop(size) else None,
+            range(crop + 1, search.crop_range.farthest(crop, max(recipe.crop.largest, crop)) + 1),
+            lambda size: (
+                replace(chosen, crop_size=size) if search.crop_range.allows(size) else None
+            ),
         )
         if most:
             yield tip("room_for_crop", crop=most, trains=recipe.trains)

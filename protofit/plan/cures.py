@@ -166,7 +166,8 @@ def _less_with(other: Search, own: Search, own_crop: int) -> Iterator[Advice]:
             if (crop := _largest_crop(other)) > own_crop:
                 yield _smaller_crop(own.recipe, crop, engine)
             memory = own.predictor.memory_for(least.total_bytes)
-            yield tip("other_build_least", engine=engine, least=least, memory=memory)
+            if not least.blob_too_large:  # No card would do.
+                yield tip("other_build_least", engine=engine, least=least, memory=memory)
 
 
 def _with_3d_cudnn(search: Search) -> Iterator[Advice]:

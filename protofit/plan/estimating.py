@@ -8,7 +8,7 @@ from typing import Iterator, get_args
 from protofit import memory
 from protofit.arguments import as_choice, as_name
 from protofit.edit import Effect, Recipe, lay_groundwork
-from protofit.edit.given_size import blaming_the_given_size
+from protofit.edit.given_size import GivenSize, blaming_the_given_size
 from protofit.edit.learning import effect
 from protofit.edit.sharing import Sharing
 from protofit.layers import count_samples, rules_of
@@ -69,7 +69,7 @@ def estimate_on(model: Model, target: Target) -> Estimate:
         )
     found = found.in_one_memory() if target.shares_host_memory else found
     effects = (*sharing.effects(), *about_the_data(model, found), *about_the_machine(found, target))
-    told = map(wording.notice, effects)
+    told = map(wording.notice, (*effects, *about_the_given_size(model)))
     return replace(found, warnings=(*found.warnings, *told, *target.profile_warnings))
 
 
@@ -85,6 +85,12 @@ def about_the_data(model: Model, found: Estimate) -> Iterator[Effect]:
                 yield effect(
                     "identical", "test_coverage", scored=scored, stored=stored, right=right
                 )
+
+
+def about_the_given_size(model: Model) -> list[Effect]:
+    given = GivenSize.of(model) if model.mode == "inference" else None
+    lost = given.weights_effect() if given else None
+    return [lost] if lost else []
 
 
 def about_the_machine(found: Estimate, target: Target) -> Iterator[Effect]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Callable, get_args
 
 from protofit.arguments import (
@@ -17,13 +18,14 @@ from protofit.arguments import (
 )
 from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
 from protofit.edit.given_size import blaming_the_given_size
-from protofit.errors import EditError
+from protofit.errors import EditError, ProtofitError
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Device, Engine, Profile, build_nets
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Input, Model, Tests, load
-from protofit.plan import advice
+from protofit.plan import advice, wording
+from protofit.plan.estimating import about_the_given_size
 from protofit.plan.plan import Plan, Verdict, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Freedom, Prefer, Search
@@ -116,9 +118,7 @@ def fit(
         weights,
     )
     if weights:
-        from protofit.run.pretrained import require_loadable
-
-        require_loadable(recipe.graphs[0], weights)
+        _require_loadable(recipe, weights)
     return fit_recipe(recipe, target, freedom, verify=verify, timeout=timeout, progress=progress)
 
 
@@ -135,7 +135,7 @@ def fit_recipe(
     freedom.check(recipe)
     freedom = freedom._replace(may_add_iter_size=target.has_iter_size)
     search = Search(Predictor(recipe, target), freedom)
-    search.require_a_crop()
+    search.crop_range.require_any()
     settings = search.choose()
     first = (settings or advice.long_shot(search)) if verify else None
     graphs = [recipe.crop.graph_at((settings or recipe.current).crop_size), *recipe.graphs[1:]]
@@ -148,8 +148,22 @@ def fit_recipe(
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
         search, settings = confirm(search, first, timeout, progress)
-    verdict = Verdict(unverified, advice.about(search, settings), advice.warnings(search, settings))
+    tips, effects = advice.about(search, settings), advice.warnings(search, settings)
+    verdict = Verdict(unverified, tips, effects, None if settings else search.nearest_allowed())
     return make_plan(search.predictor, settings, verdict)
+
+
+def _require_loadable(recipe: Recipe, weights: Path) -> None:
+    """Where only the size of --data-shape is at fault, renaming a layer is the wrong cure."""
+    from protofit.run.pretrained import require_loadable
+
+    try:
+        require_loadable(recipe.graphs[0], weights)
+    except ProtofitError as error:
+        for lost in about_the_given_size(recipe.model):
+            require_loadable(build_nets(replace(recipe.model, data_shapes={}))[0], weights)
+            raise type(error)(wording.notice(lost).message, error.location) from None
+        raise
 
 
 def _refuse_growth_on_a_lower_bound(recipe: Recipe, settings: Settings, unverified: str) -> None:
@@ -158,6 +172,7 @@ def _refuse_growth_on_a_lower_bound(recipe: Recipe, settings: Settings, unverifi
     has_more = (settings.batch_size or 0) > (recipe.current.batch_size or 0)
     if recipe.trains or not (is_larger or has_more):
         return
+    was_tried = any(notice.code == "shapes_not_learned" for notice in recipe.model.warnings)
     for rule in build_nets(recipe.on_one_card(settings))[0].rules:
         # A Python layer works on the host, so its tops are all that it takes of the card.
         stays_small = is_larger and not rule.context.given.keys().isdisjoint(rule.layer.tops)
@@ -167,6 +182,8 @@ def _refuse_growth_on_a_lower_bound(recipe: Recipe, settings: Settings, unverifi
         option, value = ("crop", "--crop-size") if is_larger else ("batch", "--batch-size")
         if rule.is_written_out:
             cure = "Give the input's real size with --data-shape C,H,W"
+        elif rule.python_module and was_tried:
+            cure = "Caffe did not show its shapes: `fit` without that option says why"
         elif rule.python_module:
             cure = "Let `fit` learn its shapes: give any Caffe with --caffe, and no --no-verify"
         else:

@@ -19,7 +19,12 @@ from protofit.memory.schedule import has_python_layers
 from protofit.model import Change, Model, Written, changes, writing
 from protofit.model.locating import short
 from protofit.plan import wording
-from protofit.plan.estimating import about_the_data, about_the_machine, estimate_on
+from protofit.plan.estimating import (
+    about_the_data,
+    about_the_given_size,
+    about_the_machine,
+    estimate_on,
+)
 from protofit.plan.predictor import Predictor
 from protofit.plan.wording import Advice
 
@@ -88,11 +93,15 @@ class Plan:
 
 
 class Verdict(NamedTuple):
-    """What `fit` knows, and `set` does not."""
+    """What `fit` knows, and `set` does not.
+
+    `nearest` is what to report if nothing fits, where the options may rule out the files' settings.
+    """
 
     unverified: str | None
     advice: Sequence[Advice]
     effects: Sequence[Effect]
+    nearest: Settings | None
 
 
 def make_plan(
@@ -104,14 +113,16 @@ def make_plan(
         estimate_on(start.before, target) if start.before and start.changes else predictor.before
     )
     after = predictor.estimate(settings) if settings else None
+    shown = after or predictor.estimate((verdict and verdict.nearest) or recipe.current)
     effects = list(_effects(predictor, settings) if settings else recipe.sharing.effects())
     edits = recipe.edits(settings) if settings else []
     model = recipe.model.edited(edits) if settings else start.original
     passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
-    data = about_the_data(model if after else recipe.model, after or predictor.before)
-    told = [*effects, *data, *about_the_machine(after or predictor.before, target)]
+    data = about_the_data(model if after else recipe.model, shown)
+    told = [*effects, *data, *about_the_machine(shown, target)]
+    told += () if recipe.crop.weights else about_the_given_size(recipe.model)
     warnings = [
-        *(after or predictor.before).warnings,
+        *shown.warnings,
         *map(wording.notice, told),
         *target.profile_warnings,
     ]
@@ -127,7 +138,7 @@ def make_plan(
         model=model,
         settings=settings or recipe.current,
         changes=start.followed_by(changes.describe(edits)) if settings else (),
-        before=before if settings else predictor.before,
+        before=before if settings else shown,
         after=after,
         training=worst(each.training for each in effects if settings),
         warnings=tuple(dict.fromkeys(warnings)),

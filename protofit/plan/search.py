@@ -10,11 +10,10 @@ from typing import Any, Literal, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Recipe, Settings
 from protofit.edit.learning import STEADY_STATISTICS
-from protofit.edit.proportions import LONGEST_GAP
 from protofit.edit.recipe import divisors
-from protofit.errors import EditError, OptionError
+from protofit.errors import OptionError
 from protofit.layers import INT_MAX
-from protofit.memory.caveats import listed
+from protofit.plan.crop_range import CropRange
 from protofit.plan.predictor import Predictor, last_that
 from protofit.plan.scoring import ScoringSearch
 
@@ -135,32 +134,17 @@ class Search:
     def freer(self, **freedom: Any) -> Search:
         return replace(self, freedom=self.freedom._replace(**freedom))
 
-    def allows_crop(self, size: int) -> bool:
-        return size == (self.recipe.current.crop_size or 0) or bool(self._keeps_weights(size))
+    @cached_property
+    def crop_range(self) -> CropRange:
+        return CropRange(self.recipe, self.freedom.min_crop, self.freedom.max_crop)
 
-    def stopped_by_weights(self, chosen: Settings | None) -> tuple[int, list[str]] | None:
-        """The crop at which the search had to end, and the layers that would not load past it."""
-        crop, asked, end = self.recipe.crop, self._asked_crops, self._crops[-1 if chosen else 0]
-        if not crop.must_load_weights or (chosen and chosen.crop_size != end):
+    def nearest_allowed(self) -> Settings | None:
+        """In inference, where the options rule out the file's batch or size: the nearest."""
+        is_bounded = self.freedom.max_batch or self.freedom.max_crop
+        if not (is_bounded and self.batches):
             return None
-        beyond = range(end + 1, asked[-1] + 1) if chosen else range(end - 1, asked[0] - 1, -1)
-        size = next(filter(crop.accepts, beyond[:LONGEST_GAP]), None)
-        return (end, lost) if size and (lost := crop.lost_weights(size)) else None
-
-    def require_a_crop(self) -> None:
-        """Raise EditError if the options rule out the current crop, and no other is allowed."""
-        if self._crops:
-            return
-        crop, near = self.recipe.crop, self._nearest_asked_crops
-        option = "--min-crop" if near[0] > self._current_crop else "--max-crop"
-        why = "the net accepts no size near it"
-        if accepted := next(filter(crop.accepts, near), None):
-            names = listed(map(repr, crop.lost_weights(accepted)))
-            why = f"the trained weights of {names} would not load"
-        raise EditError(
-            f"{option} {near[0]} leaves no crop: {why}. The nearest crop that works is "
-            f"{self.farthest_crop(self._current_crop, near[0])}"
-        )
+        settings = self._with_least_tests(self._home)
+        return settings if self.predictor.accepts(settings) else None
 
     @property
     def may_edit_engines(self) -> bool:
@@ -226,47 +210,8 @@ class Search:
         return found
 
     @property
-    def _current_crop(self) -> int:
-        return self.recipe.current.crop_size or 0
-
-    @property
-    def _asked_crops(self) -> range:
-        current, most = self._current_crop, self.freedom.max_crop or self._current_crop
-        if self.recipe.crop.obstacle or not current:
-            return range(current, current + 1)
-        least = current if most >= current else max(most - LONGEST_GAP, 1)
-        return range(min(self.freedom.min_crop or least, most), most + 1)
-
-    @property
-    def _nearest_asked_crops(self) -> range:
-        """Where the options rule out the current crop: those next to it, going away from it."""
-        asked = self._asked_crops
-        return (asked if asked[0] > self._current_crop else asked[::-1])[:LONGEST_GAP]
-
-    @cached_property
     def _crops(self) -> range:
-        """The first and the last are allowed. Only --min-crop lets it go lower than it must."""
-        asked, current = self._asked_crops, self._current_crop
-        near = [current] if current in asked else self._nearest_asked_crops
-        home = next(filter(self.allows_crop, near), None)
-        if home is None:
-            return range(0)
-        least = self.farthest_crop(home, asked[0]) if self.freedom.min_crop else home
-        return range(least, self.farthest_crop(home, asked[-1]) + 1)
-
-    def farthest_crop(self, start: int, limit: int) -> int:
-        """The last allowed one on the way to `limit`, from one that is allowed."""
-        step = 1 if limit > start else -1
-        return last_that(self._keeps_weights, range(start + step, limit + step, step)) or start
-
-    def _keeps_weights(self, size: int) -> bool | None:
-        """Whether those that must load still do. None for a crop that the net refuses."""
-        crop = self.recipe.crop
-        if not crop.accepts(size):
-            return None
-        # Without --weights, --min-crop is leave to go as low as it says, with a warning.
-        is_free = not crop.weights and size < self._current_crop and self.freedom.min_crop
-        return not (crop.must_load_weights and not is_free and crop.lost_weights(size))
+        return self.crop_range.sizes
 
     @property
     def _home(self) -> Pick:
@@ -282,7 +227,9 @@ class Search:
         return [*(size for size in smaller if size >= least), largest]
 
     def _is_fixed(self, group: int) -> bool:
-        return any(self.recipe.learning[net].fixed_by for net in self.recipe.groups[group])
+        recipe = self.recipe
+        is_bound = any(recipe.learning[net].fixed_by for net in recipe.groups[group])
+        return is_bound or group in recipe.known_at_one_batch
 
     def _may_stay(self, settings: Settings) -> bool:
         return (
@@ -337,7 +284,9 @@ class Search:
 
     def _largest_crop(self, batch: int) -> Pick | None:
         def settings_for(crop: int) -> Settings | None:
-            return self._with_least_tests(Pick(batch, crop)) if self.allows_crop(crop) else None
+            return (
+                self._with_least_tests(Pick(batch, crop)) if self.crop_range.allows(crop) else None
+            )
 
         crop = self.predictor.largest(self._crops, settings_for)
         if crop is None:
@@ -346,7 +295,7 @@ class Search:
         better = (
             size
             for size in near
-            if self.allows_crop(size)
+            if self.crop_range.allows(size)
             and self.recipe.crop.keeps_proportions(size)
             and self.predictor.fits(self._with_least_tests(Pick(batch, size)))
         )

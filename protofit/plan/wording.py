@@ -11,7 +11,7 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Effect, Settings
 from protofit.edit.learning import STEADY_STATISTICS
-from protofit.errors import Notice
+from protofit.errors import Notice, ProtofitError
 from protofit.layers import show
 from protofit.memory import Estimate, Profile
 from protofit.memory.caveats import listed
@@ -172,6 +172,41 @@ def _weights_reshaped(
     )
 
 
+def _reshaped_by_a_given_size(
+    given: tuple[int, int], written: tuple[int, int], names: Sequence[str], set_keeps_them: bool
+) -> str:
+    return (
+        f"at the {show(given)} of --data-shape, the weights of {listed(map(repr, names))} have "
+        f"another shape, so Caffe will not load a .caffemodel trained at {show(written)}. "
+    ) + (
+        f"`protofit set --crop-size {given[0]}x{given[1]}` changes the other layers too, and keeps "
+        "the weights. So does `protofit fit` with --min-crop N"
+        if set_keeps_them
+        else f"To use that file, resize the images to {show(written)}"
+    )
+
+
+def _crop_impossible(
+    obstacle: ProtofitError | None = None,
+    uncounted: Layer | None = None,
+    left_behind: Sequence[str] = (),
+) -> str:
+    if uncounted:
+        return (
+            f"the size cannot go further: Caffe showed the shapes of {uncounted}, but they do not "
+            "hold for other sizes. To try one, write it with `protofit set --crop-size N`, and "
+            "fit that file"
+        )
+    if left_behind:
+        return (
+            f"the size of {listed(map(repr, left_behind))} cannot change: --min-crop and "
+            "--max-crop change only the first input, and those that must follow it"
+        )
+    if obstacle:
+        return f"the crop cannot change: {obstacle.message}"
+    return "the crop cannot change until the images' size is known: give --data-shape"
+
+
 def _host_memory(estimate: Estimate, ram: int) -> str:
     text = (
         f"Caffe will hold {format_size(estimate.host_bytes)} in RAM, and this machine has "
@@ -305,20 +340,19 @@ _WARNINGS: Mapping[str, Callable[..., str]] = {
     "deploy_not_given": lambda files: (
         f"{listed(files)} keeps the old size; name it with --deploy to change it too"
     ),
-    "weights_reshaped": _weights_reshaped,
-    "crop_impossible": lambda obstacle: (
-        f"the crop cannot change: {obstacle.message}"
-        if obstacle
-        else "the crop cannot change until the images' size is known: give --data-shape"
-    ),
+    "weights_reshaped": lambda **facts: (
+        _reshaped_by_a_given_size if "given" in facts else _weights_reshaped
+    )(**facts),
+    "crop_impossible": _crop_impossible,
     # The savings, and the test-runs.
     "squeezed_prefetch": lambda prefetch, saved: (
         f"prefetch: {prefetch} saves {format_size(saved)}. It needs a Caffe from 2017 or later"
         + ", and loading no longer overlaps with computing" * (prefetch == 1)
     ),
     "squeezed_engine": _squeezed_engine,
-    "try_squeeze": lambda batch: (
-        f"--squeeze would keep a batch of {batch} without changing the mathematics"
+    "try_squeeze": lambda batch=None, crop=None: (
+        f"--squeeze would {f'allow a size of {crop}' if crop else f'keep a batch of {batch}'} "
+        "without changing the mathematics"
     ),
     "trial_failed": lambda settings, trial: (
         f"a test-run with a batch of {batch_sizes(settings)} did not fit: {trial.message}"

@@ -1,0 +1,119 @@
+"""The crops that `fit` may choose from, and what ends them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+from protofit.edit import Recipe, Settings
+from protofit.edit.proportions import LONGEST_GAP
+from protofit.errors import EditError, NetError
+from protofit.memory.caveats import listed
+from protofit.model import Layer
+from protofit.plan.predictor import last_that
+
+
+class CropRange:
+    """`least` and `most` are --min-crop and --max-crop. A crop is 0 where the files hold none."""
+
+    def __init__(self, recipe: Recipe, least: int | None, most: int | None) -> None:
+        self._recipe, self._crop = recipe, recipe.crop
+        self._least, self._most = least, most
+        self._current = recipe.current.crop_size or 0
+
+    @cached_property
+    def sizes(self) -> range:
+        """The first and the last are allowed. Only --min-crop lets it go lower than it must."""
+        asked = self._asked
+        near = [self._current] if self._current in asked else self._nearest_asked
+        home = next(filter(self.allows, near), None)
+        if home is None:
+            return range(0)
+        least = self.farthest(home, asked[0]) if self._least else home
+        return range(least, self.farthest(home, asked[-1]) + 1)
+
+    def allows(self, size: int) -> bool:
+        return size == self._current or bool(self._is_safe(size))
+
+    def farthest(self, start: int, limit: int) -> int:
+        """The last allowed one on the way to `limit`, from one that is allowed."""
+        step = 1 if limit > start else -1
+        return last_that(self._is_safe, range(start + step, limit + step, step)) or start
+
+    def require_any(self) -> None:
+        """Raise EditError if the options rule out the current crop, and no other is allowed."""
+        if self.sizes:
+            return
+        near = self._nearest_asked
+        option = "--min-crop" if near[0] > self._current else "--max-crop"
+        accepted = next(filter(self._crop.accepts, near), None)
+        if accepted is None:
+            why = "the net accepts no size near it"
+        elif layer := self._uncounted(accepted):
+            why = f"the shapes of {layer} are not known there"
+        else:
+            names = listed(map(repr, self._crop.lost_weights(accepted)))
+            why = f"the trained weights of {names} would not load"
+        raise EditError(
+            f"{option} {near[0]} leaves no crop: {why}. The nearest crop that works is "
+            f"{self.farthest(self._current, near[0])}"
+        )
+
+    def stopped_by_weights(self, chosen: Settings | None) -> tuple[int, list[str]] | None:
+        """The crop at which the search had to end, and the layers that would not load past it."""
+        if not self._crop.must_load_weights:
+            return None
+        size = self._first_beyond(chosen)
+        lost = self._crop.lost_weights(size) if size else []
+        return (self.sizes[-1 if chosen else 0], lost) if lost else None
+
+    def stopped_by_shapes(self, chosen: Settings | None) -> Layer | None:
+        """The layer whose tops are not known past the crop at which the search had to end."""
+        size = self._first_beyond(chosen) if self._recipe.model.learned else None
+        return self._uncounted(size) if size else None
+
+    def refusal(self) -> NetError | None:
+        """Why the net refuses them, if it refuses all the other crops that were asked for."""
+        ends = (self._asked[-1], self._asked[0])
+        other = next((size for size in ends if size != self._current), None)
+        if other is None or list(self.sizes[:2]) != [self._current]:
+            return None
+        near = range(self._current - LONGEST_GAP, self._current + LONGEST_GAP)
+        sizes = (size for size in near if size in self._asked and size != self._current)
+        return None if any(map(self._crop.accepts, sizes)) else self._crop.refusal(other)
+
+    @property
+    def _asked(self) -> range:
+        current, most = self._current, self._most or self._current
+        if self._crop.obstacle or not current:
+            return range(current, current + 1)
+        least = current if most >= current else max(most - LONGEST_GAP, 1)
+        return range(min(self._least or least, most), most + 1)
+
+    @property
+    def _nearest_asked(self) -> range:
+        """Where the options rule out the current crop: those next to it, going away from it."""
+        asked = self._asked
+        return (asked if asked[0] > self._current else asked[::-1])[:LONGEST_GAP]
+
+    def _first_beyond(self, chosen: Settings | None) -> int | None:
+        """The next that the net accepts: above the largest if that fits, or below the least."""
+        asked, end = self._asked, self.sizes[-1 if chosen else 0]
+        if chosen and chosen.crop_size != end:
+            return None
+        beyond = range(end + 1, asked[-1] + 1) if chosen else range(end - 1, asked[0] - 1, -1)
+        return next(filter(self._crop.accepts, beyond[:LONGEST_GAP]), None)
+
+    def _is_safe(self, size: int) -> bool | None:
+        """Whether it can be counted, and the weights load. None for a crop that the net refuses."""
+        crop = self._crop
+        if not crop.accepts(size):
+            return None
+        if self._uncounted(size):
+            return False
+        # Without --weights, --min-crop is leave to go as low as it says, with a warning.
+        is_free = not crop.weights and size < self._current and self._least
+        return not (crop.must_load_weights and not is_free and crop.lost_weights(size))
+
+    def _uncounted(self, size: int) -> Layer | None:
+        return self._recipe.uncounted(replace(self._recipe.current, crop_size=size))
