@@ -131,6 +131,9 @@ def _batches(recipe: Recipe, batch: int | None, test_batch: int | None) -> dict[
             )
         size = batch or test_batch
         if size and recipe.current.batch_size is None:
+            inputs = (rule.top[0] for rule in recipe.graphs[0].data_rules[:1])
+            if any(top.shape[:1] == (size,) for top in inputs):
+                return {}  # It cannot be edited, but has that batch already.
             raise recipe.no_batch(0)
         return {0: size} if size else {}
     if batch and recipe.current.batch_size is None:

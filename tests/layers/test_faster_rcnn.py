@@ -201,6 +201,12 @@ def test_following_a_cure_fits(net, short_by, keys):
         assert (plan.fits, list(plan.changes), plan.after.total_bytes) == (True, [], cure.need)
 
 
+def test_a_test_net_can_be_set_to_the_batch_that_it_has():
+    assert protofit.set(DEPLOY, batch_size=1).changes == ()
+    with pytest.raises(protofit.EditError, match="not edited"):
+        protofit.set(DEPLOY, batch_size=2)
+
+
 def test_other_models_get_no_such_cure():
     other = predictor(protofit.load(nets.classifier()), MIB)
     assert not is_configured(other.recipe.graphs[0].rules) and rcnn_cures.cures(other) == []
