@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Iterator, Mapping
 
+from protofit.diagnose.agreement import require_agreement
 from protofit.diagnose.origin import Origin
 from protofit.diagnose.rebuilding import Rebuilt, rebuild
 from protofit.diagnose.shares import Shares, is_divided, share_warnings, shares_of
@@ -61,6 +62,7 @@ def settings_for(
     if is_divided(model):
         target = replace(target, gpu=target.gpu[:1])  # Or the share would be divided again.
     try:
+        require_agreement(model, rebuilt.steps)
         needs = estimate_on(model, target)
         plan = None
         if needs.complete and _has_budget(target):

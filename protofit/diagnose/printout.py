@@ -19,6 +19,9 @@ _FIELD = re.compile(
     r'[a-z_]\w{0,80}(?: \{|: (?:"(?:\\.|[^"\\\n]){0,4000}"|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?![\d:-])'
     r"|[A-Z][A-Za-z\d_]*\b(?![:\d]| \{)|[A-Z][A-Z\d_]*|true|false|-?inf|nan))|\}"
 )
+_CURLY = re.compile(r'(?<=: )[“”„]([^"“”„\n]{0,4000})[“”]')
+# What people put in place of the lines that they leave out.
+_GAP = re.compile(r"(?im)^[^\w\n]{0,8}(?:\.\.\.|…|snip|omitted|[省中]略)[^\w\n]{0,80}$")
 _LONGEST_MESSAGE = 29_800  # glog cuts a message, with its prefix, at 30,000 characters.
 _STEP = re.compile(
     r"Creat(?:ing|ed) Layer (?P<name>\S+)|.{1,200}? <- (?P<bottom>\S+)|.{1,200}? -> (?P<top>\S+)"
@@ -83,7 +86,9 @@ def read_printout(text: str) -> tuple[Printed | None, list[Printed]]:
 def _printed(record: str, *, ended: bool) -> Printed:
     entries: list[Entry] = []
     depth = length = 0
-    for line in _FIELD.findall(record.partition("from parameters:")[2]):
+    text, *after_gaps = _GAP.split(_CURLY.sub(r'"\1"', record.partition("from parameters:")[2]))
+    ended = ended and not any(map(_FIELD.search, after_gaps))
+    for line in _FIELD.findall(text):
         if line == "}" and not depth:
             continue
         if not depth:

@@ -31,7 +31,8 @@ class Rebuilt:
     """`warnings` say where the log fell short. `file` is the likeliest name of what was run.
 
     The batches of the first `known_tests` test nets are from the log, and any others are assumed.
-    Without `whole_solver`, its `iter_size` is unknown.
+    Without `whole_solver`, its `iter_size` is unknown. `steps` has the log's account of each net,
+    or nothing for one that was guessed in part.
     """
 
     model: Model
@@ -39,6 +40,7 @@ class Rebuilt:
     warnings: tuple[Notice, ...]
     known_tests: int
     whole_solver: bool
+    steps: tuple[list[Step], ...]
 
 
 def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
@@ -51,6 +53,8 @@ def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
         nets = _last_model(nets, printout)
     if not nets or not _is_known(nets[0]):
         raise NetError("it does not have all of the net")
+    if solver and _is_in("TEST", nets[0]):
+        raise NetError("it lacks the training net")
     if solver and not solver.whole and not solver.last.endswith("net_param {"):
         raise NetError("it does not have all of the solver")
     test_iters = solver.values("test_iter") if solver else []
@@ -58,6 +62,7 @@ def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
     nets = [net for net in begun if _is_known(net)]
     missing = max(0, 1 + len(test_iters) - len(nets))
     warnings, known_tests = tuple(_gaps(nets, missing, assume_tests)), len(nets) - 1
+    steps = tuple([] if _unprinted(net) else net.steps for net in nets)
     if solver and not solver.whole:
         warnings += (_SOLVER_CUT,)
     if missing and assume_tests:
@@ -75,7 +80,7 @@ def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
         mode: Mode = "train" if _trains(nets[0]) else "inference"
         model = load(first, test_net=tests, data_shape=shapes, mode=mode)
     file = "deploy.prototxt" if model.mode == "inference" else "solver.prototxt"
-    return Rebuilt(model, file, warnings, known_tests, bool(solver and solver.whole))
+    return Rebuilt(model, file, warnings, known_tests, bool(solver and solver.whole), steps)
 
 
 def models_set_up(printout: str) -> Iterator[Model]:
@@ -127,7 +132,11 @@ def _last_model(nets: list[Printed], printout: str) -> list[Printed]:
 
 
 def _trains(net: Printed) -> bool:
-    return any(entry[0] == "state {" and "phase: TRAIN" in entry for entry in net.entries)
+    return _is_in("TRAIN", net)
+
+
+def _is_in(phase: str, net: Printed) -> bool:
+    return any(entry[0] == "state {" and f"phase: {phase}" in entry for entry in net.entries)
 
 
 def _is_known(net: Printed) -> bool:
@@ -149,6 +158,8 @@ def _net_text(net: Printed, number: int, shapes: dict[str, Shape]) -> bytes:
     if _unprinted(net):
         head = [entry for entry in entries if not entry[0].startswith("layer")]
         entries = [*head, *completed(layers, net.steps)]
+    if not all(values(layer, "type") for layer in layers):
+        raise NetError("the type of a layer cannot be read in it")
     text = _DATA_PATH.sub(rb'\1""', _text(entries))
     for name, sample in _samples(net):
         if shapes.setdefault(name, sample) != sample:

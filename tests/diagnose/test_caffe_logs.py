@@ -156,3 +156,27 @@ def test_a_cudnn_build_is_not_advised_to_its_owner():
     assert "cuDNN build" in " ".join(diagnose(DEATH).advice)
     assert "cuDNN" not in " ".join(diagnose(DEATH + stack).advice)
     assert "cuDNN" not in " ".join(diagnose(DEATH, engine="cudnn").advice)
+
+
+@pytest.mark.parametrize("quotes", ["“”", "””", "„“"])
+def test_curly_quotes_are_read(quotes):
+    log = caffe_log("test")
+    curly = re.sub(r'"(.*)"', rf"{quotes[0]}\1{quotes[1]}", log)
+    assert diagnose(curly, memory="2GiB").advice == diagnose(log, memory="2GiB").advice
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "instead", "count"),
+    [
+        ("test", r'"(.*)"', r"«\1»", 0),
+        ("setup", r'"(.*)"', r"«\1»", 0),
+        ("test", r" +stride: 2\n", "", 1),
+        ("test", r'  name: "hidden"\n', "", 1),
+        ("test", r".*Initializing net from.*\n", "", 1),
+        ("test", r"momentum: .*", "[snip]", 1),
+        ("setup", r" +stride: 2", "  ...", 1),
+    ],
+)
+def test_a_model_that_is_read_only_in_part_gives_no_figure(name, pattern, instead, count):
+    found = diagnose(re.sub(pattern, instead, caffe_log(name), count=count), memory="2GiB")
+    assert (codes(found), found.plan) == ({"no_model"}, None)
