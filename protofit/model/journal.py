@@ -7,6 +7,7 @@ each `target` as a path from the journal's folder.
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from contextlib import ExitStack, contextmanager, suppress
@@ -130,9 +131,19 @@ def fingerprint(data: bytes) -> str:
 
 def fingerprint_at(path: Path) -> str | None:
     """None if there is no file. A link's is that of the path in it."""
+    if is_too_long(path):
+        return None
     if path.is_symlink():
         return f"link to {fingerprint(os.readlink(os.fsencode(path)))}"
     return fingerprint(path.read_bytes()) if path.is_file() else None
+
+
+def is_too_long(path: Path) -> bool:
+    try:
+        path.lstat()
+    except OSError as error:
+        return error.errno == errno.ENAMETOOLONG
+    return False
 
 
 def _settle(swaps: Sequence[Swap]) -> list[Path]:

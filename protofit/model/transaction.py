@@ -81,13 +81,19 @@ def _planned(target: Path, data: bytes, keep_backup: bool, taken: Mapping[Path, 
             )
     names = (target.with_name(f"{target.name}.bak{number or ''}") for number in itertools.count())
     free = (path.name for path in names if not os.path.lexists(path) and path not in taken)
-    return Swap(
+    swap = Swap(
         target,
         old=journal.fingerprint_at(target),
         new=journal.fingerprint(data),
         staged=journal.temporary_name(),
         backup=next(free) if keep_backup else journal.temporary_name(),
     )
+    if swap.old and journal.is_too_long(swap.beside(swap.backup)):
+        raise FileError(
+            f"the name of {short(target)} is too long to add .bak for its backup; no file was "
+            "changed. Shorten the name, or write to a new folder"
+        )
+    return swap
 
 
 def _stage(swap: Swap, data: bytes) -> None:

@@ -47,7 +47,7 @@ def write_to(model: Model, folder: Path) -> Written:
         [
             edit
             for node, index in zip(solver.net_paths, model.net_files)
-            for edit in solver.replace(node, short(paths[index], model.root).as_posix())
+            for edit in solver.replace(node, _as_written(paths[index], model.root))
         ]
         if solver
         else []
@@ -79,6 +79,17 @@ def write_in_place(model: Model) -> Written:
     changed = {file.path: file.data for file in model.files if file.data != file.original}
     backups = replace_files(changed, keep_backups=True, based_on=model.files).values()
     return Written(model, tuple(file.path for file in model.files), tuple(map(short, backups)))
+
+
+def _as_written(net: Path, root: Path) -> str:
+    """Refuses a path that would not be read back as it is."""
+    text = short(net, root).as_posix()
+    if any(character < " " or character == "\\" for character in text):
+        raise FileError(
+            f"the solver cannot name its net as {text!r}, with a control character or a backslash "
+            "in it; choose another folder. Nothing was written"
+        )
+    return text
 
 
 def _distinct_names(files: tuple[File, ...]) -> list[str]:

@@ -182,3 +182,22 @@ def test_other_solvers_of_a_changed_net_are_told_their_values():
     assert codes(written) == ["sibling_solver"]
     assert message(written, "sibling_solver").startswith("finetune.prototxt ")
     assert "iter_size: 12, clip_gradients: 20, test_iter: 40" in message(written, "sibling_solver")
+
+
+def test_a_name_that_is_too_long_for_a_backup_leaves_nothing_behind():
+    name = "n" * (os.pathconf(".", "PC_NAME_MAX") - 2)
+    model = protofit.load(write(name, nets.inputs("data", 8, 3, 12, 12)))
+    plan, before = protofit.set(model, batch_size=4), contents()
+    with pytest.raises(FileError, match="too long to add"):
+        plan.write_in_place()
+    assert contents() == before
+    plan.write("new")
+    assert [path.name for path in Path("new").iterdir()] == [name]
+
+
+@pytest.mark.parametrize("folder", ["a\nb", "a\tb/c", "a\\b"])
+def test_a_folder_that_the_solver_cannot_name_is_refused(plan, folder):
+    before = contents()
+    with pytest.raises(FileError, match="cannot name its net"):
+        plan.write(folder)
+    assert contents() == before
