@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from itertools import count
 from pathlib import Path
 
@@ -27,6 +28,9 @@ _OLD_NEWS = (
     "several_gpus",
     "trial_failed",
 )
+# `train` has neither --squeeze nor --no-squeeze.
+_LEFT_OUT = (*_OLD_NEWS, "try_squeeze")
+_NO_SQUEEZE = re.compile(r"\. --no-squeeze [^.]*")
 
 
 def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | None:
@@ -57,8 +61,8 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
         f"effective batch is the same (training: {plan.training})"
     )
     for notice in (Notice("refitted", message), *plan.warnings):
-        if notice.code not in _OLD_NEWS and notice not in plan.before.warnings:
-            terms.warn(notice)
+        if notice.code not in _LEFT_OUT and notice not in plan.before.warnings:
+            terms.warn(Notice(notice.code, _NO_SQUEEZE.sub("", notice.message)))
     return plan.model, solver
 
 

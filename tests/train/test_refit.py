@@ -11,7 +11,8 @@ from protofit.train.attempt import Attempt
 from protofit.train.refit import refit
 from protofit.train.terms import Terms
 from tests.nets import dense, layer, shape, softmax_loss, solver
-from tests.run.models import dummy_data
+from tests.plan.test_on_a_pretend_card import deep
+from tests.run.models import codes, dummy_data
 
 SEQUENCES = (
     layer("Reshape", "steps", "data", f"reshape_param {{ {shape(-1, 1, 4)} }}")
@@ -40,3 +41,12 @@ def test_the_batch_is_at_least_halved():
 def test_what_fit_refuses_is_refused(batch, middle):
     with pytest.raises(protofit.EditError, match="no smaller batch"):
         refitted(batch, middle)
+
+
+def test_no_option_is_named_that_train_lacks(pretend_card):
+    card, warned = pretend_card("h200-cudnn9", 2048), []
+    model = protofit.load(deep(30))
+    terms = Terms(find_target(model, caffe=card.caffe), None, Path("log"), print, warned.append)
+    refit(model, terms, Attempt(RunLog(), None, False, False, None))
+    assert "squeezed_engine" in codes(warned)
+    assert not any("squeeze" in notice.message for notice in warned)
