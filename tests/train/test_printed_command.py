@@ -45,9 +45,9 @@ def test_on_the_cpu(caffe_binary, mode, program):
     assert "Finetuning from" in run(command) and Path("snap_iter_2.caffemodel").exists()
 
 
-@pytest.mark.parametrize("layers", ["", hook("1")], ids=["binary", "protofit"])
-def test_set_leaves_a_solver_for_the_cpu_there(caffe_binary, layers):
-    file = simple(layers=layers, solver_mode="CPU", **TINY)
+@pytest.mark.parametrize("has_python", [False, True], ids=["binary", "protofit"])
+def test_set_leaves_a_solver_for_the_cpu_there(caffe_binary, has_python):
+    file = simple(layers=hook("1") if has_python else "", solver_mode="CPU", **TINY)
     lines = cli("set", file, "--batch-size=1", "--caffe", caffe_binary, "-o", "new").out
     run(next(line for line in lines.splitlines() if " train " in line and line[0] == " "))
     assert Path("snap_iter_2.caffemodel").exists()
