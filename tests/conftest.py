@@ -10,7 +10,7 @@ import pynvml
 import pytest
 from hypothesis import HealthCheck, settings
 
-from protofit.machine import find_target
+from protofit.machine import find_target, installation
 from tests.pretend_fixture import pretend_card  # noqa: F401
 from tests.run.machine import Machine
 from tests.support import PUBLIC, write
@@ -78,6 +78,12 @@ def _in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_kept_profiles(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+
+
+@pytest.fixture
+def no_caffe_found(monkeypatch):
+    """The Python that runs the tests may have pycaffe itself."""
+    monkeypatch.setattr(installation, "_usual_places", lambda root: ())
 
 
 @pytest.fixture(scope="session")

@@ -181,7 +181,7 @@ def test_the_loss_that_a_deploy_net_is_counted_with_is_not_written():
     assert changed(plan) == [("dim", 8, 4)] and "loss_weight" not in codes(plan)
 
 
-def test_a_net_for_a_fork_without_iter_size_is_warned_of_it():
+def test_a_net_for_a_fork_without_iter_size_is_warned_of_it(no_caffe_found):
     body = conv("a", "data", more="hole: 2") + dense("score", "a") + nets.softmax_loss()
     said = message(protofit.set(classifier(body=body), batch_size=8), "no_iter_size")
     assert said.startswith("DeepLab v1") and "--effective-batch 8" in said

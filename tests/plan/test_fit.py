@@ -158,7 +158,7 @@ def test_cudnn_is_named_as_the_cure_at_batch_one():
     assert any("--engine cudnn" in line for line in fit(model, "300MiB").advice)
 
 
-def test_a_caffe_without_iter_size_is_offered_another_effective_batch(monkeypatch):
+def test_a_caffe_without_iter_size_is_offered_another_effective_batch(monkeypatch, no_caffe_found):
     monkeypatch.setattr(Caffe, "has_iter_size", False)
     model, old = protofit.load(classifier(test_iter=None)), {"caffe": sys.executable}
     budget = need(model, batch_size=4)

@@ -204,7 +204,7 @@ def test_bad_requests(pretend_card):
     refused(card, "CPU-only build of Caffe; give --caffe a GPU build$")
 
 
-def test_without_a_card(no_driver):
+def test_without_a_card(no_driver, no_caffe_found):
     result = cli("calibrate")
     assert result.status == 2
     assert "no working NVIDIA driver" in result.err

@@ -114,7 +114,7 @@ def test_a_python_layer_that_lies_beside_the_original(caffe_binary):
     file = simple(layers=hook("1", folder="model"), **TINY)
     write(file, file.read_text().replace("net.prototxt", "model/net.prototxt"))
     for name in (file, "net.prototxt"):
-        shutil.move(name, "model")
+        shutil.move(str(name), "model")
     run(printed("model/solver.prototxt", "--device=cpu", "--caffe", caffe_binary))
     assert Path("snap_iter_2.caffemodel").exists()
 

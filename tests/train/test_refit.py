@@ -21,6 +21,8 @@ SEQUENCES = (
 )
 FORKS_NORM = layer("BN", "x", "data", "bn_param { frozen: false slope_filler { value: 1 } }")
 
+pytestmark = pytest.mark.usefixtures("no_caffe_found")
+
 
 def refitted(batch, middle):
     data = dummy_data(batch, "TRAIN", "dim: 4 dim: 1 dim: 1")
