@@ -43,7 +43,7 @@ def test_generated_text_gives_its_fields_and_its_bytes(case):
 def test_agrees_with_protobufs_own_parser(case):
     # Python's parser wants text, so the comments' bytes cannot be left as they are.
     text = re.sub(r"[\x00-\x08\ufffd]", "?", case[0].decode(errors="replace"))
-    # Version 3 of it misreads these escapes, which Caffe's own parser is tested with.
+    # Version 3 of it cannot read these escapes.
     assume(not (google.protobuf.__version__.startswith("3.") and re.search(r"\\[uU]", text)))
     theirs = text_format.Parse(text, message_class("NetParameter")())
     assert Filling("NetParameter", Document.parse(case[0], "net").root, {}).message == theirs
