@@ -8,6 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 from protofit.layers.dense import Parameter
 from protofit.layers.rule import RULES
 from protofit.model import Shape
+from protofit.model.dialects import current_type
 
 _KERNEL = re.compile(r"([1-9])x\1(?!.reduce)")
 _SAME_SHAPE = {
@@ -43,7 +44,7 @@ class Kin(NamedTuple):
 
 def writes_its_shapes(written_type: str) -> bool:
     """Whether the net's text has the shapes of a layer of this type that has no bottoms."""
-    kind = RULES.get(written_type) or RULES.get(written_type.title().replace("_", ""))  # Or in V1.
+    kind = RULES.get(written_type) or RULES.get(current_type(written_type))
     return kind is not None and (kind.is_written_out or kind is Parameter)
 
 

@@ -195,9 +195,12 @@ def _type(node: Node) -> Node:
             "`layer`",
             node.location,
         )
-    return node._replace(
-        raw=encode(_IRREGULAR_TYPES.get(old.lower(), old.title().replace("_", "")))
-    )
+    return node._replace(raw=encode(current_type(old)))
+
+
+def current_type(old: str) -> str:
+    """What a V1 or V0 layer's type is called now."""
+    return _IRREGULAR_TYPES.get(old.lower(), old.title().replace("_", ""))
 
 
 def _text(node: Node | None) -> str:

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
-from typing import get_args
+from typing import Callable, Iterable, get_args
 
 from protofit.arguments import as_choice, as_count, as_file, as_name, as_size
 from protofit.edit import Recipe, Settings, lay_groundwork, write_given_size
@@ -91,15 +91,19 @@ def _batches_that_work(predictor: Predictor, refused: Settings) -> str:
         return ""
     allowed = recipe.allowed_batches(0) if recipe.trains else range(1, size + LONGEST_GAP)
     place = bisect_left(allowed, size)
-    sides = allowed[:place][::-1], allowed[place:]
+    below, above = allowed[:place][::-1], allowed[place:]
 
     def works(batch: int) -> bool:
         return predictor.may_accept(recipe.settings({0: batch}))
 
-    found = [each for side in sides for each in islice(filter(works, side[:LONGEST_GAP]), 1)]
+    found = _first_of_each(works, below[:LONGEST_GAP], above[:LONGEST_GAP])
     if not found or size in found:
         return ""
     return f". The nearest batches that work: {nearest(size, found)}"
+
+
+def _first_of_each(works: Callable[[int], bool], *sides: Iterable[int]) -> list[int]:
+    return [each for side in sides for each in islice(filter(works, side), 1)]
 
 
 def _require_what_caffe_accepts(recipe: Recipe, settings: Settings, target: Target) -> None:
@@ -215,7 +219,7 @@ def _require_crop(crop: Cropping, size: int) -> None:
         current = crop.size or size
         below = range(min(size - 1, crop.largest or size), 0, -1)[: 8 * LONGEST_GAP]
         above = range(size + 1, min(max(size, current) + LONGEST_GAP, crop.largest) + 1)
-        accepted = [each for side in (below, above) for each in islice(filter(accepts, side), 1)]
+        accepted = _first_of_each(accepts, below, above)
         raise EditError(
             f"the net does not accept a crop of {size}: {error.message}. The nearest that it "
             f"accepts: {nearest(size, accepted)}",
