@@ -50,7 +50,7 @@ class Cropping:
     It is 0 where nothing is cropped yet and the images' size is unknown, and None where no size
     can be written at all. A new shorter side keeps the proportions of `like`, or else the input's.
     `as_written` is the first net before a given size was written: it shows how the outputs are
-    meant to follow the input.
+    meant to follow the input. `trained` names the layers in the file of `weights`.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Cropping:
         self.size = _size_of(graphs[0])
         self._like = like
         self._meant = as_written or graphs[0]
-        self._trained = layer_names(weights) if weights else set()
+        self.trained = layer_names(weights) if weights else set()
         self._outcomes: dict[NewSize, _Outcome | NetError] = {}
 
     @property
@@ -131,7 +131,7 @@ class Cropping:
         Without a `.caffemodel` to look into, every layer is taken to have weights in it.
         """
         reshaped = reshaped_weights(self.graphs[0], self.graph_at(size))
-        return [name for name in reshaped if name in self._trained or not self._trained]
+        return [name for name in reshaped if name in self.trained or not self.trained]
 
     def weights_effect(self, size: NewSize) -> Effect | None:
         lost = self.lost_weights(size)

@@ -14,7 +14,6 @@ from protofit.memory import NetEstimate, build_net
 from protofit.memory.samples import training_hints
 from protofit.model import Model
 from protofit.model.flavour import flavour_of
-from protofit.model.weights import layer_names
 from protofit.text import distinct
 
 
@@ -145,8 +144,8 @@ def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> It
 
 def _of_the_weights(recipe: Recipe) -> Iterator[Effect]:
     """Caffe says nothing of a layer that the file lacks, and leaves it as it was filled."""
-    file = recipe.crop.weights
-    if not (file and (stored := layer_names(file))):
+    file, stored = recipe.crop.weights, recipe.crop.trained
+    if not (file and stored):
         return
     rules = [rule for rule in recipe.graphs[0].rules if rule.weights or rule.filler_block]
     missing = [rule for rule in rules if rule.layer.name not in stored]
