@@ -94,6 +94,8 @@ class Demand:
 
 def own_cost(rule: Rule, profile: Profile) -> int:
     """What goes if this one layer does. What it shares with the others stays."""
+    if not (rule.handles or rule.prefetches):
+        return 0
     kind = flavour_named(rule.context.fork).workspace or profile.workspace
     cost = profile.thread * rule.prefetches
     if kind == "shared":

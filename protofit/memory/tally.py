@@ -171,7 +171,7 @@ def _net_estimate(
                 rule.layer.name,
                 rule.layer.type,
                 ReadOnlyDict(by_layer[rule.layer]),
-                own_cost(rule, prices) if prices and (rule.handles or rule.prefetches) else 0,
+                own_cost(rule, prices) if prices else 0,
             )
             for rule in graph.rules
         ),

@@ -19,6 +19,7 @@ from protofit.model import Change, Layer
 from protofit.sizes import MIB, format_size
 
 BUILDS = {"caffe": "without cuDNN", "cudnn": "with cuDNN"}
+NO_SQUEEZE_HINT = ". --no-squeeze forbids this"
 
 _OTHER_BUILDS = {"cudnn": "a cuDNN build of Caffe", "caffe": "a Caffe built without cuDNN"}
 _BASES = {
@@ -225,7 +226,7 @@ def _squeezed_engine(settings: Settings, saved: int) -> str:
     count = len(settings.plain_layers)
     return (
         f"engine: CAFFE in {count} layer{'s' * (count != 1)} saves {format_size(saved)}. Results "
-        "change only by rounding, and the speed may go up or down. --no-squeeze forbids this"
+        "change only by rounding, and the speed may go up or down" + NO_SQUEEZE_HINT
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from itertools import count
 from pathlib import Path
 
@@ -30,7 +29,6 @@ _OLD_NEWS = (
 )
 # `train` has neither --squeeze nor --no-squeeze.
 _LEFT_OUT = (*_OLD_NEWS, "try_squeeze")
-_NO_SQUEEZE = re.compile(r"\. --no-squeeze [^.]*")
 
 
 def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | None:
@@ -62,7 +60,7 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
     )
     for notice in (Notice("refitted", message), *plan.warnings):
         if notice.code not in _LEFT_OUT and notice not in plan.before.warnings:
-            terms.warn(Notice(notice.code, _NO_SQUEEZE.sub("", notice.message)))
+            terms.warn(Notice(notice.code, notice.message.replace(wording.NO_SQUEEZE_HINT, "")))
     return plan.model, solver
 
 
