@@ -10,7 +10,7 @@ from protofit.edit.proportions import LONGEST_GAP
 from protofit.errors import EditError, NetError
 from protofit.memory.caveats import listed
 from protofit.model import Layer
-from protofit.plan.predictor import last_that
+from protofit.plan.bisecting import last_that
 
 
 class CropRange:

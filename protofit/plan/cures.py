@@ -14,7 +14,8 @@ from protofit.memory import Engine
 from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 from protofit.model import Model
 from protofit.plan import rcnn_cures
-from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.bisecting import last_that
+from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.plan.wording import Advice, tip
 

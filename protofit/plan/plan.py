@@ -31,7 +31,7 @@ from protofit.plan.wording import Advice
 _ENGINE_EDITS_SHOWN = 3
 
 
-class Scoring(NamedTuple):
+class SkippedTest(NamedTuple):
     """How to run a test net by itself. `file` is None for a net that was inside the solver."""
 
     file: int | None
@@ -66,7 +66,7 @@ class Plan:
     advice: tuple[str, ...] = ()
     brief: Model | None = field(default=None, repr=False)
     brief_advice: tuple[str, ...] = field(default=(), repr=False)
-    _skipped: tuple[Scoring, ...] = field(default=(), repr=False)
+    _skipped: tuple[SkippedTest, ...] = field(default=(), repr=False)
 
     def diff(self) -> str:
         return changes.diff(self.model.files)
@@ -155,7 +155,7 @@ def make_plan(
     )
 
 
-def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterator[Scoring]:
+def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterator[SkippedTest]:
     original = recipe.groundwork.original
     if recipe.model.tests != "skip" or not original.solver:
         return
@@ -170,7 +170,7 @@ def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterat
         options += ["--level", str(net.state.level)] * bool(net.state.level)
         options += ["--gpu", str((*target.gpu, 0)[0])] * (target.device == "gpu")
         file = sources.index(net.definition.node.source) or None
-        yield Scoring(file, _scoring_program(original, target), tuple(options))
+        yield SkippedTest(file, _scoring_program(original, target), tuple(options))
 
 
 def _scoring_program(model: Model, target: Target) -> tuple[str, ...]:
@@ -183,7 +183,9 @@ def _scoring_program(model: Model, target: Target) -> tuple[str, ...]:
     return (*("env", path) * has_python_layers(model), str(binary or "caffe"))
 
 
-def _how_to_score(skipped: Sequence[Scoring], paths: Sequence[Path], root: Path) -> list[Notice]:
+def _how_to_score(
+    skipped: Sequence[SkippedTest], paths: Sequence[Path], root: Path
+) -> list[Notice]:
     files = (None if each.file is None else short(paths[each.file], root) for each in skipped)
     return [
         wording.notice(

@@ -8,7 +8,8 @@ from typing import Any, Dict, NamedTuple, Sequence
 from protofit.edit import Recipe
 from protofit.errors import NetError
 from protofit.layers import forks
-from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.bisecting import last_that
+from protofit.plan.predictor import Predictor
 
 Values = Dict[str, Any]
 

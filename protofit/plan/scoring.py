@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Settings
-from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.bisecting import last_that
+from protofit.plan.predictor import Predictor
 
 ByGroup = Mapping[int, int]
 """A batch for each group of test nets."""

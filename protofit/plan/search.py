@@ -13,8 +13,9 @@ from protofit.edit.learning import STEADY_STATISTICS
 from protofit.edit.recipe import divisors
 from protofit.errors import OptionError
 from protofit.layers import INT_MAX
+from protofit.plan.bisecting import last_that
 from protofit.plan.crop_range import CropRange
-from protofit.plan.predictor import Predictor, last_that
+from protofit.plan.predictor import Predictor
 from protofit.plan.scoring import ScoringSearch
 
 Prefer = Literal["batch", "crop"]
