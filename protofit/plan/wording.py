@@ -287,7 +287,7 @@ _WARNINGS: Mapping[str, Callable[..., str]] = {
     "test_coverage": lambda scored, stored, right: (
         f"a test scores {scored:,} samples, but its data has {stored:,}, so it "
         + ("leaves some out" if scored < stored else "scores each several times")
-        + f". To score them all, set test_iter: {right}"
+        + f". To go through it once, set test_iter: {right}"
     ),
     "tests_skipped": _tests_skipped,
     "host_memory": _host_memory,
