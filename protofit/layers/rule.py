@@ -280,7 +280,7 @@ class Rule:
     # Where its numbers are written.
 
     def written_shapes(self) -> list[list[Node]]:
-        """If it `is_written_out`, the dims of each top, or of all at once."""
+        """The dims of each top, or of all at once, where the net has them all."""
         return []
 
     def batch_slots(self) -> list[Slot]:
