@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from protofit.calibration import Calibration, calibrate
     from protofit.diagnose import Diagnosis
     from protofit.diagnose import diagnose as diagnose_log
     from protofit.edit import Prototxt, Settings, read
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from protofit.picture import plot
     from protofit.plan import Plan, estimate, fit, set_values
     from protofit.run import Trial, check, check_command
-    from protofit.run.calibration import Calibration, calibrate
     from protofit.text import Word
     from protofit.train import Progress, Score, TrainingRun
     from protofit.train import train as run_training
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 else:
     # A package is imported when one of its names is first used, so a command loads only its own.
     _PACKAGES = {
+        "calibration": "Calibration calibrate",
         "diagnose": "Diagnosis diagnose_log",
         "edit": "Prototxt Settings read",
         "errors": "CaffeError EditError FileError GpuError Location NetError Notice OptionError "
@@ -48,7 +49,6 @@ else:
         "picture": "plot",
         "plan": "Plan estimate fit set set_values",
         "run": "Trial check check_command",
-        "run.calibration": "Calibration calibrate",
         "text": "Word",
         "train": "Progress Score TrainingRun run_training",
     }

@@ -14,7 +14,7 @@ TIERS = [
     ["__main__"],
     ["cli"],
     ["__init__"],
-    ["train", "diagnose", "hdf5", "picture"],
+    ["train", "diagnose", "hdf5", "calibration", "picture"],
     ["plan"],
     ["edit"],
     ["run"],
@@ -94,7 +94,7 @@ def test_no_two_files_or_classes_share_a_name():
 
 
 def test_only_layers_knows_layer_types():
-    found = trees("machine", "run", "edit", "plan", "train", "memory", "diagnose")
+    found = trees("machine", "run", "edit", "plan", "train", "memory", "diagnose", "calibration")
     for path, tree in found.items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         assert not texts & BUILT_IN, path

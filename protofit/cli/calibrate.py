@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from protofit.calibration import SIZES, Calibration, calibrate
 from protofit.cli import options, output
-from protofit.run.calibration import SIZES, Calibration, calibrate
 from protofit.sizes import MIB
 
 _MEANINGS = {

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 import protofit
+from protofit.calibration import bench
 from protofit.errors import CaffeError, GpuError, OptionError
 from protofit.layers import small_nets
 from protofit.machine import find_target
 from protofit.machine.profile_choice import kept_path
 from protofit.memory import PROFILES
-from protofit.run import Trial, calibration
+from protofit.run import Trial
 from protofit.sizes import MIB
 from tests.nets import codes, conv, database, dense, layer, softmax_loss, solver
 from tests.run.machine import Machine
@@ -62,7 +63,7 @@ def scripted(monkeypatch):
             peak = peak(lambda: progress("")) if callable(peak) else peak
             return Trial("fits", "gpu", peak * MIB, None, "", script.warnings, survived=True)
 
-        monkeypatch.setattr(calibration, "run_trial", run_trial)
+        monkeypatch.setattr(bench, "run_trial", run_trial)
 
     script.warnings = ()
     return script
@@ -169,7 +170,7 @@ def test_other_memory_must_stay_still_if_the_whole_card_is_measured(
             tick()
         return 500
 
-    monkeypatch.setattr("protofit.machine.quiet._PATIENCE", 0)
+    monkeypatch.setattr("protofit.calibration.quiet._PATIENCE", 0)
     card = pretend_card(PLAIN, 8192)
     Machine(card.folder).hold(11, 300, kind="G")
     scripted.warnings = (protofit.Notice("whole_card_measured", ""),)
@@ -211,9 +212,9 @@ def test_without_a_card(no_driver, no_caffe_found):
 
 
 def test_real_caffe_runs_the_small_nets(caffe_binary):
-    calibration._write_database(Path("first"))
+    bench._write_database(Path("first"))
     shutil.copytree("first", "second")
-    write("solver.prototxt", calibration._SOLVER)
+    write("solver.prototxt", bench._SOLVER)
     nets = small_nets.reading(["first", "second"]), small_nets.with_handles(4, 6)
     for net in (*nets, small_nets.with_workspaces()):
         write("net.prototxt", net)
