@@ -17,9 +17,9 @@ from protofit.machine import Cards, PathLike, find_target
 from protofit.memory import Device, Engine, Estimate, Profile
 from protofit.model import Input, Model, load
 from protofit.model.transaction import replace_files
-from protofit.plan import wording
 from protofit.plan.predictor import Predictor
 from protofit.sizes import MIB, Size, format_size
+from protofit.wording import phrases
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,8 +92,8 @@ def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
         _by_batch(figure.add_subplot(1, panels, 2), curves, budget, estimate)
     bound = "" if estimate.complete else "at least "
     figure.suptitle(
-        f"Predicted: {bound}{format_size(estimate.total_bytes)}{wording.at_its_batches(estimate)}, "
-        + wording.conditions(estimate)
+        f"Predicted: {bound}{format_size(estimate.total_bytes)}{phrases.at_its_batches(estimate)}, "
+        + phrases.conditions(estimate)
     )
     picture = io.BytesIO()
     with warnings.catch_warnings():
@@ -149,7 +149,7 @@ def _by_layer(axes: Axes, estimate: Estimate) -> None:
             left = [start + width for start, width in zip(left, widths)]
     axes.set_yticks(rows)
     axes.set_yticklabels(
-        [wording.printable(name)[-_LONGEST_NAME:].replace("$", r"\$") for name, _ in parts]
+        [phrases.printable(name)[-_LONGEST_NAME:].replace("$", r"\$") for name, _ in parts]
     )
     axes.invert_yaxis()
     axes.set(title="Largest layers", xlabel="MiB", xlim=(0, max(left) * 1.05 or 1))

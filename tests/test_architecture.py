@@ -19,6 +19,7 @@ TIERS = [
     ["edit"],
     ["run"],
     ["machine"],
+    ["wording"],
     ["memory"],
     ["layers"],
     ["model"],
@@ -94,10 +95,18 @@ def test_no_two_files_or_classes_share_a_name():
 
 
 def test_only_layers_knows_layer_types():
-    found = trees("machine", "run", "edit", "plan", "train", "memory", "diagnose", "calibration")
+    found = trees(
+        "machine", "run", "edit", "plan", "train", "memory", "diagnose", "calibration", "wording"
+    )
     for path, tree in found.items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         assert not texts & BUILT_IN, path
         nets = [text for text in texts if re.search(r'\btype: ("|[A-Z_]{3})', str(text))]
         assert not nets or path.name == "child.py", path  # It cannot import protofit.
         assert not any(name.count(".") > 2 and ".layers." in name for name in imported(path)), path
+
+
+def test_plans_and_runs_leave_their_warnings_to_wording():
+    for path, tree in trees("machine", "run", "edit", "plan").items():
+        called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+        assert "Notice" not in {getattr(function, "id", None) for function in called}, path

@@ -14,8 +14,8 @@ from protofit.diagnose import Diagnosis, diagnose
 from protofit.errors import FileError
 from protofit.memory import Profile
 from protofit.notices import GRAVEST_FIRST
-from protofit.plan import wording
 from protofit.sizes import format_size
+from protofit.wording import phrases
 
 _CAUSES = {
     "gpu_memory": "out of GPU memory",
@@ -68,7 +68,7 @@ def _show(diagnosis: Diagnosis, verbose: bool) -> None:
         "phase": _PHASES.get(diagnosis.phase or ""),
         "asked for": requested and format_size(requested),
         "line": diagnosis.line,
-        "profile": profile and wording.profile(profile),
+        "profile": profile and phrases.profile(profile),
     }
     for label, fact in facts.items():
         if fact:

@@ -12,7 +12,7 @@ from protofit.cli.outcome import Headline
 from protofit.cli.output import Exit
 from protofit.model import Model
 from protofit.plan import Plan, fit
-from protofit.plan.wording import BUILDS
+from protofit.wording.phrases import BUILDS
 
 
 @click.command("fit", short_help="Choose the settings that fit, write them, and test-run them.")

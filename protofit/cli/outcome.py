@@ -14,7 +14,8 @@ from protofit.cli.report import Row
 from protofit.errors import Notice, OptionError
 from protofit.memory import Estimate
 from protofit.model import Written, changes
-from protofit.plan import Plan, wording
+from protofit.plan import Plan
+from protofit.wording import phrases
 
 _TRAINING = {
     "identical": ("green", "the same weights, up to rounding and random draws."),
@@ -123,7 +124,7 @@ def _show_memory(plan: Plan) -> None:
 
     def row(label: str, estimate: Estimate) -> Row:
         style = "cyan" if budget is None else "green" if estimate.total_bytes <= budget else "red"
-        notes = "or more" * (not estimate.complete), wording.batches(estimate)
+        notes = "or more" * (not estimate.complete), phrases.batches(estimate)
         return Row(label, estimate.total_bytes, "; ".join(filter(None, notes)), style)
 
     rows = (

@@ -17,7 +17,7 @@ import click
 
 from protofit.errors import Notice
 from protofit.notices import GRAVEST_FIRST
-from protofit.plan.wording import printable
+from protofit.wording.phrases import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

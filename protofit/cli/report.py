@@ -7,9 +7,9 @@ from typing import Any, Iterable, NamedTuple, Sequence
 from protofit.cli import output
 from protofit.errors import Notice
 from protofit.memory import Estimate
-from protofit.plan import wording
-from protofit.plan.wording import BUILDS, at_its_batches, printable
 from protofit.sizes import MIB, format_size
+from protofit.wording import phrases
+from protofit.wording.phrases import BUILDS, at_its_batches, printable
 
 _NOTABLY_LESS = 0.95
 _BAR_WIDTH = 24
@@ -100,7 +100,7 @@ def is_worth_a_bar(estimate: Estimate) -> bool:
 def basis(estimate: Estimate, warnings: Iterable[Notice]) -> None:
     """The profile that the figures rest on."""
     if estimate.profile and "given" not in estimate.overhead_parts:
-        output.paragraph(f"{wording.profile(estimate.profile)}.", label="Profile: ")
+        output.paragraph(f"{phrases.profile(estimate.profile)}.", label="Profile: ")
     for notice in warnings:
         if notice.code == "assumed_profile":
             output.paragraph(f"{notice.message.replace('the card is ', '')}.", label="Card: ")

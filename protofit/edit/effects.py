@@ -136,8 +136,9 @@ def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> It
     elif dialect != "current":
         yield effect("identical", "old_dialect", dialect=dialect, effective=without)
     if known is None and not fork.has_iter_size:  # The user may have a port that has it.
-        meant = f"{fork.name}, for which this net is written,"
-        yield effect("identical", "no_iter_size", caffe=meant, effective=without)
+        yield effect(
+            "identical", "no_iter_size", caffe=fork.name, effective=without, is_inferred=True
+        )
     if not _reads_data(recipe):
         yield effect("identical", "fed_by_script", passes=settings.iter_size)
 

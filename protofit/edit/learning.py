@@ -23,31 +23,13 @@ from protofit.layers import (
 from protofit.memory import Graph
 from protofit.model import Layer, Section
 from protofit.text import Edit, Node, Word
+from protofit.wording import reasons
 
 _WORST_FIRST: tuple[Training, ...] = ("changed", "unknown", "approximate", "identical")
 STEADY_STATISTICS = 16
-_UNSCALABLE = Dependence(
-    "approximate",
-    "unscalable_loss",
-    "gives a summed loss in a blob that another layer uses too, so no loss_weight makes up for "
-    "the batch exactly",
-    per_pass=True,
-)
-_SPOILS = Dependence(
-    "approximate",
-    "overwritten_gradient",
-    "writes values of its own over a gradient (a bug in Caffe), and they add up over the batch",
-)
-_WEARS_OUT = Dependence(
-    "approximate",
-    "counts_passes",
-    "works in place on a constant that Caffe fills only once, so each pass changes it further",
-    per_pass=True,
-)
-_SUMS = "gives a sum over the batch, which shrinks and grows with it"
-_LISTS = "gives a value for each place in the batch, and a test prints the mean of each place"
-_FEEDS_BACK = "takes its mean and variance from each test batch, and training then uses them"
-_REWEIGHTED = "is in a test net too, so its scaled loss_weight changes the loss that a test prints"
+_UNSCALABLE = Dependence("approximate", "unscalable_loss", reasons.UNSCALABLE, per_pass=True)
+_SPOILS = Dependence("approximate", "overwritten_gradient", reasons.SPOILS)
+_WEARS_OUT = Dependence("approximate", "counts_passes", reasons.WEARS_OUT, per_pass=True)
 
 
 class Effect(NamedTuple):
@@ -150,7 +132,7 @@ class Learning:
         for each, rules in found.items():
             yield effect(each.training, each.code, layers=_layers(rules), reason=each.reason)
             if each.code == LIVE_STATISTICS.code and new < min(old, STEADY_STATISTICS):
-                yield effect(each.training, "small_batch_norm", batch=new)
+                yield effect(each.training, "small_batch_norm", batch=new, steady=STEADY_STATISTICS)
         if self.summed and old != new:
             layers = _layers(rule for rule, _ in self.summed)
             yield effect("identical", "loss_weight", layers=layers)
@@ -158,7 +140,9 @@ class Learning:
     def effects_of_loss_edits(self, tested: Collection[Layer]) -> Iterator[Effect]:
         """On the test nets, whose layers are `tested`."""
         if layers := _layers(rule for rule, _ in self.summed if rule.layer in tested):
-            yield effect("identical", "results_depend_on_batch", layers=layers, reason=_REWEIGHTED)
+            yield effect(
+                "identical", "results_depend_on_batch", layers=layers, reason=reasons.REWEIGHTED
+            )
 
     def effects_on_results(self, change: ShapeChange) -> Iterator[Effect]:
         """What another batch does to a net that doesn't train, which leaves training as it is."""
@@ -177,7 +161,9 @@ class Learning:
         """Of another batch in a test net, which writes its live statistics into shared weights."""
         live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
         if layers := _layers(rule for rule in live if rule.layer.name in training._frozen_names):
-            yield effect("approximate", LIVE_STATISTICS.code, layers=layers, reason=_FEEDS_BACK)
+            yield effect(
+                "approximate", LIVE_STATISTICS.code, layers=layers, reason=reasons.FEEDS_BACK
+            )
 
     @cached_property
     def _frozen_names(self) -> set[str]:
@@ -186,10 +172,7 @@ class Learning:
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
         own, lost = rule.dependence(), self._tracking.lost_in(rule)
         if own and own.only_below_least and self._tracking.groups_samples(rule):
-            yield own._replace(
-                code=MIXES_SAMPLES.code,
-                reason=f"sees whole groups of samples as its batch, and {own.reason}",
-            )
+            yield own._replace(code=MIXES_SAMPLES.code, reason=reasons.sees_groups(own.reason))
         elif own:
             yield own
         if lost and (not own or (own.training == "approximate" and own.code != lost.code)):
@@ -209,14 +192,14 @@ class Learning:
     @cached_property
     def _reasons_for_other_scores(self) -> list[tuple[Rule, str]]:
         found = [(rule, each.reason) for rule, each in self.dependences]
-        found += ((rule, _SUMS) for rule, _ in self.summed)
+        found += ((rule, reasons.SUMS) for rule, _ in self.summed)
         is_averaged = self._graph.net.test_iter is not None
         for rule, place in _outputs(self._graph):
             layout = self._tracking.top(rule, place)
             if layout is Total.SUM:
-                found.append((rule, _SUMS))
+                found.append((rule, reasons.SUMS))
             elif is_averaged and isinstance(layout, Samples) and rule.top[place].known:
-                found.append((rule, _LISTS))
+                found.append((rule, reasons.LISTS))
         return found
 
     def _least(self, rule: Rule, dependence: Dependence) -> int:

@@ -8,8 +8,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Iterator
 
+from protofit.edit.learning import Effect, effect
 from protofit.edit.recipe import Recipe
-from protofit.errors import Notice, ProtofitError
+from protofit.errors import ProtofitError
 from protofit.model import Model, load
 from protofit.model.locating import short
 
@@ -26,15 +27,12 @@ class Siblings:
         self._changed = {file.path.resolve() for file in nets if file.data != file.original}
         self._before = {path: self._recipe(path) for path in self._candidates()}
 
-    def warnings(self) -> Iterator[Notice]:
+    def effects(self) -> Iterator[Effect]:
         for path, before in self._before.items():
             after = self._recipe(path) if before else None
             needs = list(_needs(before, after)) if before and after else []
             if needs:
-                yield Notice(
-                    "sibling_solver",
-                    f"{short(path)} names a net that was changed, and now needs {', '.join(needs)}",
-                )
+                yield effect("identical", "sibling_solver", file=short(path), needs=needs)
 
     def _candidates(self) -> list[Path]:
         own = {file.path.resolve() for file in self._model.files}
@@ -65,14 +63,12 @@ class Siblings:
         return None
 
 
-def _needs(before: Recipe, after: Recipe) -> Iterator[str]:
+def _needs(before: Recipe, after: Recipe) -> Iterator[tuple[str, Fraction | float]]:
     old, new = before.current, after.current
     fields = [("iter_size", old.iter_size), *(("test_iter", count) for count in old.test_iters)]
     for (name, count), was, now in zip(fields, old.batch_sizes, new.batch_sizes):
         if was and now and was != now:
-            needed = Fraction(count * was, now)
-            about = "" if needed.denominator == 1 else "about "
-            yield f"{name}: {about}{round(needed)}"
+            yield name, Fraction(count * was, now)
             clip = before.solver.param.clip_gradients if before.solver else -1
             if name == "iter_size" and clip >= 0:
-                yield f"clip_gradients: {clip * was / now:g}"
+                yield "clip_gradients", clip * was / now

@@ -19,15 +19,12 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Shape
+from protofit.wording import reasons
 
 Source = Tuple[Layer, int]
 """A data layer, and the place of one of its batch slots."""
 
-_FEEDS_ON = Dependence(
-    "approximate",
-    "mixes_samples",
-    "works on a figure for the whole batch, so its result depends on which samples come together",
-)
+_FEEDS_ON = MIXES_SAMPLES._replace(reason=reasons.FEEDS_ON)
 
 
 class ShapeChange(NamedTuple):

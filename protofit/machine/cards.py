@@ -13,6 +13,7 @@ from typing import Callable, Iterator, Sequence
 from protofit.errors import GpuError, Notice
 from protofit.machine.nvml import JETSON, Gpu, open_driver
 from protofit.model.files import exists
+from protofit.wording import machines
 
 _JETSON_MARK = Path("/etc/nv_tegra_release")
 
@@ -62,13 +63,7 @@ def numbered(cards: Sequence[Gpu], numbers: Sequence[int], origin: str) -> tuple
 
 
 def numbering_warnings(cards: Sequence[Gpu]) -> tuple[Notice, ...]:
-    if not _fastest_goes_first(cards) or _bus_ids_from_cuda():
-        return ()
-    message = (
-        "the cards differ and CUDA could not be asked for its order, so they are numbered by their "
-        "slots; set CUDA_DEVICE_ORDER=PCI_BUS_ID to make Caffe number them the same way"
-    )
-    return (Notice("gpu_order", message),)
+    return (machines.GPU_ORDER,) if _fastest_goes_first(cards) and not _bus_ids_from_cuda() else ()
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from protofit.memory import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.model.files import exists
 from protofit.model.transaction import replace_files
 from protofit.sizes import TIB
+from protofit.wording import machines
 
 FORMAT = 1
 
@@ -67,13 +68,7 @@ def find_profile(card: Gpu | None, caffe: Caffe | None) -> FoundProfile:
     changed = [what for what in ("driver", "library") if then.get(what) != now[what]]
     if not changed:
         return FoundProfile(profile)
-    what = " and ".join(
-        {"driver": "the NVIDIA driver", "library": "Caffe's library"}[each] for each in changed
-    )
-    message = (
-        f"{what} changed after `protofit calibrate`, so its result is no longer used; run it again"
-    )
-    return FoundProfile(built_in, (Notice("calibration_dropped", message),))
+    return FoundProfile(built_in, (machines.calibration_dropped(changed),))
 
 
 def matching_profile(card: Gpu | None, build: Build | None) -> Profile | None:

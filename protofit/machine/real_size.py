@@ -7,16 +7,17 @@ from typing import Iterator, Sequence
 from protofit.layers import Rule, forks
 from protofit.memory import Graph
 from protofit.text import Edit, Node
+from protofit.wording import machines
 
 
 def why_no_run_would_prove_it(graphs: Sequence[Graph]) -> str | None:
     """Such a model would pass a test-run at a size that it never has in use."""
     if forks.faster_rcnn.is_configured(graphs[0].rules):
-        return "only its own script can run this model"
+        return machines.NEEDS_ITS_SCRIPT
     if has_a_stand_in(graphs):
-        return "the input's size is only a stand-in"
+        return machines.STAND_IN_SIZE
     if any(_given_dims(rule) is None for graph in graphs for rule in graph.data_rules):
-        return "--data-shape does not match the shapes that the input has in the file"
+        return machines.UNWRITABLE_SHAPE
     return None
 
 

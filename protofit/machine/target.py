@@ -16,13 +16,12 @@ from protofit.machine.profile_choice import FoundProfile, find_profile, named_pr
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
 from protofit.sizes import Size, format_size, parse_memory, parse_share, parse_size
+from protofit.wording import machines
 
 PathLike = Union[str, "os.PathLike[str]"]
 Cards = Union[int, str, Sequence[int]]
 Purpose = Literal["estimate", "fit", "run"]
 """An estimate needs nothing, fitting needs a budget, and a run needs its cards to be here."""
-
-_NO_CAFFE = "no Caffe was found"
 
 
 @dataclass(frozen=True)
@@ -100,17 +99,17 @@ class Target:
     def why_not_runnable(self) -> str | None:
         """Raises OptionError for a `caffe` that turns out not to be Caffe."""
         if self.caffe is None:
-            return _NO_CAFFE
+            return machines.NO_CAFFE
         if self.caffe.identity.cpu_only and self.device == "gpu":
-            return f"{self.caffe.path} is a CPU-only build of Caffe"
-        return "no GPU was found" if self.device == "gpu" and not self.cards else None
+            return machines.cpu_only(self.caffe.path)
+        return machines.NO_GPU if self.device == "gpu" and not self.cards else None
 
     def require_caffe(self) -> Caffe:
         """For the commands that have no answer without a run."""
         if self.caffe is None:
             raise OptionError(
-                f"{_NO_CAFFE}; name a Python that has pycaffe, or a caffe binary, with --caffe or "
-                "PROTOFIT_CAFFE"
+                f"{machines.NO_CAFFE}; name a Python that has pycaffe, or a caffe binary, "
+                "with --caffe or PROTOFIT_CAFFE"
             )
         if obstacle := self.why_not_runnable():
             raise GpuError(
@@ -131,20 +130,11 @@ class Target:
         if self.device == "cpu" or not self.memory_given:
             return
         if self.card and self.room_bytes < self.memory_bytes:
-            holders = ", ".join(map(str, self.card.processes[:3]))
-            yield Notice(
-                "less_free",
-                f"--memory is {format_size(self.memory_bytes)}, but only "
-                f"{format_size(self.room_bytes)} is free on {self.card}"
-                f"{holders and f', which is in use by {holders}'}; leave --memory out to fit what "
-                "is free",
+            yield machines.less_free(
+                self.memory_bytes, self.room_bytes, self.card, self.card.processes
             )
         else:
-            yield Notice(
-                "desktop_not_counted",
-                "--memory does not count what a desktop or another program already holds on the "
-                "card; --headroom keeps room for that",
-            )
+            yield machines.DESKTOP_NOT_COUNTED
 
 
 def find_target(
@@ -223,7 +213,7 @@ def _cards(
     except GpuError as error:
         if required or (numbers and memory):
             raise
-        return (), (Notice("unknown_gpu", str(error)),)
+        return (), (machines.unknown_gpu(error),)
     return chosen, numbering_warnings(cards)
 
 

@@ -6,14 +6,16 @@ from dataclasses import replace
 from math import ceil, sqrt
 from typing import Iterator
 
-from protofit.edit import Effect, Settings
-from protofit.edit.learning import effect
+from protofit.edit import Settings
+from protofit.errors import Notice
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.plan.cures import ways_to_a_steady_batch, ways_to_fit
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
-from protofit.plan.wording import Advice, tip
 from protofit.sizes import GIB
+from protofit.wording import reasons
+from protofit.wording.tips import Advice, tip
+from protofit.wording.warnings import notice
 
 _CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
 _MOST_GROWTH = 4096
@@ -35,17 +37,15 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
     return [*found, *_after_a_light_run(search, chosen)]
 
 
-def warnings(search: Search, chosen: Settings | None) -> list[Effect]:
-    found = (
-        [*_try_squeeze(search, chosen), *_try_squeeze_for_size(search, chosen)] if chosen else []
-    )
+def warnings(search: Search, chosen: Settings | None) -> list[Notice]:
+    found: list[Notice] = []
+    if chosen and search.freedom.squeeze is None and search.freedom.has_options:
+        found += (*_try_squeeze(search, chosen), *_try_squeeze_for_size(search, chosen))
     if search.freedom.min_crop or search.freedom.max_crop:
         found += _what_holds_the_crop(search, chosen)
     for run in search.predictor.runs:
         if run.trial.outcome != "fits":
-            found.append(
-                effect("identical", "trial_failed", settings=run.settings, trial=run.trial)
-            )
+            found.append(notice("trial_failed", settings=run.settings, trial=run.trial))
     return found
 
 
@@ -59,17 +59,17 @@ def long_shot(search: Search) -> Settings | None:
     return None if hopeless else smallest
 
 
-def _what_holds_the_crop(search: Search, chosen: Settings | None) -> Iterator[Effect]:
+def _what_holds_the_crop(search: Search, chosen: Settings | None) -> Iterator[Notice]:
     crop, crops = search.recipe.crop, search.crop_range
     other = next((size for size in (crops.sizes[-1], crops.sizes[0]) if size != crop.size), None)
     if crop.obstacle or not crop.size:
-        yield effect("identical", "crop_impossible", obstacle=crop.obstacle)
+        yield notice("crop_impossible", obstacle=crop.obstacle)
     elif layer := crops.stopped_by_shapes(chosen):
-        yield effect("identical", "crop_impossible", uncounted=layer)
+        yield notice("crop_impossible", uncounted=layer)
     elif refusal := crops.refusal():
-        yield effect("identical", "crop_impossible", obstacle=refusal)
+        yield notice("crop_impossible", obstacle=refusal)
     elif other and (names := crop.inputs_left_behind(other)):
-        yield effect("identical", "crop_impossible", left_behind=names)
+        yield notice("crop_impossible", left_behind=names)
 
 
 def _why_nothing_fits(search: Search) -> Iterator[Advice]:
@@ -109,7 +109,7 @@ def _about_the_limits(search: Search, chosen: Settings | None) -> Iterator[Advic
         yield tip("weights_limit", crop=stop[0], names=stop[1])
     if chosen is None or search.freedom.max_batch or search.freedom.grow:
         for layer in dict.fromkeys(search.recipe.known_at_one_batch.values()):
-            yield tip("fixed_batch", layer=layer, reason="has known shapes only at this batch")
+            yield tip("fixed_batch", layer=layer, reason=reasons.KNOWN_AT_ONE_BATCH)
 
 
 def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
@@ -121,10 +121,10 @@ def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
         yield tip("card", gib=size, largest=_CARD_SIZES[-1], exact=before.complete)
 
 
-def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Effect]:
-    freedom, batch = search.freedom, chosen.batch_size or 0
+def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
+    batch = chosen.batch_size or 0
     worth_it = ceil(batch * _WORTH_A_WORD)
-    if freedom.squeeze is not None or freedom.grow or not 0 < worth_it <= search.batches[-1]:
+    if search.freedom.grow or not 0 < worth_it <= search.batches[-1]:
         return
     if search.recipe.prefetch_slots or not chosen.plain_layers:
         # A new fit starts from the profile, whatever the runs of this one have shown.
@@ -134,17 +134,17 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Effect]:
             pick.batch if pick and pick.crop >= (chosen.crop_size or 0) else 0 for pick in picks
         ]
         if min(batches) >= worth_it:
-            yield effect("identical", "try_squeeze", batch=min(batches))
+            yield notice("try_squeeze", batch=min(batches))
 
 
-def _try_squeeze_for_size(search: Search, chosen: Settings) -> Iterator[Effect]:
+def _try_squeeze_for_size(search: Search, chosen: Settings) -> Iterator[Notice]:
     worth_it = ceil((chosen.crop_size or 0) * sqrt(_WORTH_A_WORD))
-    if search.freedom.squeeze is not None or not 0 < worth_it <= search.crop_range.sizes[-1]:
+    if not 0 < worth_it <= search.crop_range.sizes[-1]:
         return
     if search.freedom.max_crop and search.may_edit_engines and not chosen.plain_layers:
         _, pick = _afresh(search).freer(squeeze=True).best()
         if pick and pick.crop >= worth_it and pick.batch >= (chosen.batch_size or 0):
-            yield effect("identical", "try_squeeze", crop=pick.crop)
+            yield notice("try_squeeze", crop=pick.crop)
 
 
 def _afresh(search: Search) -> Search:

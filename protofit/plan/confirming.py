@@ -7,12 +7,12 @@ from typing import Callable
 
 from protofit.edit import Settings
 from protofit.errors import CaffeError
-from protofit.plan import wording
 from protofit.plan.corrections import is_near_miss
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.run import Trial, run_trial
 from protofit.sizes import MIB
+from protofit.wording import phrases
 
 MOST_TRIALS = 4
 
@@ -54,7 +54,7 @@ def _run(
         predictor.target,
         weights=recipe.crop.weights,
         timeout=timeout,
-        progress=lambda text: progress(f"batch {wording.batch_sizes(settings)}, {text}"),
+        progress=lambda text: progress(f"batch {phrases.batch_sizes(settings)}, {text}"),
     )
     if trial.outcome not in ("fits", "out_of_memory"):
         raise CaffeError(

@@ -17,7 +17,7 @@ from protofit.plan import rcnn_cures
 from protofit.plan.bisecting import last_that
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
-from protofit.plan.wording import Advice, tip
+from protofit.wording.tips import Advice, tip
 
 _SMALLEST_USEFUL_CROP = 16
 _WORTH_A_REBUILD = 0.9

@@ -9,14 +9,14 @@ from protofit import memory
 from protofit.arguments import as_choice, as_name
 from protofit.edit import Effect, Recipe, lay_groundwork
 from protofit.edit.given_size import GivenSize, blaming_the_given_size
-from protofit.edit.learning import effect
 from protofit.edit.sharing import Sharing
+from protofit.errors import Notice
 from protofit.layers import count_samples, rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import PROFILES, Device, Engine, Estimate, Profile, is_idle
 from protofit.model import Input, Model, Tests, load
-from protofit.plan import wording
 from protofit.sizes import MIB, Size
+from protofit.wording.warnings import notice
 
 _SURELY_IN_RAM = 256 * MIB
 _NEARLY_ALL = 0.98
@@ -68,12 +68,22 @@ def estimate_on(model: Model, target: Target) -> Estimate:
             model, target.engine, target.device, target.overhead, target.profile
         )
     found = found.in_one_memory() if target.shares_host_memory else found
-    effects = (*sharing.effects(), *about_the_data(model, found), *about_the_machine(found, target))
-    told = map(wording.notice, (*effects, *about_the_given_size(model)))
-    return replace(found, warnings=(*found.warnings, *told, *target.profile_warnings))
+    warnings = (
+        *found.warnings,
+        *map(told, sharing.effects()),
+        *about_the_data(model, found),
+        *about_the_machine(found, target),
+        *about_the_given_size(model),
+        *target.profile_warnings,
+    )
+    return replace(found, warnings=warnings)
 
 
-def about_the_data(model: Model, found: Estimate) -> Iterator[Effect]:
+def told(effect: Effect) -> Notice:
+    return notice(effect.code, **effect.facts)
+
+
+def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
     """Tests that score only a part of their data, or go round it many times."""
     for net, estimated in list(zip(model.nets, found.nets))[1:] if model.solver else ():
         rules = rules_of(model, net, net.data_layers)
@@ -82,25 +92,23 @@ def about_the_data(model: Model, found: Estimate) -> Iterator[Effect]:
             scored = model.solver.count(net.test_iter) * estimated.batch_size
             right = -(-stored // estimated.batch_size)
             if scored < _NEARLY_ALL * stored or scored >= 2 * right * estimated.batch_size:
-                yield effect(
-                    "identical", "test_coverage", scored=scored, stored=stored, right=right
-                )
+                yield notice("test_coverage", scored=scored, stored=stored, right=right)
 
 
-def about_the_given_size(model: Model) -> list[Effect]:
+def about_the_given_size(model: Model) -> list[Notice]:
     given = GivenSize.of(model) if model.mode == "inference" else None
     lost = given.weights_effect() if given else None
-    return [lost] if lost else []
+    return [told(lost)] if lost else []
 
 
-def about_the_machine(found: Estimate, target: Target) -> Iterator[Effect]:
+def about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:
     if target.assumed and target.uses_profile:
         newest = PROFILES["hopper"]
         need = found.under(newest).total_bytes
-        yield effect("identical", "assumed_profile", other=newest, need=need)
+        yield notice("assumed_profile", other=newest, need=need)
     if found.host_bytes >= _SURELY_IN_RAM:
         import psutil
 
         ram = psutil.virtual_memory().total
         if found.host_bytes > ram:
-            yield effect("identical", "host_memory", estimate=found, ram=ram)
+            yield notice("host_memory", estimate=found, ram=ram)

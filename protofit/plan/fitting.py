@@ -24,12 +24,13 @@ from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Device, Engine, Profile, build_nets
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Input, Model, Tests, load
-from protofit.plan import advice, wording
+from protofit.plan import advice
 from protofit.plan.estimating import about_the_given_size
 from protofit.plan.plan import Plan, Verdict, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Freedom, Prefer, Search
 from protofit.sizes import Size
+from protofit.wording import machines
 
 
 def fit(
@@ -140,7 +141,7 @@ def fit_recipe(
     first = (settings or advice.long_shot(search)) if verify else None
     graphs = [recipe.crop.graph_at((settings or recipe.current).crop_size), *recipe.graphs[1:]]
     unverified = why_no_run_would_prove_it(graphs) or (
-        target.why_not_runnable() if first else "no test-run was made"
+        target.why_not_runnable() if first else machines.NOT_TRIED
     )
     if settings and unverified:
         _refuse_growth_on_a_lower_bound(recipe, settings, unverified)
@@ -148,8 +149,9 @@ def fit_recipe(
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
         search, settings = confirm(search, first, timeout, progress)
-    tips, effects = advice.about(search, settings), advice.warnings(search, settings)
-    verdict = Verdict(unverified, tips, effects, None if settings else search.nearest_allowed())
+    tips, warnings = advice.about(search, settings), advice.warnings(search, settings)
+    nearest = None if settings else search.nearest_allowed()
+    verdict = Verdict(unverified, tips, warnings, nearest, freedom.has_options)
     return make_plan(search.predictor, settings, verdict)
 
 
@@ -162,7 +164,7 @@ def _require_loadable(recipe: Recipe, weights: Path) -> None:
     except ProtofitError as error:
         for lost in about_the_given_size(recipe.model):
             require_loadable(build_nets(replace(recipe.model, data_shapes={}))[0], weights)
-            raise type(error)(wording.notice(lost).message, error.location) from None
+            raise type(error)(lost.message, error.location) from None
         raise
 
 

@@ -9,7 +9,6 @@ from typing import Iterator, NamedTuple, Sequence
 
 from protofit.arguments import as_path
 from protofit.edit import Effect, Recipe, Settings, effects_of, worst
-from protofit.edit.learning import effect
 from protofit.edit.siblings import Siblings
 from protofit.errors import EditError, Notice
 from protofit.layers import Training
@@ -18,15 +17,16 @@ from protofit.memory import Device, Estimate, build_nets
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Change, Model, Written, changes, writing
 from protofit.model.locating import short
-from protofit.plan import wording
 from protofit.plan.estimating import (
     about_the_data,
     about_the_given_size,
     about_the_machine,
     estimate_on,
+    told,
 )
 from protofit.plan.predictor import Predictor
-from protofit.plan.wording import Advice
+from protofit.wording.tips import Advice
+from protofit.wording.warnings import notice
 
 _ENGINE_EDITS_SHOWN = 3
 
@@ -74,16 +74,18 @@ class Plan:
     def write(self, folder: PathLike) -> Written:
         """Write the whole set of files into `folder`, the solver leading to the new nets."""
         self._require_fit()
-        return self._told(writing.write_to(self.model, Path(as_path("the folder", folder))))
+        return self._with_warnings(
+            writing.write_to(self.model, Path(as_path("the folder", folder)))
+        )
 
     def write_in_place(self) -> Written:
         """Overwrite the files that changed, all or none, and keep a backup beside each."""
         self._require_fit()
         siblings = Siblings(self.model)
         written = writing.write_in_place(self.model)
-        return self._told(written, *siblings.warnings())
+        return self._with_warnings(written, *map(told, siblings.effects()))
 
-    def _told(self, written: Written, *more: Notice) -> Written:
+    def _with_warnings(self, written: Written, *more: Notice) -> Written:
         scoring = _how_to_score(self._skipped, written.paths, self.model.root)
         return replace(written, warnings=(*written.warnings, *more, *scoring))
 
@@ -100,8 +102,9 @@ class Verdict(NamedTuple):
 
     unverified: str | None
     advice: Sequence[Advice]
-    effects: Sequence[Effect]
+    warnings: Sequence[Notice]
     nearest: Settings | None
+    has_options: bool
 
 
 def make_plan(
@@ -118,12 +121,13 @@ def make_plan(
     edits = recipe.edits(settings) if settings else []
     model = recipe.model.edited(edits) if settings else start.original
     passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
-    data = about_the_data(model if after else recipe.model, shown)
-    told = [*effects, *data, *about_the_machine(shown, target)]
-    told += () if recipe.crop.weights else about_the_given_size(recipe.model)
     warnings = [
         *shown.warnings,
-        *map(wording.notice, told),
+        *map(told, effects),
+        *(_savings(predictor, settings, verdict.has_options) if settings and verdict else ()),
+        *about_the_data(model if after else recipe.model, shown),
+        *about_the_machine(shown, target),
+        *(() if recipe.crop.weights else about_the_given_size(recipe.model)),
         *target.profile_warnings,
     ]
     skipped = tuple(_skipped_tests(recipe, settings, target)) if settings else ()
@@ -131,7 +135,7 @@ def make_plan(
         skipped, [file.path for file in recipe.model.files], recipe.model.root
     )
     if verdict:
-        warnings += (*map(wording.notice, verdict.effects), *target.budget_warnings)
+        warnings += (*verdict.warnings, *target.budget_warnings)
         warnings += passed.warnings if passed else _of_the_last_run(predictor)
     tips = verdict.advice if verdict else ()
     return Plan(
@@ -148,9 +152,9 @@ def make_plan(
         unverified=verdict.unverified if verdict else None,
         trials=len(predictor.runs),
         peak_bytes=passed.peak_bytes if passed else None,
-        advice=tuple(map(wording.advice, tips)),
+        advice=tuple(map(str, tips)),
         brief=_brief(recipe, settings) if settings else None,
-        brief_advice=tuple(wording.advice(tip) for tip in tips if not tip.is_an_aside),
+        brief_advice=tuple(str(tip) for tip in tips if not tip.is_an_aside),
         _skipped=skipped,
     )
 
@@ -188,11 +192,7 @@ def _how_to_score(
 ) -> list[Notice]:
     files = (None if each.file is None else short(paths[each.file], root) for each in skipped)
     return [
-        wording.notice(
-            effect(
-                "identical", "tests_skipped", net=file, program=each.program, options=each.options
-            )
-        )
+        notice("tests_skipped", net=file, program=each.program, options=each.options)
         for each, file in zip(skipped, files)
     ]
 
@@ -209,7 +209,13 @@ def _of_the_last_run(predictor: Predictor) -> tuple[Notice, ...]:
 
 def _effects(predictor: Predictor, settings: Settings) -> Iterator[Effect]:
     recipe, before = predictor.recipe, predictor.before
+    uncropped = replace(settings, crop_size=recipe.current.crop_size)
+    first_nets = before.nets[0], predictor.under(before.engine, uncropped).nets[0]
+    yield from recipe.groundwork.effects
+    yield from effects_of(recipe, settings, *first_nets, predictor.target.caffe)
 
+
+def _savings(predictor: Predictor, settings: Settings, has_options: bool) -> Iterator[Notice]:
     def saving(without: Settings) -> int:
         engine = predictor.target.engines[-1]  # cuDNN, if it may be there.
         return (
@@ -217,13 +223,9 @@ def _effects(predictor: Predictor, settings: Settings) -> Iterator[Effect]:
             - predictor.under(engine, settings).total_bytes
         )
 
-    uncropped = replace(settings, crop_size=recipe.current.crop_size)
-    first_nets = before.nets[0], predictor.under(before.engine, uncropped).nets[0]
-    yield from recipe.groundwork.effects
-    yield from effects_of(recipe, settings, *first_nets, predictor.target.caffe)
     if settings.prefetch:
         saved = saving(replace(settings, prefetch=None))
-        yield effect("identical", "squeezed_prefetch", prefetch=settings.prefetch, saved=saved)
+        yield notice("squeezed_prefetch", prefetch=settings.prefetch, saved=saved)
     if settings.plain_layers:
-        saved = saving(recipe.with_plain(settings, ()))
-        yield effect("identical", "squeezed_engine", settings=settings, saved=saved)
+        saved = saving(predictor.recipe.with_plain(settings, ()))
+        yield notice("squeezed_engine", settings=settings, saved=saved, is_optional=has_options)

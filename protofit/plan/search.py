@@ -38,6 +38,7 @@ class Freedom(NamedTuple):
     grow: bool = False
     squeeze: bool | None = None
     may_add_iter_size: bool = True
+    has_options: bool = True  # Whether the command has `fit`'s, so that a warning may name them.
     any_batch: bool = False  # Even one that changes the effective batch.
     most_batch: int = INT_MAX
     most_test_batch: int = INT_MAX

@@ -18,10 +18,11 @@ from protofit.layers import rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Engine, Profile
 from protofit.model import Input, Model, Tests, load
+from protofit.plan.estimating import told
 from protofit.plan.plan import Plan, make_plan
 from protofit.plan.predictor import Predictor
-from protofit.plan.wording import nearest, notice
 from protofit.sizes import Size
+from protofit.wording.phrases import nearest
 
 
 def set_values(
@@ -226,4 +227,4 @@ def _require_crop(crop: Cropping, size: int) -> None:
             error.location,
         ) from None
     if crop.weights and (lost := crop.weights_effect(size)):
-        raise EditError(f"{notice(lost).message}, or leave out --weights")
+        raise EditError(f"{told(lost).message}, or leave out --weights")

@@ -18,15 +18,9 @@ from protofit.run.monitor import Watch, metering, over_the_cap
 from protofit.run.pretrained import require_weights_to_match
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
-from protofit.run.trial import (
-    ACTIVITIES,
-    Outcome,
-    Trial,
-    against_budget,
-    run_trial,
-    takes_what_is_free,
-)
+from protofit.run.trial import Outcome, Trial, against_budget, run_trial
 from protofit.sizes import Size
+from protofit.wording import runs
 
 COMMAND_TIMEOUT = 60.0
 
@@ -76,9 +70,9 @@ def check(
         trial = run_trial(model, target, weights=weights, timeout=timeout, progress=progress)
         trial = _with_what_it_does_not_prove(trial, model, target)
     warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
-    flaws = [notice.message for notice in model.warnings if notice.code == "mended"]
+    flaws = [notice for notice in model.warnings if notice.code == "mended"]
     if flaws and trial.outcome == "fits":  # What ran was the repaired text, and not the files.
-        message = f"{flaws[0]}, as `protofit fit --in-place` does. After that, {trial.message}"
+        message = runs.only_after_repair(flaws[0], trial.message)
         return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)
     return replace(trial, warnings=warnings)
 
@@ -86,24 +80,15 @@ def check(
 def _with_what_it_does_not_prove(trial: Trial, model: Model, target: Target) -> Trial:
     is_shared = model.mode == "train" and len(target.gpu) > 1
     if is_shared and flavour_of(model).cards == "batch_divided":
-        message = (
-            f"NVCaffe divides the batch among {len(target.gpu)} cards, but the test-run had all of "
-            "it on one. `protofit fit` test-runs one card's share"
-        )
-        trial = replace(trial, warnings=(*trial.warnings, Notice("several_cards", message)))
+        trial = replace(trial, warnings=(*trial.warnings, runs.batch_not_divided(len(target.gpu))))
     try:
         why = trial.outcome == "fits" and why_no_run_would_prove_it(build_nets(model))
     except ProtofitError:  # Caffe has run a net that cannot be counted.
         return trial
     if not why:
         return trial
-    notice = Notice(
-        "not_real_size",
-        f"{why}, so this run does not show that it fits in real use. Give the real size with "
-        "--data-shape C,H,W, or check the command that you use: `protofit check -- COMMAND`",
-    )
-    message = f"{trial.message}, but not at its real size"
-    return replace(trial, message=message, warnings=(notice, *trial.warnings))
+    message = runs.not_at_its_real_size(trial.message)
+    return replace(trial, message=message, warnings=(runs.not_real_size(why), *trial.warnings))
 
 
 def check_command(
@@ -141,7 +126,7 @@ def check_command(
                 first_over = watch.log.phase
             if target.device == "cpu" and watch.exceeds(target.memory_bytes):
                 break
-            tell(f"running {words[0]}: {ACTIVITIES[watch.log.phase]}")
+            tell(runs.command_running(words[0], watch.log.phase))
         outcome, message, survived = _judge(watch, target, seconds)
     return Trial(
         outcome=outcome,
@@ -159,18 +144,14 @@ def _judge(watch: Watch, target: Target, seconds: float) -> tuple[Outcome, str, 
     """The outcome, its reason, and whether the command survived."""
     status, peak = watch.process.status if watch.ended else None, watch.meter.peak_bytes
     if status or (status == 0 and _died_unnoticed(watch)):
-        death = watch.death(target.device, "the command")
+        death = watch.death(target.device, is_caffe=False)
         return "out_of_memory" if death.out_of_memory else "error", death.message, False
     if status is None and target.device == "cpu" and watch.exceeds(target.memory_bytes):
         return "out_of_memory", over_the_cap(target.memory_bytes).message, False
     if status is None and watch.log.loss is None and not watch.exceeds(target.budget_bytes):
-        message = f"its log showed no finished iteration after {seconds:g} s; --timeout allows more"
-        return "timeout", message, False
+        return "timeout", runs.no_iteration(seconds), False
     if target.device == "gpu" and (watch.log.chose_cpu or peak == 0):
-        message = (
-            f"the command did not use {target.card}; name its card with --gpu, or give --device cpu"
-        )
-        return "error", message, False
+        return "error", runs.card_not_used(target.card), False
     return (*against_budget(peak, target.budget_bytes), True)
 
 
@@ -183,13 +164,9 @@ def _died_unnoticed(watch: Watch) -> bool:
 def _limits(watch: Watch, target: Target, seconds: float, survived: bool) -> Iterator[Notice]:
     """What the run of a command does not show."""
     if target.device == "cpu" and target.caffe is None:
-        yield Notice(
-            "idle_not_measured",
-            "no Caffe was found to measure when idle, so the peak is all that the command holds",
-        )
+        yield runs.IDLE_NOT_MEASURED
     if survived and not watch.ended:
-        untested = ", before it ran a test net, which may need more" * (watch.log.test_net is None)
-        yield Notice("stopped", f"the command was stopped after {seconds:g} s{untested}")
+        yield runs.stopped(seconds, has_tested=watch.log.test_net is not None)
     if target.device == "gpu" and watch.log.flavour and watch.log.flavour.takes_what_is_free:
-        yield takes_what_is_free(None, None)
+        yield runs.takes_free_memory()
     yield from watch.meter.warnings()

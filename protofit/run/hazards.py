@@ -12,7 +12,7 @@ from protofit.errors import Notice
 from protofit.machine import Gpu
 from protofit.model import Model, Solver
 from protofit.model.files import exists
-from protofit.model.locating import short
+from protofit.wording import runs
 
 _SNAPSHOT_NAME = re.compile(r"_iter_(\d+)\.(?:caffemodel|solverstate)(?:\.h5)?$")
 
@@ -25,30 +25,17 @@ def hazards(model: Model, cards: Sequence[Gpu]) -> Iterator[Notice]:
         yield from filter(None, [folder_hazard(model, solver), overwriting_hazard(model, solver)])
     count = max(len(cards), len(solver.device_ids) if solver else 1)
     if count > 1:
-        yield Notice(
-            "several_gpus",
-            f"the test-run used one card; on {count} cards each needs more, for the buffers that "
-            "exchange gradients",
-        )
+        yield runs.several_gpus(count)
 
 
 def folder_hazard(model: Model, solver: Solver) -> Notice | None:
     folder = Path(snapshot_prefix(model, solver) + "_").parent
     if not (exists(folder) and folder.is_dir()):
-        return _unusable("snapshot_folder_missing", folder, "does not exist", "create it")
+        return runs.cannot_save(folder, is_missing=True)
     # The mode too, because the model may be trained by another user than root.
     if not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
-        cure = "change snapshot_prefix"
-        return _unusable("snapshot_folder_read_only", folder, "is read-only", cure)
+        return runs.cannot_save(folder, is_missing=False)
     return None
-
-
-def _unusable(code: str, folder: Path, problem: str, cure: str) -> Notice:
-    return Notice(
-        code,
-        f"the snapshot folder {short(folder)} {problem}, and Caffe aborts when it cannot save; "
-        f"{cure}",
-    )
 
 
 def overwriting_hazard(model: Model, solver: Solver) -> Notice | None:
@@ -57,14 +44,7 @@ def overwriting_hazard(model: Model, solver: Solver) -> Notice | None:
         prefixes.append(_whole_prefix(model, ""))  # Caffe 1.0 makes up no name.
     files = snapshot_files(*prefixes)
     doomed = [path for path, iteration in files.items() if is_saved(iteration, solver)]
-    if not doomed:
-        return None
-    others = f" and {len(doomed) - 1} more" if len(doomed) > 1 else ""
-    return Notice(
-        "snapshots_overwritten",
-        f"training overwrites {short(doomed[0])}{others}; to keep earlier snapshots, move "
-        "them or change snapshot_prefix",
-    )
+    return runs.snapshots_overwritten(doomed) if doomed else None
 
 
 def snapshot_prefix(model: Model, solver: Solver) -> str:

@@ -17,10 +17,11 @@ from protofit.machine import Caffe, Gpu, GpuProcess, Target
 from protofit.machine.cards import rereading
 from protofit.memory import Device
 from protofit.run.log import Idle, RunLog
-from protofit.run.process import Job, Process, describe_status, environment, scratch_folder
+from protofit.run.process import Job, Process, environment, scratch_folder
 from protofit.run.rehearsal import idle_solver
 from protofit.run.signatures import Cause, find_failure
-from protofit.sizes import KIB, format_size
+from protofit.sizes import KIB
+from protofit.wording import runs
 
 if TYPE_CHECKING:
     import psutil
@@ -123,17 +124,9 @@ class CardMeter(Meter):
     def warnings(self) -> Iterator[Notice]:
         if self.by_process or self.peak_bytes is None:
             return
-        yield Notice(
-            "whole_card_measured",
-            "the driver gave no figure for Caffe alone, so the peak is the growth of all that the "
-            "card holds, other programs included",
-        )
+        yield runs.WHOLE_CARD_MEASURED
         if self.sees_the_run and self.was_full(_FULL):
-            yield Notice(
-                "may_have_spilled",
-                "the card was full. Windows then uses host memory instead of failing, so the "
-                "model may need more than this peak",
-            )
+            yield runs.MAY_HAVE_SPILLED
 
 
 class SharedMeter(CardMeter):
@@ -155,11 +148,7 @@ class SharedMeter(CardMeter):
             self.peak_bytes = max(self.peak_bytes or 0, self.used_bytes)
 
     def warnings(self) -> Iterator[Notice]:
-        yield Notice(
-            "whole_card_measured",
-            "a Jetson has one memory, so the peak is the growth of all that the machine holds: "
-            "Caffe's part on the GPU and on the host, swap, and other programs",
-        )
+        yield runs.WHOLE_JETSON_MEASURED
 
 
 class Watch:
@@ -194,33 +183,26 @@ class Watch:
     def exceeds(self, limit: int | None) -> bool:
         return limit is not None and (self.meter.peak_bytes or 0) > limit
 
-    def death(self, device: Device, who: str = "Caffe") -> Death:
+    def death(self, device: Device, is_caffe: bool = True) -> Death:
         """Why it ended by itself. It is out of memory only if that is the memory of `device`."""
         failure = find_failure(self.log.tail)
         if failure is None:
             # Linux kills a process when the host's memory is gone.
             starved = self.meter.has_host_memory and self.process.status == _KILLED
-            return Death(
-                starved and self.meter.was_full(_NEARLY_FULL), "none", self._last_words(who)
-            )
+            last = next(filter(None, map(str.strip, reversed(self.log.tail))), None)
+            message = runs.ended(self.process.status or 0, last, is_caffe)
+            return Death(starved and self.meter.was_full(_NEARLY_FULL), "none", message)
         if failure.cause == "ambiguous":
             return Death(self.meter.was_full(_NEARLY_FULL), failure.cause, failure.line)
         if failure.cause == "host_memory" and device == "gpu" and not self.meter.has_host_memory:
-            message = f"the host's memory ran out, not the card's: {failure.line}"
-            return Death(False, failure.cause, message)
+            return Death(False, failure.cause, runs.host_ran_out(failure.line))
         if failure.cause in ("gpu_memory", "host_memory"):
             return Death(True, failure.cause, failure.line)
         return Death(False, failure.cause, failure.line, failure.signature.evidence != "generic")
 
-    def _last_words(self, who: str) -> str:
-        status = self.process.status or 0
-        last = next(filter(None, map(str.strip, reversed(self.log.tail))), None)
-        said = f"; its last line was: {last}" if last and status >= 0 else ""
-        return f"{who} {describe_status(status)}{said}"
-
 
 def over_the_cap(cap: int) -> Death:
-    return Death(True, "host_memory", f"it was stopped at the cap of {format_size(cap)}")
+    return Death(True, "host_memory", runs.stopped_at_the_cap(cap))
 
 
 @contextmanager

@@ -19,10 +19,11 @@ from protofit.errors import CaffeError
 from protofit.layers import small_nets
 from protofit.machine import Caffe
 from protofit.model import Layer, Model, Phase, Shape
-from protofit.run.process import Process, describe_status, environment, scratch_folder
+from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
 from protofit.sizes import GIB, format_size
 from protofit.text import encode
+from protofit.wording import runs
 
 _PROBE = Path(__file__).with_name("shape_probe.py")
 _MODULE = "protofit_shape_probe"
@@ -86,7 +87,7 @@ def _follow(process: Process, passes: int, seconds: float) -> list[tuple[Shape, 
             deadline = min(deadline, time.monotonic() + _SAMPLING_SECONDS)
         if status is not None:
             failure = None if status == 1 else find_failure(tail)  # 1 follows a traceback.
-            last = tail[-1] if tail and status >= 0 else f"Caffe {describe_status(status)}"
+            last = tail[-1] if tail and status >= 0 else runs.ended(status)
             problem = failure.line if failure else last
         elif _resident(process) > limit:
             problem = f"it was stopped when it held {format_size(limit)} of the host's memory"

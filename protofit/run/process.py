@@ -206,13 +206,6 @@ def device_numbers(cards: Sequence[Gpu]) -> tuple[int, ...]:
     return tuple(place if by_uuid else card.number or 0 for place, card in enumerate(cards))
 
 
-def describe_status(status: int) -> str:
-    if status >= 0:
-        return f"ended with status {status}"
-    names = {int(member): member.name for member in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
-
-
 def module_folders(model: Model) -> list[Path]:
     """Where the modules of the model's Python layers may lie. Empty if it has none."""
     modules = {rule.python_module.partition(".")[0] for rule in python_rules(model)} - {""}

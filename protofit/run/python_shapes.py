@@ -8,12 +8,13 @@ from math import prod
 from typing import Callable, Iterator, Sequence
 
 from protofit.errors import CaffeError, Notice, ProtofitError
-from protofit.layers import Rule, blob, learned, python_rules, show, unknown
+from protofit.layers import Rule, blob, learned, python_rules, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Shape
 from protofit.run.probing import probe
 from protofit.sizes import GIB, MIB, format_size
+from protofit.wording import runs
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -35,7 +36,7 @@ def with_learned_shapes(
     while found := next((each for each in _unlearned(model) if each[0] not in tried), None):
         key, graph, rule = found
         tried.add(key)
-        progress(f"asking Caffe, on the CPU, for the shapes of {rule.layer}")
+        progress(runs.asking_for_shapes(rule.layer))
         lesson = _Lesson(model, target.caffe, graph, rule, timeout or DEFAULT_TIMEOUT)
         try:
             seen = lesson.with_bottoms() if rule.bottom else lesson.of_data()
@@ -43,8 +44,7 @@ def with_learned_shapes(
             build_nets(taught)
         except (ProtofitError, OSError, ValueError) as error:
             why = error.message if isinstance(error, ProtofitError) else error
-            message = f"the shapes of {rule.layer} could not be learned from Caffe: {why}"
-            warnings.append(Notice("shapes_not_learned", message))
+            warnings.append(runs.shapes_not_learned(rule.layer, why))
         else:
             model = taught
             warnings.append(lesson.notice(seen[0]))
@@ -118,22 +118,10 @@ class _Lesson:
 
     def notice(self, seen: learned.Seen) -> Notice:
         layer = self.rule.layer
-        inputs = sum((each.shape for each in self.rule.bottom), ()) or seen.inputs
-        tops = ", ".join(f"'{name}' {show(top)}" for name, top in zip(layer.tops, seen.tops))
-        said = f"{layer} gave {tops} when Caffe ran it on the CPU"
-        if layer.bottoms:
-            smaller = " at a smaller batch" * (inputs != seen.inputs)
-            return Notice("learned_shapes", f"{said}{smaller}. That holds for bottoms of zeros")
-        cure = f"give the largest with --data-shape {layer.tops[0]}=C,H,W"
-        if self.varies:
-            return Notice(
-                "varying_size",
-                f"{said}. Its sizes vary, and these are the largest sides in {self.passes} "
-                f"batches. If there are larger samples, {cure}",
-            )
-        return Notice(
-            "learned_shapes", f"{said}. That holds for this sample; if sizes vary, {cure}"
-        )
+        if not layer.bottoms:
+            return runs.learned_from_data(layer, seen.tops, self.passes, self.varies)
+        inputs = sum((each.shape for each in self.rule.bottom), ())
+        return runs.learned_from_zeros(layer, seen.tops, at_a_smaller_batch=inputs != seen.inputs)
 
     def _seen(self, bottoms: Sequence[Shape]) -> learned.Seen:
         if _bytes(bottoms) > _MOST_ZEROS:

@@ -25,8 +25,8 @@ from protofit.model.databases import shadow_database
 from protofit.model.files import exists
 from protofit.model.flavour import flavour_of
 from protofit.model.solver import NET_PATHS, TRAIN_NETS
-from protofit.sizes import format_size
 from protofit.text import Edit, Remove, Value, Word, encode
+from protofit.wording import runs
 
 _BRIEF: dict[str, Value] = {
     "test_initialization": False,  # Memory is at its fullest when a test follows a step.
@@ -122,13 +122,12 @@ def write_rehearsal(
             fields += _test_net(path, schedule.passes[index - trains], net.state)
     if not trains:
         fields.append(_field("train_net", folder / "idle.prototxt"))
-    return Rehearsal(
-        solver=_write_solver(folder, model, fields, target.device, schedule.steps),
-        schedule=schedule,
-        originals=originals,
-        hidden_bytes=sum(each.hidden_bytes for each in stand_ins),
-        warnings=(*_stand_in_warnings(stand_ins), *_idle_warnings(schedule)),
-    )
+    solver = _write_solver(folder, model, fields, target.device, schedule.steps)
+    hidden = sum(each.hidden_bytes for each in stand_ins)
+    lacks = dict.fromkeys(each.lack for each in stand_ins)
+    warnings = [runs.stand_in_data(lacks, hidden)] if lacks else []
+    warnings += [] if all(schedule.passes) else [runs.TEST_NET_NOT_RUN]
+    return Rehearsal(solver, schedule, originals, hidden, tuple(warnings))
 
 
 def idle_solver(folder: Path) -> Path:
@@ -219,27 +218,6 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
         real = nets[index].layers[place]
         hidden = real.parts.get("prefetch", 0) + real.overhead_bytes
         yield _StandIn(index, stand_in_edits(layer, shapes), lack, hidden)
-
-
-def _idle_warnings(schedule: Schedule) -> Iterator[Notice]:
-    if not all(schedule.passes):
-        yield Notice(
-            "test_net_not_run",
-            "the solver never runs a test net, so the test-run only set it up; --tests run runs it",
-        )
-
-
-def _stand_in_warnings(stand_ins: list[_StandIn]) -> Iterator[Notice]:
-    if not stand_ins:
-        return
-    lacks = ", and ".join(dict.fromkeys(each.lack for each in stand_ins))
-    message = f"{lacks}, so the test-run used stand-in data of the same shape"
-    if hidden := sum(each.hidden_bytes for each in stand_ins):
-        message += (
-            f". The peak includes {format_size(hidden)} for the batches and threads of the real "
-            "data layers"
-        )
-    yield Notice("stand_in_data", message)
 
 
 def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> Iterator[Edit]:

@@ -17,16 +17,11 @@ from protofit.run.log import RunPhase
 from protofit.run.monitor import Death, Watch, metering, over_the_cap
 from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
 from protofit.run.rehearsal import Rehearsal, Schedule, write_rehearsal
-from protofit.sizes import format_size
+from protofit.wording import runs
 
 Outcome = Literal["fits", "out_of_memory", "error", "timeout"]
 
 DEFAULT_TIMEOUT = 300.0
-ACTIVITIES: dict[RunPhase, str] = {
-    "setup": "setting up",
-    "train": "training",
-    "test": "running a test net",
-}
 
 
 @dataclass(frozen=True)
@@ -75,18 +70,8 @@ def run_trial(
     taken = trial.peak_bytes
     if trial.outcome != "fits":  # With less memory free, it would have taken less.
         trial, _ = run(model, schedule._replace(steps=1))
-    return replace(trial, warnings=(*trial.warnings, takes_what_is_free(taken, trial.peak_bytes)))
-
-
-def takes_what_is_free(taken: int | None, peak: int | None) -> Notice:
-    message = "this Caffe takes much of the free memory for cuDNN, and less when less is free. "
-    if taken and taken != peak:
-        message += (
-            f"Here it went up to {format_size(taken)}; the peak is what it holds without that"
-        )
-    else:
-        message += "The peak includes that, so the model may need less"
-    return Notice("takes_free_memory", message)
+    notice = runs.takes_free_memory(taken, trial.peak_bytes)
+    return replace(trial, warnings=(*trial.warnings, notice))
 
 
 def _run(
@@ -124,12 +109,7 @@ def _run(
 
 def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:
     """The outcome of a run that survived."""
-    if peak is None:
-        return "fits", "it ran, but its memory could not be measured"
-    sizes = format_size(peak), format_size(budget)
-    if peak > budget:
-        return "out_of_memory", "it ran, but peaked at {}, over the budget of {}".format(*sizes)
-    return "fits", "it peaked at {}, within the budget of {}".format(*sizes)
+    return "out_of_memory" if (peak or 0) > budget else "fits", runs.peaked(peak, budget)
 
 
 @dataclass(frozen=True)
@@ -155,15 +135,12 @@ class _Follower:
                 return self._trial(outcome, message, first_over, survived=True)
             if not watch.ended and cap and watch.exceeds(cap):
                 return self._failure(over_the_cap(cap))
-            so_far = "" if self._peak is None else f", {format_size(self._peak)} so far"
-            progress(f"test-run on the {device.upper()}: {ACTIVITIES[self._phase]}{so_far}")
+            progress(runs.test_running(device, self._phase, self._peak))
         if watch.ended and watch.process.status == 0 and watch.log.done:
-            message = "Caffe ended, but its log shows no test after training, so nothing is proven"
-            return self._trial("error", message, self._phase)
+            return self._trial("error", runs.NO_TEST_SEEN, self._phase)
         if watch.ended:
             return self._failure(watch.death(device))
-        message = f"it was still {ACTIVITIES[self._phase]} after {seconds:g} s; raise --timeout"
-        return self._trial("timeout", message, self._phase)
+        return self._trial("timeout", runs.timed_out(self._phase, seconds), self._phase)
 
     def _failure(self, death: Death) -> Trial:
         message = death.message

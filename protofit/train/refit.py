@@ -10,7 +10,7 @@ from protofit.errors import EditError, Notice
 from protofit.model import Model
 from protofit.model.files import exists
 from protofit.model.locating import short
-from protofit.plan import Plan, wording
+from protofit.plan import Plan
 from protofit.plan.fitting import fit_recipe
 from protofit.plan.search import Freedom
 from protofit.run.hazards import snapshot_prefix
@@ -19,6 +19,7 @@ from protofit.train.attempt import Attempt
 from protofit.train.neighbours import NOTABLE
 from protofit.train.preflight import require_solver
 from protofit.train.terms import Terms
+from protofit.wording import phrases
 
 _OLD_NEWS = (
     "assumed_profile",
@@ -27,8 +28,6 @@ _OLD_NEWS = (
     "several_gpus",
     "trial_failed",
 )
-# `train` has neither --squeeze nor --no-squeeze.
-_LEFT_OUT = (*_OLD_NEWS, "try_squeeze")
 
 
 def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | None:
@@ -41,9 +40,11 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
 
     def fitted(freedom: Freedom, verify: bool, failure: str) -> Plan:
         recipe = Recipe(model, target.gpu, trained_on=len(target.cards) or None)
-        plan = fit_recipe(recipe, target, freedom, verify=verify)
+        plan = fit_recipe(recipe, target, freedom._replace(has_options=False), verify=verify)
         if plan.fits is False:
-            raise EditError(" ".join([failure, *plan.advice]))
+            raise EditError(
+                " ".join([failure, *plan.advice, "`protofit fit` has all these options."])
+            )
         return plan
 
     plan = fitted(Freedom(), True, f"no batch fits into {memory}.")
@@ -55,12 +56,12 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
         plan = fitted(halved, False, "there is no smaller batch that keeps the training the same.")
     solver = plan.write(_new_folder(model)).paths[0]
     message = (
-        f"refitted to {memory} on a copy, {short(solver)}: {wording.changes(plan.changes)}. The "
+        f"refitted to {memory} on a copy, {short(solver)}: {phrases.changes(plan.changes)}. The "
         f"effective batch is the same (training: {plan.training})"
     )
     for notice in (Notice("refitted", message), *plan.warnings):
-        if notice.code not in _LEFT_OUT and notice not in plan.before.warnings:
-            terms.warn(Notice(notice.code, notice.message.replace(wording.NO_SQUEEZE_HINT, "")))
+        if notice.code not in _OLD_NEWS and notice not in plan.before.warnings:
+            terms.warn(notice)
     return plan.model, solver
 
 
