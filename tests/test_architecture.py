@@ -95,11 +95,11 @@ def test_no_two_files_or_classes_share_a_name():
 
 
 def test_only_layers_knows_layer_types():
-    found = trees(
-        "machine", "run", "edit", "plan", "train", "memory", "diagnose", "calibration", "wording"
-    )
+    found = trees(*DEPTH.keys() - {"layers"})
+    del found[PACKAGE / "model/dialects.py"]  # The old formats spell types in ways of their own.
     for path, tree in found.items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        texts -= {"Input", "Split"} if path.name == "__init__.py" else set()  # Our own classes.
         assert not texts & BUILT_IN, path
         nets = [text for text in texts if re.search(r'\btype: ("|[A-Z_]{3})', str(text))]
         assert not nets or path.name == "child.py", path  # It cannot import protofit.

@@ -11,7 +11,13 @@ from click.core import ParameterSource
 
 from protofit.arguments import as_card_numbers, as_file
 from protofit.cli import output
-from protofit.layers import forks, frozen_at_zero, python_rules, rules_of
+from protofit.layers import (
+    data_layers,
+    forks,
+    frozen_at_zero,
+    python_rules,
+    rules_of,
+)
 from protofit.machine import Caffe, find_caffe
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
@@ -25,7 +31,7 @@ _FOR_UNWRITTEN = ("net", "test_net")
 
 def needs_its_script(model: Model) -> bool:
     """Whether Caffe alone cannot run the model at its real sizes."""
-    inputs = rules_of(model, model.nets[0], model.nets[0].data_layers)
+    inputs = rules_of(model, model.nets[0], data_layers(model.nets[0]))
     return forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
 
 

@@ -14,7 +14,7 @@ from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides, in_proportion, reductions
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
-from protofit.layers import Blob, Rule, Slot, mixes_sizes, show
+from protofit.layers import Blob, Rule, Slot, data_layers, mixes_sizes, show, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -222,9 +222,11 @@ class Cropping:
     def _idle(self) -> list[tuple[IdleNet, Graph]]:
         """The phases and stages that are not run here, and do not count as deploy nets."""
         layers = {layer for net in self.model.nets for layer in net.layers}
-        inputs = {layer for net in self.model.staged_deploys for layer in net.data_layers} - layers
+        inputs = {
+            layer for net in staged_deploys(self.model) for layer in data_layers(net)
+        } - layers
         found = idle_nets(self.model, self.graphs, layers)
-        return [(net, graph) for net, graph in found if inputs.isdisjoint(graph.net.data_layers)]
+        return [(net, graph) for net, graph in found if inputs.isdisjoint(data_layers(graph.net))]
 
     @cached_property
     def _proportions(self) -> Proportions | None:
@@ -401,7 +403,7 @@ def _require_room_in_every_image(rule: Rule) -> None:
 
 
 def _deploy_nets(model: Model) -> tuple[Net, ...]:
-    return model.deploys + model.staged_deploys
+    return model.deploys + staged_deploys(model)
 
 
 def _shorter_side(slots: list[Slot]) -> int | None:

@@ -24,6 +24,7 @@ from protofit.layers.file_fields import missing_data, output_fields, source_fiel
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.from_shapes import Kin, Reported, likely_settings, writes_its_shapes
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
+from protofit.layers.net_inputs import data_layers, staged_deploys
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
 from protofit.layers.sample_axes import Layout, Samples, Total
@@ -59,6 +60,7 @@ __all__ = [
     "Total",
     "Training",
     "count_samples",
+    "data_layers",
     "fork_reading",
     "freezing_edits",
     "frozen_at_zero",
@@ -77,6 +79,7 @@ __all__ = [
     "small_nets",
     "solver_width",
     "source_fields",
+    "staged_deploys",
     "stand_in_edits",
     "touch",
     "with_3d_cudnn",

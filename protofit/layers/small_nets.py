@@ -70,6 +70,11 @@ def around_python_layer(layer: Layer, phase: Phase, bottoms: Sequence[Shape], mo
     return b"\n".join([*zeros, own, watcher])
 
 
+def python_class(layer: Layer) -> str:
+    """What `users_layer` stands for, as `module:Class`."""
+    return f"{layer.param.python_param.module}:{layer.param.python_param.layer}"
+
+
 def _fields(name: bytes, values: Sequence[str]) -> bytes:
     return b" ".join(b"%s: %s" % (name, encode(value)) for value in values)
 

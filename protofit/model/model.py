@@ -97,21 +97,6 @@ class Model:
     def deploys(self) -> tuple[Net, ...]:
         return tuple(self._in_files[index].select("test") for index in self.deploy_files)
 
-    @cached_property
-    def staged_deploys(self) -> tuple[Net, ...]:
-        """In an all-in-one net, what the stage of an Input layer selects that no net here has."""
-        definition = self.nets[0].definition
-        used = {layer for net in self.nets for layer in net.layers}
-        inputs = (each for each in definition.layers if each.type == "Input" and each not in used)
-        stages = dict.fromkeys(
-            tuple(rule.stage) for layer in inputs for rule in layer.param.include
-        )
-        return tuple(
-            definition.select("test", message_class("NetState")(stage=each))
-            for each in stages
-            if each
-        )
-
     @property
     def sections(self) -> list[Section]:
         """The solver, every net as written, and the layers of every phase."""
@@ -204,7 +189,7 @@ class Model:
                 *(self._in_files[index].select("test", self._state()) for index in self.net_files),
             )
         test = self._in_files[0].select("test", self._state())
-        has_own_data = not set(train.layers).issuperset(test.data_layers)
+        has_own_data = not set(train.layers).issuperset(test.sources)
         return (train, test) if has_own_data else (train,)
 
     def _state(self, **more: int) -> Any:

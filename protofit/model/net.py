@@ -138,18 +138,9 @@ class Net:
     test_iter: Node | None = None
 
     @cached_property
-    def data_layers(self) -> list[Layer]:
-        return [
-            layer
-            for layer in self.layers
-            if layer.tops and not layer.bottoms and layer.type != "Parameter"
-        ]
-
-    @cached_property
-    def input_tops(self) -> frozenset[str]:
-        return frozenset(
-            top for each in self.data_layers if each.type == "Input" for top in each.tops
-        )
+    def sources(self) -> list[Layer]:
+        """The layers that make tops out of nothing in the net."""
+        return [layer for layer in self.layers if layer.tops and not layer.bottoms]
 
     @property
     def is_fragment(self) -> bool:

@@ -11,7 +11,7 @@ from protofit.edit import Effect, Recipe, lay_groundwork
 from protofit.edit.given_size import GivenSize, blaming_the_given_size
 from protofit.edit.sharing import Sharing
 from protofit.errors import Notice
-from protofit.layers import count_samples, rules_of
+from protofit.layers import count_samples, data_layers, rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import PROFILES, Device, Engine, Estimate, Profile, is_idle
 from protofit.model import Input, Model, Tests, load
@@ -86,7 +86,7 @@ def told(effect: Effect) -> Notice:
 def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
     """Tests that score only a part of their data, or go round it many times."""
     for net, estimated in list(zip(model.nets, found.nets))[1:] if model.solver else ():
-        rules = rules_of(model, net, net.data_layers)
+        rules = rules_of(model, net, data_layers(net))
         stored = next(filter(None, map(count_samples, rules)), None)
         if model.solver and stored and estimated.batch_size and not is_idle(model, net):
             scored = model.solver.count(net.test_iter) * estimated.batch_size

@@ -38,7 +38,7 @@ def probe(
     model: Model, caffe: Caffe, layer: Layer, phase: Phase, bottoms: Sequence[Shape], seconds: float
 ) -> list[tuple[Shape, ...]]:
     """The tops after each pass. Raises CaffeError if there was none."""
-    passes, python = 1 if bottoms else _DATA_PASSES, layer.param.python_param
+    passes = 1 if bottoms else _DATA_PASSES
     with scratch_folder() as folder:
         script, solver = folder / f"{_MODULE}.py", folder / "solver.prototxt"
         shutil.copyfile(_PROBE, script)
@@ -50,7 +50,7 @@ def probe(
         variables = environment(model, (), caffe.path)
         variables.update(
             PYTHONPATH=os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(folder)])),
-            PROTOFIT_LAYER=f"{python.module}:{python.layer}",
+            PROTOFIT_LAYER=small_nets.python_class(layer),
             CUDA_VISIBLE_DEVICES="",
             TMPDIR=str(folder),
             HDF5_USE_FILE_LOCKING="FALSE",

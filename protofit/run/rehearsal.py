@@ -10,6 +10,7 @@ from protofit.errors import FileError, Notice
 from protofit.layers import (
     IDLE_NET,
     Rule,
+    data_layers,
     missing_data,
     output_fields,
     rules_of,
@@ -202,7 +203,7 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
         (index, place, rule.layer, lack)
         for index, net in enumerate(model.nets)
         for place, rule in enumerate(rules_of(model, net))
-        if rule.layer in net.data_layers and (lack := missing_data(rule))
+        if rule.layer in data_layers(net) and (lack := missing_data(rule))
     ]
     if not lacks:
         return
