@@ -96,7 +96,7 @@ def command(
             {**outcome.as_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show(plan, written, verbose, _headline(plan))
+        outcome.show(model, plan, written, verbose, _headline(plan))
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
 
 

@@ -29,19 +29,20 @@ _READING = ("mode", "define", "stage", "level", "config")
 _FOR_UNWRITTEN = ("net", "test_net")
 
 
-def needs_its_script(model: Model) -> bool:
+def _needs_its_script(model: Model) -> bool:
     """Whether Caffe alone cannot run the model at its real sizes."""
     inputs = rules_of(model, model.nets[0], data_layers(model.nets[0]))
     return forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
 
 
 def command_to_check(model: Model, file: Path) -> str:
+    """It goes after `python_path`."""
     names = [*_READING, *_running(model), "memory", "headroom", *["tests"] * (model.tests == "run")]
     names += _FOR_UNWRITTEN * (file == model.files[0].path)
     words = ["protofit", "check", file, *_as_typed(names)]
     for name, shape in model.data_shapes.items():  # Not one that was written into the file.
         words += "--data-shape", f"{name}=" * bool(name) + ",".join(map(str, shape))
-    return python_path(model, file) + output.shell([*words, *_root(model)])
+    return output.shell([*words, *_root(model)])
 
 
 def command_to_train(model: Model, solver: Path) -> str | None:
@@ -49,7 +50,7 @@ def command_to_train(model: Model, solver: Path) -> str | None:
     given = click.get_current_context().params
     rules = rules_of(model, model.nets[0])
     weights = as_file("--weights", given["weights"], model.root)
-    if any(rule.fed_by_script for rule in rules) or needs_its_script(model):
+    if any(rule.fed_by_script for rule in rules) or _needs_its_script(model):
         return None
     if model.solver is None or (any(frozen_at_zero(rules)) and not weights):
         return None

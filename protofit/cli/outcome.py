@@ -13,9 +13,9 @@ from protofit.cli import next_steps, options, output, report
 from protofit.cli.report import Row
 from protofit.errors import Notice, OptionError
 from protofit.memory import Estimate
-from protofit.model import Written, changes
+from protofit.model import Model, Written, changes
 from protofit.plan import Plan
-from protofit.wording import phrases
+from protofit.wording import machines, phrases
 
 _TRAINING = {
     "identical": ("green", "the same weights, up to rounding and random draws."),
@@ -83,10 +83,15 @@ def as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     }
 
 
-def show(plan: Plan, written: Written | None, verbose: bool, headline: Headline) -> None:
-    """The diff, the answer, the next command, and then what asks something of the user."""
+def show(
+    given: Model, plan: Plan, written: Written | None, verbose: bool, headline: Headline
+) -> None:
+    """The diff, the answer, the next command, and then what asks something of the user.
+
+    What no edit changes is asked of the `given` model, which has been read already.
+    """
     _show_diff(plan, written, verbose)
-    values = f": {', '.join(_plain_values(plan))}" if plan.changes else ""
+    values = f": {', '.join(_plain_values(given, plan))}" if plan.changes else ""
     output.paragraph(f"{values}.", headline.style, headline.words)
     if headline.basis:
         output.paragraph(headline.basis)
@@ -98,7 +103,7 @@ def show(plan: Plan, written: Written | None, verbose: bool, headline: Headline)
         style, meaning = _TRAINING[plan.training]
         output.paragraph(meaning, style, label=f"Training is {plan.training}: ")
     if plan.fits is not False:
-        _show_next_steps(plan, written)
+        _show_next_steps(given, plan, written)
         output.items(advice)
     output.warnings(_warnings(plan, written), verbose)
 
@@ -143,34 +148,29 @@ def _show_memory(plan: Plan) -> None:
         report.other_build(last)
 
 
-def _show_next_steps(plan: Plan, written: Written | None) -> None:
+def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
     model, first = plan.model, plan.model.files[0].path
     is_real = all(notice.code != "stand_in_size" for notice in plan.warnings)
     unconfirmed = plan.budget_bytes is not None and not plan.verified and is_real
-    if unconfirmed and next_steps.needs_its_script(model):
+    if unconfirmed and plan.unverified == machines.NEEDS_ITS_SCRIPT:
         output.line("Confirm it with your own command:", "bold")
         output.line("  protofit check -- COMMAND")
         unconfirmed = False
-    if written is None:
-        pending = any(file.data != file.first_text for file in model.files)
-        done = "Nothing was written: add -o DIR or --in-place. " * pending
-        file = Path(_SUGGESTED_FOLDER, first.name) if pending else first
-        steps = {
-            "then confirm it" if pending else "confirm it": next_steps.command_to_check(model, file)
-        }
-        steps = steps if unconfirmed else {}
-    else:
-        in_place = written.paths[0] == first
-        done = "" if in_place else f"Wrote {written.paths[0].parent}{os.sep}. "
+    pending = written is None and any(file.data != file.first_text for file in model.files)
+    file = (
+        written.paths[0] if written else Path(_SUGGESTED_FOLDER, first.name) if pending else first
+    )
+    done = "Nothing was written: add -o DIR or --in-place. " * pending
+    steps = {}
+    if unconfirmed:
+        check = next_steps.python_path(given, file) + next_steps.command_to_check(model, file)
+        steps["then confirm it" if pending else "confirm it"] = check
+    if written:
+        done += "" if file == first else f"Wrote {file.parent}{os.sep}. "
         if written.backups:
             done += f"Backups: {', '.join(map(str, written.backups))}. "
-        steps = (
-            {"confirm it": next_steps.command_to_check(model, written.paths[0])}
-            if unconfirmed
-            else {}
-        )
         if model.solver and model.mode == "train":
-            command = next_steps.command_to_train(model, written.paths[0])
+            command = next_steps.command_to_train(model, file)
             done += "Train it with its own script. " * (command is None)
             steps.update({"train it": command} if command else {})
     todo = f"{', then '.join(steps).capitalize()} with:" if steps else ""
@@ -187,9 +187,9 @@ def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
     return (*(notice for notice in plan.warnings if notice.code not in told_again), *later)
 
 
-def _plain_values(plan: Plan) -> Iterator[str]:
+def _plain_values(given: Model, plan: Plan) -> Iterator[str]:
     settings, model = plan.settings, plan.model
-    factor = "" if model.solver else "×"
+    factor = "" if given.solver else "×"
     if settings.batch_size:
         yield f"batch_size {settings.batch_size}"
     if settings.batch_size and model.mode == "train":

@@ -73,4 +73,4 @@ def command(
         return
     headline = "New values" if plan.changes else "The files have these values already"
     basis = "The memory is a prediction." if plan.before.complete else ""
-    outcome.show(plan, written, verbose, outcome.Headline(headline, basis=basis))
+    outcome.show(model, plan, written, verbose, outcome.Headline(headline, basis=basis))

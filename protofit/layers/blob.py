@@ -40,12 +40,14 @@ class Blob:
 
     __slots__ = ("count", "data", "diff", "known", "shape")
 
-    def __init__(self, data: Buffer, diff: Buffer) -> None:
+    def __init__(
+        self, data: Buffer, diff: Buffer, shape: Shape | None = None, count: int = 0
+    ) -> None:
         self.data = data
         self.diff = diff
-        self.known = False
-        self.shape: Shape = ()
-        self.count = 0
+        self.known = shape is not None
+        self.shape = shape or ()
+        self.count = count
 
     def reshape(self, shape: Shape, data_bytes: int = FLOAT, diff_bytes: int = FLOAT) -> None:
         """As in Caffe, the buffers only ever grow."""

@@ -39,6 +39,7 @@ class Geometry(NamedTuple):
     windows: list[Window]
     kernel: Shape
     output_map: Shape
+    pointwise: bool
 
 
 # A search sets a layer up at many batches, and its geometry is the same at all of them.
@@ -52,12 +53,12 @@ class Windowed(Rule):
 
     def set_up_windows(self) -> None:
         self.channel_axis = self.axis(self.param.convolution_param.axis)
-        self.channels = self.shape[self.channel_axis]
-        self.map = self.shape[self.channel_axis + 1 :]
+        shape = self.shape
+        self.channels, self.map = shape[self.channel_axis], shape[self.channel_axis + 1 :]
         known, key = _GEOMETRIES.setdefault(self.layer, {}), (type(self), self.map)
         if key not in known:
             known[key] = self.read_geometry()
-        self.windows, self.kernel, self.output_map = known[key]
+        self.windows, self.kernel, self.output_map, self.pointwise = known[key]
 
     def read_geometry(self) -> Geometry:
         windows = self.read_windows()
@@ -68,7 +69,7 @@ class Windowed(Rule):
         output = self.slide(windows)
         if min(output, default=1) < 1:
             self.reject(f"would have an output of {show(output)} from its {show(kernel)} kernel")
-        return Geometry(windows, kernel, output)
+        return Geometry(windows, kernel, output, all(each[:3] == (1, 1, 0) for each in windows))
 
     def read_windows(self) -> list[Window]:
         settings = self.param.convolution_param
@@ -137,10 +138,10 @@ class Convolution(Windowed):
 
     def set_up(self) -> list[Shape]:
         settings = self.param.convolution_param
+        shape = self.shape
         self.require(len(self.bottom) == len(self.top), "needs one top for each bottom")
-        self.require(
-            all(blob.shape == self.shape for blob in self.bottom), "needs bottoms of one shape"
-        )
+        for blob in self.bottom[1:]:
+            self.require(blob.shape == shape, "needs bottoms of one shape")
         self.set_up_windows()
         outputs, self.group = settings.num_output, settings.group
         self.require(outputs > 0, "needs a num_output")
@@ -154,10 +155,9 @@ class Convolution(Windowed):
             (filters, depth // self.group, *self.kernel), *[(outputs,)] * settings.bias_term
         )
         self.columns = self.internal(depth * prod(self.kernel) * positions)  # For one sample.
-        self.pointwise = all(window[:3] == (1, 1, 0) for window in self.windows)
         if self.runs_on_cudnn():
             self.set_up_cudnn(outputs, self.group)
-        return [(*self.shape[: self.channel_axis], outputs, *self.output_map)] * len(self.top)
+        return [(*shape[: self.channel_axis], outputs, *self.output_map)] * len(self.top)
 
     def filter_layout(self, outputs: int) -> tuple[int, int, int]:
         """How many filters there are, the channels they read, and the places they are applied."""

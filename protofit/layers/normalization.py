@@ -18,19 +18,20 @@ class BatchNorm(Rule):
     backward_ignores_propagate = True
 
     def set_up(self) -> list[Shape]:
-        self.require(len(self.shape) >= 2, "needs at least two axes")
-        self.add_weights(self.shape[1:2], self.shape[1:2], (1,))
-        return [self.shape]
+        shape = self.shape
+        self.require(len(shape) >= 2, "needs at least two axes")
+        self.add_weights(shape[1:2], shape[1:2], (1,))
+        return [shape]
 
     def multipliers(self, index: int) -> tuple[float, float]:
         # Caffe zeroes all three on loading. With fewer given, it runs backward as if they learned.
         return (0, 0) if len(self.layer.specs) == 3 else super().multipliers(index)
 
     def forward(self) -> None:
-        batch, channels = self.shape[:2]
+        (batch, channels, *sides), count = self.shape, self.count
         touch(self.bottom[0].data, self.top[0].data, self.weights[0].data, self.weights[1].data)
-        self.scratch(self.count, self.count)  # The deviation spread out, and a copy of the output.
-        self.scratch(channels, channels, batch * channels, batch, prod(self.shape[2:]))
+        self.scratch(count, count)  # The deviation spread out, and a copy of the output.
+        self.scratch(channels, channels, batch * channels, batch, prod(sides))
 
     def backward(self) -> None:
         super().backward()

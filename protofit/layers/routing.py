@@ -39,7 +39,7 @@ def implicit_split(writer: Rule, blob: Blob, readers: int) -> Rule:
     """What Caffe puts after a top with several readers."""
     split = ImplicitSplit(writer.layer, writer.context)
     split.bottom = [blob]
-    split.top = [split.new_blob() for _ in range(readers)]
+    split.top = [split.new_top() for _ in range(readers)]
     return split
 
 

@@ -128,6 +128,10 @@ class Rule:
     convolved: Convolved | None = None
     complete = True
 
+    # Found before the backward pass: which bottoms and weights get a gradient.
+    propagates: Sequence[bool] = ()
+    learns: Sequence[bool] = ()
+
     def __init__(self, layer: Layer, context: Context) -> None:
         self.layer = layer
         self.param = layer.param
@@ -139,8 +143,6 @@ class Rule:
         self.top: list[Blob] = []
         self.weights: list[Blob] = []
         self.loss_weights: list[float] = []
-        self.propagates: list[bool] = []
-        self.learns: list[bool] = []
         self.buffers: list[Buffer] = []
         self.warnings: list[Notice] = []
 
@@ -213,8 +215,9 @@ class Rule:
         """Asked if a bottom holds samples. The others are constants."""
         held = [(blob, samples) for blob, samples in zip(self.bottom, bottoms) if samples]
         lead = held[0][1]
-        orders = {(prod(blob.shape[: samples.axis]), samples.pattern) for blob, samples in held}
-        dependence = MIXES_SAMPLES if len(orders) > 1 else self.crosses(lead.axis)
+        orders = ((prod(blob.shape[: samples.axis]), samples.pattern) for blob, samples in held)
+        is_mixed = len(held) > 1 and len(set(orders)) > 1
+        dependence = MIXES_SAMPLES if is_mixed else self.crosses(lead.axis)
         tops: list[Layout] = [self._rows_of(top, lead, bool(dependence)) for top in self.top]
         if tops and self.collapses_batch():
             tops[0] = Total.MEAN if self.averages_over_batch() else Total.SUM
@@ -336,25 +339,37 @@ class Rule:
         """By the `engine` of a stock block."""
         return self.context.cudnn and getattr(self.param, self.engine_block).engine != _ENGINE_CAFFE
 
-    def new_blob(self, data: Kind = "activations", diff: Kind = "activations") -> Blob:
-        blob = Blob(Buffer(data), Buffer(diff))
+    def new_top(self) -> Blob:
+        """Its shape is not known yet."""
+        blob = Blob(Buffer("activations"), Buffer("activations"))
         self.buffers += blob.data, blob.diff
         return blob
 
-    def reshape(self, blob: Blob, shape: Shape) -> Blob:
+    def reshape(self, blob: Blob, shape: Shape) -> None:
         data_bytes, diff_bytes = self.widths
         blob.reshape(shape, data_bytes, diff_bytes)
         if blob.count > self.largest_count:
             self.largest_count = blob.count
+
+    def own_blob(self, shape: Shape, data: Kind, diff: Kind) -> Blob:
+        count, (data_bytes, diff_bytes) = prod(shape), self.widths
+        blob = Blob(
+            Buffer(data, count * data_bytes), Buffer(diff, count * diff_bytes), shape, count
+        )
+        self.buffers += blob.data, blob.diff
+        if count > self.largest_count:
+            self.largest_count = count
+        elif count < 0:
+            self.reject(f"needs a blob of {show(shape)}, but no size can be below zero")
         return blob
 
     def add_weights(self, *shapes: Shape) -> None:
         for shape in shapes:
-            self.weights.append(self.reshape(self.new_blob("weights", "gradients"), shape))
+            self.weights.append(self.own_blob(shape, "weights", "gradients"))
 
     def internal(self, count: int) -> Blob:
         """A blob of the layer's own, which it may or may not come to touch."""
-        return self.reshape(self.new_blob("scratch", "scratch"), (count,))
+        return self.own_blob((count,), "scratch", "scratch")
 
     def scratch(self, *counts: int) -> None:
         """Buffers of the layer's own that it touches now."""

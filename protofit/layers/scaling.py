@@ -24,21 +24,21 @@ class Broadcast(Rule):
 
     def set_up_operand(self) -> Shape:
         """Split the first bottom into `outer`, the operand's axes, and `inner`."""
-        settings = self.settings
+        settings, shape = self.settings, self.shape
         if len(self.bottom) == 2:
             operand = self.bottom[1].shape
+            first = self.axis(settings.axis) if operand else 0
+            if shape[first : first + len(operand)] != operand:
+                self.reject(f"cannot line up {show(operand)} at axis {first}")
         else:
-            first = self.axis(settings.axis)
-            last = len(self.shape) if settings.num_axes == -1 else first + settings.num_axes
-            if not first <= last <= len(self.shape):
-                self.reject(f"cannot span {settings.num_axes} axes from axis {first}")
-            operand = self.shape[first:last]
+            first, axes = self.axis(settings.axis), settings.num_axes
+            last = len(shape) if axes == -1 else first + axes
+            if not first <= last <= len(shape):
+                self.reject(f"cannot span {axes} axes from axis {first}")
+            operand = shape[first:last]
+            first = first if operand else 0
             self.add_weights(operand)
-        first = self.axis(settings.axis) if operand else 0
-        last = first + len(operand)
-        if self.shape[first:last] != operand:
-            self.reject(f"cannot line up {show(operand)} at axis {first}")
-        self.outer, self.inner = prod(self.shape[:first]), prod(self.shape[last:])
+        self.outer, self.inner = prod(shape[:first]), prod(shape[first + len(operand) :])
         return operand
 
     def follow(self, bottoms: Sequence[Samples | None]) -> Flow:

@@ -44,13 +44,14 @@ def python_rules(model: Model) -> list[Rule]:
 
 
 def _registered(layer: Layer) -> type[Rule]:
-    names = [layer.type]
     if layer.type == "Python":
         python = layer.param.python_param
-        names = [f"{python.module}.{python.layer}", python.layer]
+        names: tuple[str, ...] = (f"{python.module}.{python.layer}", python.layer)
+    else:
+        names = (layer.type,)
     for name in names:
-        if name in RULES and RULES[name].recognises(layer):
-            return RULES[name]
+        if (kind := RULES.get(name)) and kind.recognises(layer):
+            return kind
     return Unknown if layer.bottoms else UnknownData
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple, Sequence
 
@@ -40,8 +39,7 @@ class NetDemand(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(NamedTuple):
     """The same under every profile. `fork_workspace` is set if the model is written for a fork."""
 
     threads: int

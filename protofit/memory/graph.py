@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import (
@@ -37,20 +37,18 @@ class Graph:
         self.steps: list[Rule] = []
         self.ready: set[Rule] = set()
         self.blobs: dict[str, Blob] = {}
-        self.learnable: list[tuple[Rule, int]] = []
+        self._borrowed: set[Blob] = set()  # Weights that an earlier layer owns.
         self._shared: dict[str, Blob] = {}
         self._multipliers: dict[tuple[str, str], float] = {}
         split_tops: dict[str, list[Blob]] = {}  # Those that are still to be read.
-        readers = _count_readers(self.net.layers)
+        shared = _shared_tops(self.net.layers)
         for index, layer in enumerate(self.net.layers):
-            bottoms = [
-                split_tops[name].pop() if split_tops[name] else self.blobs[name]
-                for name in layer.bottoms
-            ]
+            bottoms = []
+            for name in layer.bottoms:
+                bottoms.append(split_tops[name].pop() if split_tops.get(name) else self.blobs[name])
             rule = self._add(adapt(index, layer, bottoms) if adapt else layer, bottoms)
-            for place, count in enumerate(readers[index]):
-                may_split = count > 1 or layer.loss_weights
-                split_tops[layer.tops[place]] = self._split(rule, place, count) if may_split else []
+            for place, readers in shared.get(index, ()):
+                split_tops[layer.tops[place]] = self._split(rule, place, readers)
 
     @property
     def complete(self) -> bool:
@@ -76,6 +74,13 @@ class Graph:
         slots = slots or [rule.batch_slots() for rule in self.data_rules]
         return next((each[0].value for each in slots if each), None)
 
+    def learnable(self) -> Iterator[tuple[Rule, int]]:
+        """The weights that the solver updates, each as its owner and its place there."""
+        for rule in self.rules:
+            for index, blob in enumerate(rule.weights):
+                if blob not in self._borrowed:
+                    yield rule, index
+
     def weight_shapes(self) -> dict[str, list[Shape]]:
         return {
             rule.layer.name: [blob.shape for blob in rule.weights]
@@ -95,11 +100,9 @@ class Graph:
             rule.reject("cannot work in place")
         self.rules.append(rule)
         self._set_up(rule)
-        has_lists = layer.specs or layer.loss_weights
-        is_stock = not (layer.foreign or self.context.fork)
-        if has_lists and is_stock and rule in self.ready and rule.complete:
-            _check_lists(rule)
-        if rule.weights:
+        if layer.specs or layer.loss_weights:
+            if not (layer.foreign or self.context.fork) and rule in self.ready and rule.complete:
+                _check_lists(rule)
             self._share_weights(rule)
         return rule
 
@@ -108,14 +111,14 @@ class Graph:
         for place, name in enumerate(layer.tops):
             blob = self.blobs.get(name)
             if blob is None:
-                blob = self.blobs[name] = rule.new_blob()
+                blob = self.blobs[name] = rule.new_top()
             elif place >= len(layer.bottoms) or layer.bottoms[place] != name:
                 rule.reject(f"writes '{name}', which an earlier layer writes too")
             elif rule.bottom[place] is not blob:
                 rule.reject(f"works in place on '{name}', which another layer has already read")
             rule.top.append(blob)
         if rule.is_loss and not layer.tops:
-            rule.top.append(rule.new_blob())
+            rule.top.append(rule.new_top())
         rule.loss_weights = [0.0] * len(rule.top)
         if layer.loss_weights:
             rule.loss_weights = [*layer.loss_weights, *rule.loss_weights][: len(rule.top)]
@@ -125,7 +128,8 @@ class Graph:
     def _set_up(self, rule: Rule) -> None:
         self.steps.append(rule)
         try:
-            rule.layer.require_numbers()
+            if rule.layer.placeholders:
+                rule.layer.require_numbers()
             for bottom in rule.bottom:
                 if not bottom.known:
                     return
@@ -164,22 +168,19 @@ class Graph:
         return split.top[::-1]
 
     def _share_weights(self, rule: Rule) -> None:
-        specs = rule.layer.specs
-        for index, blob in enumerate(rule.weights):
-            name = specs[index].name if index < len(specs) else ""
-            owner = self._shared.setdefault(name, blob) if name else blob
-            if name:
-                self._check_multipliers(rule, specs[index])
-            if owner is blob:
-                self.learnable.append((rule, index))
+        for blob, spec in zip(rule.weights, rule.layer.specs):
+            if not spec.name:
                 continue
-            permitted = specs[index].share_mode and owner.count == blob.count
-            if owner.shape != blob.shape and not permitted:
+            self._check_multipliers(rule, spec)
+            owner = self._shared.setdefault(spec.name, blob)
+            if owner.shape != blob.shape and not (spec.share_mode and owner.count == blob.count):
                 rule.reject(
-                    f"shares the weights '{name}', but needs {show(blob.shape)} where they are "
-                    f"{show(owner.shape)}"
+                    f"shares the weights '{spec.name}', but needs {show(blob.shape)} where they "
+                    f"are {show(owner.shape)}"
                 )
-            blob.data, blob.diff = owner.data, owner.diff
+            if owner is not blob:
+                self._borrowed.add(blob)
+                blob.data, blob.diff = owner.data, owner.diff
 
     def _check_multipliers(self, rule: Rule, spec: Any) -> None:
         """Layers that share weights may leave one out, but must not differ in it."""
@@ -215,11 +216,12 @@ def _check_lists(rule: Rule) -> None:
         rule.reject("needs one loss_weight for each top, or none")
 
 
-def _count_readers(layers: tuple[Layer, ...]) -> list[list[int]]:
-    """How many bottoms read each top of each layer."""
-    writers: dict[str, tuple[list[int], int]] = {}
-    readers = []
-    for layer in layers:
+@lru_cache(maxsize=1)  # A search builds one net under each engine.
+def _shared_tops(layers: tuple[Layer, ...]) -> dict[int, list[tuple[int, int]]]:
+    """By a layer's index, the tops that may need a split: their places, and how many read each."""
+    writers: dict[str, tuple[int, int]] = {}
+    readers: dict[tuple[int, int], int] = {}
+    for index, layer in enumerate(layers):
         for name in layer.bottoms:
             if name not in writers:
                 known = ", ".join(f"'{each}'" for each in list(writers)[-5:]) or "none"
@@ -227,9 +229,12 @@ def _count_readers(layers: tuple[Layer, ...]) -> list[list[int]]:
                     f"{layer} reads the unknown bottom '{name}' (the last tops before it: {known})",
                     layer.location,
                 )
-            counts, place = writers[name]
-            counts[place] += 1
-        readers.append([0] * len(layer.tops))
+            readers[writers[name]] += 1
         for place, name in enumerate(layer.tops):
-            writers[name] = readers[-1], place
-    return readers
+            writers[name] = index, place
+            readers[index, place] = 0
+    shared: dict[int, list[tuple[int, int]]] = {}
+    for (index, place), count in readers.items():
+        if count > 1 or layers[index].loss_weights:
+            shared.setdefault(index, []).append((place, count))
+    return shared

@@ -82,7 +82,7 @@ def plan_backward(graph: Graph) -> list[Rule]:
 def share_weights(test: Graph, trained: Mapping[str, Sequence[Shape]]) -> None:
     """A test net reads the training net's weights, layer by layer of the same name."""
     sources = dict(trained)
-    for rule in test.rules:
+    for rule in test.rules if sources else ():
         theirs = sources.pop(rule.layer.name, None) if rule.weights else None
         if theirs is None:
             continue
@@ -119,7 +119,7 @@ def _update(graph: Graph, solver: Solver | None) -> None:
     copies = 2 if solver and solver.type in _TWO_HISTORIES else 1
     l1 = bool(solver and solver.param.regularization_type == "L1" and solver.param.weight_decay)
     width = solver_width(solver)
-    for rule, index in graph.learnable:
+    for rule, index in graph.learnable():
         blob = rule.weights[index]
         blob.data.touched = blob.diff.touched = True
         signs = l1 and bool(rule.multipliers(index)[1])

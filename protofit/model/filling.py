@@ -14,6 +14,7 @@ from protofit.text import Node, Replace, Value, Word, decode, encode
 
 _RANGES = {"int32": range(-(2**31), 2**31), "uint32": range(2**32), "int64": range(-(2**63), 2**63)}
 _BOOLEANS: dict[Value, bool] = {0: False, 1: True, "f": False, "t": True}
+_FLAGS = {b"true": True, b"false": False}
 _OCTAL_OR_HEX = rb"(?<![^\s-])0[\dxX][\da-fA-F]*\Z"
 _NAME, _COUNT = re.compile(rb'"[\w/-]*"'), re.compile(rb"0|[1-9]\d{0,8}")
 _FLOAT32_MAX = 3.4e38
@@ -64,45 +65,39 @@ class Filling:
             if node.name in fields:
                 _check_list(node, name, fields[node.name])
         for node in block.children:
-            field = fields.get(node.name)
+            key, raw = node.name, node.raw
+            field = fields.get(key)
             if field is None:
-                if node.name not in skip:
+                if key not in skip:
                     _check_spelling(node, block, fields)
                     self.foreign.append(node)
                 continue
-            if not field.repeated and seen.setdefault(node.name, node) is not node:
-                if (name, node.name) in _REPEATED_IN_FORKS:
+            kind, repeated, inner, _ = field
+            if not repeated and seen.setdefault(key, node) is not node:
+                if (name, key) in _REPEATED_IN_FORKS:
                     continue
-                first = seen[node.name].location.line
+                first = seen[key].location.line
                 raise ParseError(
-                    f"{node.name} is already given on line {first}; keep one of them", node.location
+                    f"{key} is already given on line {first}; keep one of them", node.location
                 )
             if node.end != node.value_end:
                 _check_list(node, name, field)
-            is_block = node.raw is None
-            if (field.kind == "message") != is_block:
-                _reject(node, "a value" if is_block else "a block in { }")
-            if node.name in skip:
+            if (kind == "message") != (raw is None):
+                _reject(node, "a value" if raw is None else "a block in { }")
+            if key in skip:
                 continue
-            if is_block:
-                child = getattr(message, node.name)
-                child = child.add() if field.repeated else child
+            if raw is None:
+                child = getattr(message, key).add() if repeated else getattr(message, key)
                 child.SetInParent()
-                self._fill(child, field.message, node)
-            else:
-                self._store(message, field, node)
-
-    def _store(self, message: Any, field: Field, node: Node) -> None:
-        is_usual = not self._defines and node.name not in _PATHS
-        value = _usual_value(field.kind, node.raw) if is_usual else None
-        if value is None:
-            value = self._convert(node, field, value_of(node, self._defines))
-        if value is None:
-            return
-        if field.repeated:
-            getattr(message, node.name).append(value)
-        else:
-            setattr(message, node.name, value)
+                self._fill(child, inner, node)
+                continue
+            value = None if self._defines or key in _PATHS else _usual_value(kind, raw)
+            if value is None:
+                value = self._convert(node, field, value_of(node, self._defines))
+            if value is not None and repeated:
+                getattr(message, key).append(value)
+            elif value is not None:
+                setattr(message, key, value)
 
     def _convert(self, node: Node, field: Field, value: Value) -> Value | None:
         if field.kind == "string":
@@ -148,7 +143,9 @@ class Filling:
 
 @lru_cache(maxsize=256)
 def _usual_value(kind: str, raw: bytes) -> Value | None:
-    """A name or a small count, which nearly all values are, and which needs no check."""
+    """A name, a flag or a small count, which nearly all values are, and which needs no check."""
+    if kind == "bool":
+        return _FLAGS.get(raw)
     if kind == "string":
         return raw[1:-1].decode() if _NAME.fullmatch(raw) else None
     return int(raw) if kind in _RANGES and _COUNT.fullmatch(raw) else None

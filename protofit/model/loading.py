@@ -173,6 +173,8 @@ def _with_net_fields(file: File, has_net: bool, tests: int) -> File:
 
 def _with_whole_numbers(model: Model) -> Model:
     mends = [edit for section in model.sections for edit in section.mends]
+    if not mends:
+        return model
     warnings = dict.fromkeys(
         Notice(
             "mended",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Iterable, Literal, Mapping, Sequence
+from typing import Any, Callable, Literal, Mapping, Sequence
 
 from protofit.errors import Notice
 from protofit.model.data_files import DataFiles, Shape
@@ -15,7 +15,7 @@ from protofit.model.schema import message_class
 from protofit.model.section import Section
 from protofit.model.solver import Solver, is_solver
 from protofit.model.templates import Defines, value_of
-from protofit.text import Edit, Node, Replace, Source, decode, encode
+from protofit.text import Document, Edit, Node, Replace, Source, decode, encode
 
 Mode = Literal["train", "inference"]
 Tests = Literal["run", "skip"]
@@ -24,16 +24,19 @@ Tests = Literal["run", "skip"]
 class _Known:
     """The layers that an edited model takes over. Their keys are addresses, so a copy is empty."""
 
-    def __init__(self, earlier: _Known | None = None) -> None:
-        self.layers: LayerCache = dict(earlier.layers) if earlier else {}
+    def __init__(self, earlier: _Known | None = None, edited: Sequence[Document] = ()) -> None:
+        self._earlier, self._edited = earlier.layers if earlier else {}, edited
 
-    def follow(self, roots: Iterable[Node]) -> None:
-        """In files that were scanned again, a layer whose text is the same need not be read."""
-        by_text = {node.text: layer for node, layer in self.layers.values()}
-        for node in (node for root in roots for node in root.find_all("layer")):
+    @cached_property
+    def layers(self) -> LayerCache:
+        """In the `edited` files, a layer whose text is the same need not be read again."""
+        layers = dict(self._earlier)
+        by_text = {node.text: layer for node, layer in layers.values()} if self._edited else {}
+        for node in (node for each in self._edited for node in each.root.find_all("layer")):
             known = by_text.get(node.text)
             if twin := known and known.moved_to(node):
-                self.layers[id(node)] = node, twin
+                layers[id(node)] = node, twin
+        return layers
 
     def __reduce__(self) -> tuple[type[_Known], tuple[()]]:
         return _Known, ()
@@ -110,15 +113,19 @@ class Model:
         return [section for section in self.sections if section.foreign]
 
     def edited(self, edits: Sequence[Edit]) -> Model:
-        """The model with its text changed, read again and proven."""
-        model = self._with(File.edited, edits)
-        pairs = zip(self.files, model.files)
-        model._known.follow(new.document.root for old, new in pairs if new is not old)
-        return model
+        """The model with its text changed, and proven."""
+        if not edits:
+            return self
+        files = self._files_with(File.edited, edits)
+        edited = [new.document for old, new in zip(self.files, files) if new is not old]
+        return replace(self, files=files, _known=_Known(self._known, edited))
 
     def previewed(self, edits: Sequence[Edit]) -> Model:
         """The model with its fields changed but not its text: for estimates, never for writing."""
-        return self._with(File.previewed, edits)
+        if not edits:
+            return self
+        files = self._files_with(File.previewed, edits)
+        return replace(self, files=files, _known=_Known(self._known))
 
     def filled(self) -> Model:
         """The model as Caffe must see it: each defined placeholder replaced by its value."""
@@ -136,17 +143,16 @@ class Model:
             ]
         )
 
-    def _with(self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]) -> Model:
-        if not edits:
-            return self
+    def _files_with(
+        self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]
+    ) -> tuple[File, ...]:
         by_source: dict[Source, list[Edit]] = {}
         for edit in edits:
             by_source.setdefault(edit.node.source, []).append(edit)
-        files = tuple(
+        return tuple(
             apply(file, own) if (own := by_source.get(file.document.source)) else file
             for file in self.files
         )
-        return replace(self, files=files, _known=_Known(self._known))
 
     @cached_property
     def _in_files(self) -> dict[int, NetDefinition]:

@@ -22,18 +22,25 @@ PHASES: tuple[Phase, Phase] = ("train", "test")  # In the order of Caffe's enum.
 
 
 class Layer(Section):
+    loss_weights: tuple[float, ...] = ()
+    propagate_down: tuple[bool, ...] = ()
+    specs: tuple[Any, ...] = ()  # One for each of its weights.
+    has_rules = False
+
     def __init__(self, node: Node, view: Node, dialect: dialects.Dialect, defines: Defines) -> None:
         super().__init__("LayerParameter", node, view, defines)
         self.dialect = dialect
-        self.name: str = self.param.name
-        self.type: str = self.param.type
+        param, written = self.param, {child.name for child in view.children}
+        self.name: str = param.name
+        self.type: str = param.type
         # A slice is quicker than iterating, which protobuf ends with an exception.
-        self.bottoms: tuple[str, ...] = tuple(self.param.bottom[:])
-        self.tops: tuple[str, ...] = tuple(self.param.top[:])
-        self.loss_weights: tuple[float, ...] = tuple(self.param.loss_weight[:])
-        self.propagate_down: tuple[bool, ...] = tuple(self.param.propagate_down[:])
-        self.specs: tuple[Any, ...] = tuple(self.param.param[:])  # One for each of its weights.
-        self.has_rules = bool(self.param.include or self.param.exclude)
+        self.bottoms: tuple[str, ...] = tuple(param.bottom[:])
+        self.tops: tuple[str, ...] = tuple(param.top[:])
+        if not written.isdisjoint(("loss_weight", "propagate_down", "param", "include", "exclude")):
+            self.loss_weights = tuple(param.loss_weight[:])
+            self.propagate_down = tuple(param.propagate_down[:])
+            self.specs = tuple(param.param[:])
+            self.has_rules = bool(param.include or param.exclude)
 
     def __str__(self) -> str:
         return f"{self.type} layer '{self.name}'"

@@ -85,11 +85,14 @@ def told(effect: Effect) -> Notice:
 
 def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
     """Tests that score only a part of their data, or go round it many times."""
-    for net, estimated in list(zip(model.nets, found.nets))[1:] if model.solver else ():
+    solver = model.solver if len(found.nets) > 1 else None
+    if solver is None:
+        return
+    for net, estimated in zip(model.nets[1:], found.nets[1:]):
         rules = rules_of(model, net, data_layers(net))
         stored = next(filter(None, map(count_samples, rules)), None)
-        if model.solver and stored and estimated.batch_size and not is_idle(model, net):
-            scored = model.solver.count(net.test_iter) * estimated.batch_size
+        if stored and estimated.batch_size and not is_idle(model, net):
+            scored = solver.count(net.test_iter) * estimated.batch_size
             right = -(-stored // estimated.batch_size)
             if scored < _NEARLY_ALL * stored or scored >= 2 * right * estimated.batch_size:
                 yield notice("test_coverage", scored=scored, stored=stored, right=right)

@@ -11,9 +11,9 @@ from protofit.model import Layer, Shape
 from protofit.text import Edit, Node, Word
 
 
-def has_field(*names: str) -> Callable[[Rule], bool]:
+def has_field(*names: str) -> Callable[[Rule], object]:
     """Whether a layer has one of these fields, which the stock schema lacks."""
-    return lambda rule: any(node.name in names for node in rule.layer.foreign)
+    return lambda rule: rule.layer.foreign and any(it.name in names for it in rule.layer.foreign)
 
 
 class ForkRule(Rule):

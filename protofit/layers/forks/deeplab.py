@@ -42,7 +42,7 @@ class ImageSegData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
         super().forward()
         for shape in self.unnamed:
             for _ in range(self.prefetch):
-                touch(self.reshape(self.new_blob("prefetch"), shape).data)
+                touch(self.own_blob(shape, "prefetch", "activations").data)
 
 
 @variant(ImageSegData, when=lambda rule: rule.layer.dialect == "V1")
