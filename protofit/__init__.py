@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from protofit.calibration import Calibration, calibrate
     from protofit.diagnose import Diagnosis
     from protofit.diagnose import diagnose as diagnose_log
-    from protofit.edit import Prototxt, Settings, read
+    from protofit.edit import Settings
+    from protofit.edit.prototxt import Prototxt, read
     from protofit.errors import (
         CaffeError,
         EditError,
@@ -38,7 +39,8 @@ else:
     _PACKAGES = {
         "calibration": "Calibration calibrate",
         "diagnose": "Diagnosis diagnose_log",
-        "edit": "Prototxt Settings read",
+        "edit": "Settings",
+        "edit.prototxt": "Prototxt read",
         "errors": "CaffeError EditError FileError GpuError Location NetError Notice OptionError "
         "ParseError ProtofitError",
         "hdf5": "Part Split split_hdf5",

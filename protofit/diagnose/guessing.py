@@ -11,7 +11,7 @@ from typing import Iterator, Sequence
 
 from protofit.diagnose.printout import Entry, Step, values
 from protofit.errors import NetError
-from protofit.layers import Kin, Reported, likely_settings
+from protofit.layers import from_shapes
 from protofit.model import Shape
 
 _NUMBER = re.compile(r"\d+(?:[a-z]\d*)?(?:_\d+)*")
@@ -52,11 +52,13 @@ def is_split(step: Step) -> bool:
 
 def _settings(step: Step, inputs: list[Shape], kin: Entry) -> str:
     shape = step.shapes[0] if step.shapes else ()
-    reported = Reported(step.name, inputs, shape, step.is_loss, in_place=step.tops == step.bottoms)
+    reported = from_shapes.Reported(
+        step.name, inputs, shape, step.is_loss, in_place=step.tops == step.bottoms
+    )
     pairs = (line.partition(": ") for line in reversed(kin))
     own = (line for line in kin[1:-1] if not re.match("name:|bottom:|top:", line))
     fields = {name: value.strip('"') for name, _, value in pairs}
-    settings = likely_settings(reported, Kin(fields, " ".join(own)))
+    settings = from_shapes.likely_settings(reported, from_shapes.Kin(fields, " ".join(own)))
     if settings is None:
         raise NetError(f"it does not say what the layer '{step.name}' is")
     return settings

@@ -9,7 +9,7 @@ from typing import Iterable, Iterator
 from protofit.diagnose.guessing import completed, is_split
 from protofit.diagnose.printout import Entry, Printed, Step, read_printout, values
 from protofit.errors import NetError, Notice
-from protofit.layers import writes_its_shapes
+from protofit.layers import from_shapes
 from protofit.model import Mode, Model, Shape, load
 
 # The printed nets are those that these fields led to, with their states already applied.
@@ -175,7 +175,7 @@ def _samples(net: Printed) -> Iterator[tuple[str, Shape]]:
     read = {
         top
         for layer in _layers(net)
-        if not any(map(writes_its_shapes, values(layer, "type")))
+        if not any(map(from_shapes.writes_its_shapes, values(layer, "type")))
         for top in values(layer, "top")
     }
     for step in net.steps:

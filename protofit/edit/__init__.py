@@ -3,18 +3,15 @@
 from protofit.edit.effects import effects_of
 from protofit.edit.groundwork import Groundwork, lay_groundwork, write_given_size
 from protofit.edit.learning import Effect, worst
-from protofit.edit.prototxt import Prototxt, read
 from protofit.edit.recipe import Recipe, Settings
 
 __all__ = [
     "Effect",
     "Groundwork",
-    "Prototxt",
     "Recipe",
     "Settings",
     "effects_of",
     "lay_groundwork",
-    "read",
     "worst",
     "write_given_size",
 ]

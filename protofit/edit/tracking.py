@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fractions import Fraction
 from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from protofit.errors import EditError
@@ -110,11 +109,11 @@ class Tracking:
 
     def first_misshapen(self, change: ShapeChange, rules: Iterable[Rule]) -> Rule | None:
         """The first of `rules` with a top whose shape for one sample is not what it was."""
-        factor = Fraction(change.new_batch or 1, change.old_batch or 1)
+        batches = change.old_batch or 1, change.new_batch or 1
         for rule in rules:
             for place, name in enumerate(rule.layer.tops if rule.bottom else ()):
                 old, new = change.old_shapes.get(name, ()), change.new_shapes.get(name, ())
-                if old != new and not _is_scaled(old, new, self.top(rule, place), factor):
+                if old != new and not _is_scaled(old, new, self.top(rule, place), *batches):
                     return rule
         return None
 
@@ -139,8 +138,11 @@ class Tracking:
     def _pass(self, rule: Rule, bottoms: Sequence[Layout]) -> Flow:
         if not (rule.top and any(bottoms)):
             return Flow([None] * len(rule.top))
-        held = [each if isinstance(each, Samples) else None for each in bottoms]
-        total = next((each for each in bottoms if isinstance(each, Total)), None)
+        held: list[Samples | None] = []
+        total = None
+        for each in bottoms:
+            held.append(each if isinstance(each, Samples) else None)
+            total = total or (each if isinstance(each, Total) else None)
         flow = rule.follow(held) if any(held) else Flow([total] * len(rule.top))
         if total and not rule.is_view:
             return flow._replace(dependence=_FEEDS_ON)
@@ -250,11 +252,11 @@ def _rows(top: Blob, batch: int) -> Samples | None:
     return Samples(0, (rows,)) if rows > 0 and batch > 0 and rows % batch == 0 else None
 
 
-def _is_scaled(old: Shape, new: Shape, layout: Layout, factor: Fraction) -> bool:
+def _is_scaled(old: Shape, new: Shape, layout: Layout, old_batch: int, new_batch: int) -> bool:
     if not isinstance(layout, Samples) or layout.axis >= len(old):
         return False
     axis = layout.axis
-    rows, rest = divmod(old[axis] * factor.numerator, factor.denominator)
+    rows, rest = divmod(old[axis] * new_batch, old_batch)
     return not rest and new == (*old[:axis], rows, *old[axis + 1 :])
 
 

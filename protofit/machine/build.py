@@ -33,7 +33,7 @@ _NEAR_PROGRAM = ("../lib", "../lib64", "../../build/lib", "../../..", "../../../
 _ON_SYSTEM = ("usr/local/lib", "usr/lib", "usr/lib64", "usr/lib/*-linux-gnu")
 
 _PATIENCE = 30
-_ANSWER = re.compile(r"protofit: pycaffe |[IF]\d{4,8} .* \w+\.[ch]pp:\d+\] ")
+_ANSWER = r"protofit: pycaffe |[IF]\d{4,8} .* \w+\.[ch]pp:\d+\] "
 # A mere folder called caffe imports too, so it must do something.
 _ASK_PYCAFFE = (
     "import sys; sys.path[:] = filter(None, sys.path); import caffe; caffe.set_mode_cpu(); "
@@ -73,7 +73,7 @@ def ask_build(program: Path, python_first: bool) -> Build:
     for is_python in (python_first, not python_first):
         query = ["-c", _ASK_PYCAFFE] if is_python else ["device_query", "-gpu", "0"]
         said = _output_of([str(program), *query])
-        if any(map(_ANSWER.match, said)):
+        if any(re.match(_ANSWER, line) for line in said):
             text = "\n".join(said)
             flavour = flavour_in_log(text)
             return Build(is_python, "CPU-only" in text, fork=flavour.name if flavour else None)

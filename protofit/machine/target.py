@@ -24,7 +24,7 @@ Purpose = Literal["estimate", "fit", "run"]
 """An estimate needs nothing, fitting needs a budget, and a run needs its cards to be here."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Target:
     """`gpu` has the numbers that the user gave, and `cards` the chosen cards, if they are here.
 

@@ -109,7 +109,11 @@ def rounding(sizes: Sequence[int]) -> int:
     held = 0
     gaps: list[int] = []
     for size in [size + -size % _GRAIN for size in sizes if size]:
-        if size <= _SMALL and gaps and size <= gaps[-1]:
+        is_small = size <= _SMALL and gaps
+        if is_small and size < gaps[0]:  # Most are tiny, and the tightest gap stays the tightest.
+            gaps[0] -= size
+            continue
+        if is_small and size <= gaps[-1]:
             room = gaps.pop(bisect_left(gaps, size))
         else:
             room = size + -size % _BLOCK

@@ -90,11 +90,14 @@ class Graph:
 
     def _add(self, layer: Layer, bottoms: list[Blob]) -> Rule:
         rule = rule_for(layer, self.context, bottoms)
-        rule = fork_reading(rule) or rule
-        self._add_tops(rule)
         (least, most), (least_tops, most_tops) = rule.bottom_range, rule.top_range
-        if not (least <= len(bottoms) <= most and least_tops <= len(rule.top) <= most_tops):
-            _check_count(rule, "bottom", len(bottoms), rule.bottom_range)
+        count = len(bottoms)
+        if count == len(layer.tops) and least <= count <= most and least_tops <= count <= most_tops:
+            self._add_tops(rule)  # As for nearly all layers, the counts need no closer look.
+        else:
+            rule = fork_reading(rule) or rule
+            self._add_tops(rule)
+            _check_count(rule, "bottom", count, rule.bottom_range)
             _check_count(rule, "top", len(rule.top), rule.top_range)
         if not rule.in_place_allowed and rule.in_place:
             rule.reject("cannot work in place")

@@ -148,14 +148,15 @@ def _add_up_buffers(graph: Graph) -> _Buffers:
     for rule in graph.steps:
         own = by_layer[rule.layer]
         for buffer in rule.buffers:
+            kind, size = buffer.kind, buffer.size
             if buffer.touched:
-                kind, size = buffer.kind, buffer.size
-                own[kind] = own.get(kind, 0) + size
+                own[kind] = own[kind] + size if kind in own else size
                 parts[kind] += size
-                sizes.append(size + buffer.padding)
-                padding += buffer.padding
-            elif buffer.kind == "weights":
-                untouched_weights += buffer.size
+                if more := buffer.padding:
+                    padding += more
+                sizes.append(size + more)
+            elif kind == "weights":
+                untouched_weights += size
     return _Buffers(by_layer, parts, sizes, padding, parts["weights"] + untouched_weights)
 
 

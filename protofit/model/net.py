@@ -134,7 +134,7 @@ class NetDefinition(Section):
             yield known[1]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Net:
     """The layers that Caffe runs together. `test_iter` is the solver's field for a test net."""
 

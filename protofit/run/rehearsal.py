@@ -8,15 +8,11 @@ from typing import Any, Iterator, Mapping, NamedTuple
 
 from protofit.errors import FileError, Notice
 from protofit.layers import (
-    IDLE_NET,
     Rule,
     data_layers,
-    missing_data,
-    output_fields,
+    file_fields,
     rules_of,
-    silencer,
-    source_fields,
-    stand_in_edits,
+    trial_layers,
 )
 from protofit.machine import Target
 from protofit.machine.real_size import given_size_edits
@@ -114,7 +110,11 @@ def write_rehearsal(
             edits += _diverted_outputs(rule, place)
         path = place / "net.prototxt"
         # A solver logs every element that a test net puts out, which may be millions in inference.
-        ending = b"" if trains else silencer(net) + (_one_output(net) if schedule.steps else b"")
+        ending = (
+            b""
+            if trains
+            else trial_layers.silencer(net) + (_one_output(net) if schedule.steps else b"")
+        )
         path.write_bytes(_text_of(model.edited(edits).nets[index]) + ending)
         originals[str(path)] = net.definition.node.source.name
         if trains and index == 0:
@@ -153,7 +153,7 @@ def _write_solver(
         replaced = (*settings, *_NET_FIELDS, "device_id")
         removals = [Remove(node) for node in model.solver.node.children if node.name in replaced]
         kept = model.files[0].document.edited(removals).data
-    (folder / "idle.prototxt").write_bytes(IDLE_NET)
+    (folder / "idle.prototxt").write_bytes(trial_layers.IDLE_NET)
     idle = _test_net(folder / "idle.prototxt", _IDLE_PASSES, None)
     lines = [kept, *(_field(*setting) for setting in settings.items()), *nets, *idle, b""]
     (folder / "solver.prototxt").write_bytes(b"\n".join(lines))
@@ -203,7 +203,7 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
         (index, place, rule.layer, lack)
         for index, net in enumerate(model.nets)
         for place, rule in enumerate(rules_of(model, net))
-        if rule.layer in data_layers(net) and (lack := missing_data(rule))
+        if rule.layer in data_layers(net) and (lack := file_fields.missing_data(rule))
     ]
     if not lacks:
         return
@@ -218,12 +218,12 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
             )
         real = nets[index].layers[place]
         hidden = real.parts.get("prefetch", 0) + real.overhead_bytes
-        yield _StandIn(index, stand_in_edits(layer, shapes), lack, hidden)
+        yield _StandIn(index, trial_layers.stand_in_edits(layer, shapes), lack, hidden)
 
 
 def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> Iterator[Edit]:
     """Opening a database locks it. Two layers on one database still clash, as they would."""
-    for node in source_fields(rule):
+    for node in file_fields.source_fields(rule):
         database = rule.context.data.path(str(rule.layer.read(node)))
         if any(exists(database / mark) for mark in _DATABASE_MARKS):
             database = database.resolve()
@@ -234,7 +234,7 @@ def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> It
 
 
 def _diverted_outputs(rule: Rule, folder: Path) -> Iterator[Edit]:
-    for node, is_folder in output_fields(rule):
+    for node, is_folder in file_fields.output_fields(rule):
         output = folder / f"output{node.value_start}"
         if is_folder:
             output.mkdir()

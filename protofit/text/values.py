@@ -22,14 +22,11 @@ STRING = b"|".join(
 )
 
 _STRINGS = STRING + rb"|#[^\n]*"
-_GAPS = re.compile(rb"\s+|#[^\n]*")  # They may stand between a minus sign and its number.
-_ESCAPE = re.compile(
-    rb"""\\(?: ([0-7]{1,3}) | x([0-9a-fA-F]{1,2})
+_GAPS = rb"\s+|#[^\n]*"  # They may stand between a minus sign and its number.
+_ESCAPE = rb"""(?x)\\(?: ([0-7]{1,3}) | x([0-9a-fA-F]{1,2})
       | ( u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}  # A pair of surrogates.
         | u[0-9a-fA-F]{4} | U00[01][0-9a-fA-F]{5} )
-      | (.) )""",
-    re.VERBOSE,
-)
+      | (.) )"""
 _ESCAPED = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\""))
 _TO_ESCAPE = rb'[\x00-\x1f\x7f\\"]'
 _INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]{1,32}|(0[0-7]{0,32})|[1-9][0-9]{0,32})")
@@ -52,8 +49,8 @@ def decode(raw: bytes) -> Value:
         if raw.count(raw[0]) == 2 and raw[-1] == raw[0] and b"\\" not in raw:
             return _text(raw[1:-1])
         parts = (part[1:-1] for part in re.findall(_STRINGS, raw) if part[0] != ord("#"))
-        return _text(b"".join(_ESCAPE.sub(_unescape, part) for part in parts))
-    word = _text(_GAPS.sub(b"", raw))
+        return _text(b"".join(re.sub(_ESCAPE, _unescape, part) for part in parts))
+    word = _text(re.sub(_GAPS, b"", raw))
     integer = _INTEGER.fullmatch(word)
     if integer:
         return int(word, 8 if integer[1] else 0)

@@ -6,6 +6,7 @@ import pytest
 
 import protofit
 from protofit import LayerNeeds, OptionError, layers
+from protofit.layers import file_fields, trial_layers
 from protofit.layers.rule import RULES, Rule, rule
 from protofit.memory import build_nets, estimate
 from tests import nets
@@ -30,7 +31,7 @@ def test_missing_data_is_found_inside_lists():
         + layer("MemoryData", "d")
         + DATA
     )
-    assert [layers.missing_data(each) for each in rules(text)] == [
+    assert [file_fields.missing_data(each) for each in rules(text)] == [
         "absent_lmdb is not here",
         "a is not here",
         "in/a b.jpg is not here",
@@ -47,9 +48,9 @@ def test_sources_outputs_and_modules():
         + layer("Odd", "o", "data", 'odd_param { save_dir: "d" }')
         + layer("Python", "p", "data", 'python_param { module: "a.b" layer: "L" }')
     )
-    assert [node.name for each in found for node in layers.source_fields(each)] == ["source"]
+    assert [node.name for each in found for node in file_fields.source_fields(each)] == ["source"]
     assert [
-        (it.node.name, it.is_folder) for each in found for it in layers.output_fields(each)
+        (it.node.name, it.is_folder) for each in found for it in file_fields.output_fields(each)
     ] == [
         ("file_name", False),
         ("prefix", False),
@@ -82,8 +83,8 @@ def test_samples_that_are_stacked_and_merged():
 def test_a_net_with_stand_in_data_and_no_outputs():
     model = protofit.load(database(None, 2) + conv("c", "data"), mode="inference")
     net = model.nets[0]
-    edited = model.edited(layers.stand_in_edits(net.layers[0], [(2, 3, 5, 5), (2,)]))
-    text = edited.files[0].document.data + layers.silencer(net)
+    edited = model.edited(trial_layers.stand_in_edits(net.layers[0], [(2, 3, 5, 5), (2,)]))
+    text = edited.files[0].document.data + trial_layers.silencer(net)
     (graph,) = build_nets(protofit.load(text.decode(), mode="inference"))
     assert graph.blobs["c"].shape == (2, 4, 3, 3)
     assert graph.read_blobs >= set(graph.blobs.values())

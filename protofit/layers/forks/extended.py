@@ -16,8 +16,6 @@ from protofit.model import Layer, Shape
 def fork_reading(rule: Rule) -> Rule | None:
     """The rule to use in place of one that has too many blobs. None where no fork could mean it."""
     bottoms, tops = rule.layer.bottoms, rule.layer.tops
-    if len(bottoms) == len(tops) == 1 and rule.bottom_range[1] and rule.top_range[1]:
-        return None  # As nearly all layers are.
     is_paired = isinstance(rule, Convolution) and bottoms and tops  # A top for each bottom.
     most, most_tops = (
         (len(tops), len(bottoms)) if is_paired else (rule.bottom_range[1], rule.top_range[1])
