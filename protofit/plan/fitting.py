@@ -22,6 +22,7 @@ from protofit.errors import EditError, ProtofitError
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Device, Engine, Profile, build_nets
+from protofit.memory.pretrained import require_loadable
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Input, Model, Tests, load
 from protofit.plan import advice
@@ -157,8 +158,6 @@ def fit_recipe(
 
 def _require_loadable(recipe: Recipe, weights: Path) -> None:
     """Where only the size of --data-shape is at fault, renaming a layer is the wrong cure."""
-    from protofit.run.pretrained import require_loadable
-
     try:
         require_loadable(recipe.graphs[0], weights)
     except ProtofitError as error:

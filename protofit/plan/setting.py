@@ -17,6 +17,7 @@ from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import Engine, Profile
+from protofit.memory.pretrained import require_loadable
 from protofit.model import Input, Model, Tests, load
 from protofit.plan.estimating import told
 from protofit.plan.plan import Plan, make_plan
@@ -73,8 +74,6 @@ def set_values(
         _require_crop(recipe.crop, crop)
         settings = replace(settings, crop_size=crop)
     if weights:
-        from protofit.run.pretrained import require_loadable
-
         require_loadable(recipe.crop.graph_at(settings.crop_size), weights)
     _require_what_caffe_accepts(recipe, settings, target)
     predictor = Predictor(recipe, target)

@@ -11,11 +11,11 @@ from protofit.errors import EditError, FileError, Notice, OptionError, ProtofitE
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Device, Profile, build_nets
+from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Input, Model, load
 from protofit.model.flavour import flavour_of
 from protofit.model.model import Tests
 from protofit.run.monitor import Watch, metering, over_the_cap
-from protofit.run.pretrained import require_weights_to_match
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
 from protofit.run.trial import Outcome, Trial, against_budget, run_trial

@@ -10,12 +10,12 @@ from protofit.arguments import as_file, as_listener, as_path
 from protofit.errors import Notice, OptionError, ProtofitError
 from protofit.machine import Caffe, Cards, PathLike, Target, find_target
 from protofit.memory import Device, Profile
+from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Input, Model, load
 from protofit.model.locating import portable_path, short
 from protofit.run.hazards import snapshot_prefix
 from protofit.run.log import Score
 from protofit.run.monitor import Death
-from protofit.run.pretrained import require_weights_to_match
 from protofit.sizes import Size
 from protofit.train import preflight
 from protofit.train.attempt import Attempt, attempt

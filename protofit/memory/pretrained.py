@@ -9,7 +9,8 @@ from typing import Iterator
 
 from protofit.errors import EditError, NetError, ParseError
 from protofit.layers import Rule, show
-from protofit.memory import Graph, build_nets
+from protofit.memory.graph import Graph
+from protofit.memory.samples import build_nets
 from protofit.model import Model, Shape
 from protofit.model.weights import loads_into, weight_shapes
 
