@@ -24,6 +24,7 @@ from typing import Iterator, NamedTuple
 PROJECT = Path(__file__).resolve().parent.parent
 RESNET_50, RESNET_152 = (3, 4, 6, 3), (3, 8, 36, 3)
 REPEATS = 15
+REPEATS_BESIDE_PYCAFFE = 45  # A busy spell can last for fifteen short runs, and so move a median.
 CAFFE = os.environ.pop("PROTOFIT_CAFFE", "")
 
 
@@ -190,9 +191,9 @@ def run(*command: object, status: int = 0) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-def medians(*commands: tuple[object, ...], status: int = 0) -> list[Cost]:
+def medians(*commands: tuple[object, ...], status: int = 0, repeats: int = REPEATS) -> list[Cost]:
     """The commands take turns, so a busy moment falls on all alike. The first turn warms up."""
-    turns = [[run(*command, status=status) for command in commands] for _ in range(REPEATS + 1)][1:]
+    turns = [[run(*command, status=status) for command in commands] for _ in range(repeats + 1)][1:]
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*turns)]
 
 
@@ -211,7 +212,9 @@ def beside_pycaffe() -> None:
         ("deploy net, batch 64, into 11 GiB", write_deploy("many", 64), "Net(sys.argv[1], 1)"),
     ):
         ours, theirs = medians(
-            fit(file, "11GiB"), (CAFFE, "-c", f"import caffe, sys; caffe.{build}", file)
+            fit(file, "11GiB"),
+            (CAFFE, "-c", f"import caffe, sys; caffe.{build}", file),
+            repeats=REPEATS_BESIDE_PYCAFFE,
         )
         print(f"| {label} | {ours} | {theirs} | {ours.seconds / theirs.seconds:.2f} |", flush=True)
 

@@ -272,10 +272,6 @@ class Rule:
         """Whether it joins its bottoms along the batch."""
         return False
 
-    def merges_samples(self) -> bool:
-        """Whether it reshapes its bottom into fewer samples."""
-        return False
-
     def may_be_a_loss(self) -> bool:
         """Whether it may have a loss weight that is not known."""
         return any(node.name == "loss_weight" for node in self.layer.placeholders)

@@ -31,9 +31,6 @@ class View(Rule):
 
 @rule("Reshape")
 class Reshape(View):
-    def merges_samples(self) -> bool:
-        return self.top[0].shape[:1] < self.shape[:1]
-
     def set_up(self) -> list[Shape]:
         settings, rank = self.param.reshape_param, len(self.shape)
         first, last = self._replaced_axes()

@@ -72,12 +72,11 @@ def test_frozen_at_zero():
     ]
 
 
-def test_samples_that_are_stacked_and_merged():
+def test_samples_that_are_stacked():
     stack = layer("Concat", "stack", "data data", "concat_param { axis: 0 }")
     merge = layer("Reshape", "merge", "stack", f"reshape_param {{ {nets.shape(2, -1)} }}")
     found = build_nets(protofit.load(DATA + stack + merge))[0].rules
     assert [each.stacks_samples() for each in found] == [False, True, False]
-    assert [each.merges_samples() for each in found] == [False, False, True]
 
 
 def test_a_net_with_stand_in_data_and_no_outputs():
@@ -88,6 +87,12 @@ def test_a_net_with_stand_in_data_and_no_outputs():
     (graph,) = build_nets(protofit.load(text.decode(), mode="inference"))
     assert graph.blobs["c"].shape == (2, 4, 3, 3)
     assert graph.read_blobs >= set(graph.blobs.values())
+
+
+def test_weights_of_a_size_below_zero_are_an_error():
+    weights = layer("Parameter", "w", settings=f"parameter_param {{ {nets.shape(2, -3)} }}")
+    with pytest.raises(protofit.NetError, match=r"net.prototxt:\d+.* 2×-3, but no size"):
+        protofit.estimate(DATA + weights)
 
 
 def test_memory_names_no_layer_type():

@@ -14,6 +14,8 @@ from protofit.model import Layer
 from protofit.plan import predictor
 from protofit.plan.predictor import Predictor
 from protofit.sizes import MIB
+from protofit.text import document
+from tests.support import cli, write
 
 TAIL = """
 layer { name: "s" type: "Reduction" bottom: "x" top: "s" reduction_param { axis: 1 } }
@@ -53,6 +55,7 @@ def work(monkeypatch):
     count("rules checked", Layer, "belongs_to")
     count("estimates", predictor, "add_up")
     count("previews", Recipe, "on_one_card")
+    count("scans", document, "scan")
     return counts
 
 
@@ -162,3 +165,10 @@ def test_bundled_time_steps_take_what_they_do_one_by_one(monkeypatch, hidden):
     bundled = memory.estimate(model, "caffe")
     monkeypatch.setattr(recurrent, "_MOST_LISTED", recurrent.MAX_STEPS)
     assert bundled == memory.estimate(model, "caffe")
+
+
+def test_a_net_whose_batch_is_lowered_is_scanned_once(work):
+    write("net.prototxt", CONVOLUTIONS)
+    result = cli("fit", "net.prototxt", "--memory", "700MiB", "--no-verify")
+    assert "+layer" in result.out
+    assert work["scans"] == 1

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from protofit import EditError
 from protofit.text import Add, Document, Remove, Replace
+from protofit.text.edits import same_fields
 from tests.text.generated import texts
 
 
@@ -92,3 +93,18 @@ def test_an_edit_that_does_more_than_it_says_is_refused(raw, complaint):
     document = Document.parse(b"a { b: 2 }", "net")
     with pytest.raises(EditError, match=re.escape(complaint)):
         document.edited([Replace(document.root.find("a.b"), raw)])
+
+
+@given(texts(), st.data())
+def test_digits_for_digits_give_the_intended_fields_without_a_proof(case, data):
+    document = Document.parse(b"input_dim: 1\n" + case[0], "net")
+    numbers = [node for node in document.root.walk() if node.text.isdigit()]
+    places = data.draw(st.sets(st.sampled_from(range(len(numbers))), min_size=1))
+    edits = [Replace(numbers[place], b"%d" % data.draw(st.integers(0, 10**9))) for place in places]
+    assert same_fields(document.edited(edits).root, document.previewed(edits).root)
+
+
+def test_two_numbers_for_one_field_are_refused():
+    document = Document.parse(b"a: 2", "net")
+    with pytest.raises(EditError, match="more than was asked"):
+        document.edited([Replace(document.root.find("a"), raw) for raw in (b"3", b"4")])

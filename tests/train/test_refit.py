@@ -41,8 +41,9 @@ def test_the_batch_is_at_least_halved():
 
 @pytest.mark.parametrize(("batch", "middle"), [(8, SEQUENCES), (2, FORKS_NORM)], ids=["LSTM", "BN"])
 def test_what_fit_refuses_is_refused(batch, middle):
-    with pytest.raises(protofit.EditError, match="no smaller batch"):
+    with pytest.raises(protofit.EditError, match="no smaller batch") as refusal:
         refitted(batch, middle)
+    assert str(refusal.value).endswith("`protofit fit` has all these options.")
 
 
 def test_no_option_is_named_that_train_lacks(pretend_card):
