@@ -206,11 +206,11 @@ class Memory:
 
 def estimate_of(solver_path, stack):
     import protofit
-    from protofit.memory import estimate
+    from protofit.memory import predict
 
     try:
         model = protofit.load(solver_path, mode="train")
-        return estimate(model, "cudnn" if stack["cudnn"] else "caffe")
+        return predict(model, "cudnn" if stack["cudnn"] else "caffe")
     except protofit.ProtofitError as error:
         return die("net.cpp:1", "Check failed: " + " ".join(str(error).split()))
 

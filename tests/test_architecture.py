@@ -85,13 +85,19 @@ def trees(*packages):
     return {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
 
 
-def test_no_two_files_or_classes_share_a_name():
+def test_no_two_files_classes_or_functions_share_a_name():
     found = trees(".")
     named_freely = (path for path in found if path.parent.name != "cli")  # Not after a command.
     names = Counter(path.name for path in named_freely if path.name != "__init__.py")
     classes = (node for tree in found.values() for node in tree.body)
     names.update(node.name for node in classes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
+    names.update(
+        node.name
+        for tree in found.values()
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
+    )
+    assert {name for name, count in names.items() if count > 1} == {"command", "main"}  # Entries.
 
 
 def test_only_layers_knows_layer_types():
@@ -100,6 +106,7 @@ def test_only_layers_knows_layer_types():
     for path, tree in found.items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         texts -= {"Input", "Split"} if path.name == "__init__.py" else set()  # Our own classes.
+        texts -= {"Parameter"} if path.name == "net.py" else set()  # See `data_layers`.
         assert not texts & BUILT_IN, path
         nets = [text for text in texts if re.search(r'\btype: ("|[A-Z_]{3})', str(text))]
         assert not nets or path.name == "child.py", path  # It cannot import protofit.

@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 from protofit.calibration.quiet import QuietCard
 from protofit.errors import CaffeError, FileError, GpuError, Notice
 from protofit.machine import Target
-from protofit.memory import Estimate, Profile, estimate
+from protofit.memory import Estimate, Profile, predict
 from protofit.model import load
 from protofit.model.schema import message_class
 from protofit.run.trial import run_trial
@@ -63,7 +63,7 @@ class Bench:
         self._quiet.after_a_run(by_process="whole_card_measured" not in notices)
         if trial.survived and trial.peak_bytes and "may_have_spilled" not in notices:
             self.warnings += filter(None, [notices.get("whole_card_measured")])
-            return Reading(estimate(model, self.target.engine or "cudnn"), trial.peak_bytes)
+            return Reading(predict(model, self.target.engine or "cudnn"), trial.peak_bytes)
         if trial.outcome == "out_of_memory" or "may_have_spilled" in notices:
             raise self.too_full(what)
         if trial.survived:

@@ -63,7 +63,7 @@ def _show(result: Calibration, copy: Path | None) -> None:
     output.line(f"Measured {profile.name} in {result.runs} runs.", "bold green")
     for term, value in values.items():
         meaning = "not measured" if term in result.unmeasured else _MEANINGS[term]
-        output.show(f"  {term:<10} {value:>{width}}  ", output.styled(meaning, "dim"))
+        output.echo(f"  {term:<10} {value:>{width}}  ", output.styled(meaning, "dim"))
     output.line(f"Kept in {result.path}")
     output.paragraph("The other commands now use this profile for this card and this Caffe.")
     if copy:

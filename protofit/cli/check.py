@@ -107,4 +107,4 @@ def _show_peak(trial: Trial) -> None:
         return
     share = trial.peak_bytes / trial.budget_bytes
     bar = output.bar(share, _BAR_WIDTH, "green" if share <= 1 else "red")
-    output.show(bar, f" {share:.0%} of {format_size(trial.budget_bytes)}")
+    output.echo(bar, f" {share:.0%} of {format_size(trial.budget_bytes)}")

@@ -55,9 +55,9 @@ def command(
     if plot:
         protofit.plot(model, plot, memory=memory, headroom=headroom, **how)
     if as_json:
-        output.print_json(report.as_json(found))
+        output.print_json(report.estimate_json(found))
         return
-    report.show(found)
+    report.show_estimate(found)
     if report.is_worth_a_bar(found) and (memory or (plot and target.memory_bytes)):
         budget = target.budget_bytes
         over = found.total_bytes - budget

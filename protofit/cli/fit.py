@@ -93,10 +93,10 @@ def command(
     if as_json:
         keys = ("fits", "budget_bytes", "verified", "trials", "peak_bytes")
         output.print_json(
-            {**outcome.as_json(plan, written), **{key: getattr(plan, key) for key in keys}}
+            {**outcome.plan_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show(model, plan, written, verbose, _headline(plan))
+        outcome.show_plan(model, plan, written, verbose, _headline(plan))
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
 
 

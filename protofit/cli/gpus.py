@@ -40,7 +40,7 @@ def command(watch: bool, as_json: bool) -> None:
     if watch:
         _watch()
     else:
-        output.show(_picture(cards))
+        output.echo(_picture(cards))
 
 
 def _watch() -> None:
@@ -53,7 +53,7 @@ def _watch() -> None:
             if console.is_terminal:
                 live.update(output.for_console(_picture(gpus())), refresh=True)
             else:
-                output.show(_picture(gpus()), "\n")
+                output.echo(_picture(gpus()), "\n")
             time.sleep(_REFRESH_SECONDS)
 
 

@@ -12,7 +12,6 @@ from click.core import ParameterSource
 from protofit.arguments import as_card_numbers, as_file
 from protofit.cli import output
 from protofit.layers import (
-    data_layers,
     forks,
     frozen_at_zero,
     python_rules,
@@ -31,7 +30,7 @@ _FOR_UNWRITTEN = ("net", "test_net")
 
 def _needs_its_script(model: Model) -> bool:
     """Whether Caffe alone cannot run the model at its real sizes."""
-    inputs = rules_of(model, model.nets[0], data_layers(model.nets[0]))
+    inputs = rules_of(model, model.nets[0], model.nets[0].data_layers)
     return forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
 
 

@@ -65,14 +65,14 @@ def write(plan: Plan, folder: Path | None, in_place: bool) -> Written | None:
     return plan.write_in_place() if in_place else None
 
 
-def as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
+def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     return {
         "changes": [
             dataclasses.asdict(change)
             for change in (*plan.changes, *(written.changes if written else ()))
         ],
-        "before": report.as_json(plan.before),
-        "after": plan.after and report.as_json(plan.after),
+        "before": report.estimate_json(plan.before),
+        "after": plan.after and report.estimate_json(plan.after),
         "training": plan.training,
         "warnings": output.notices_json(
             (*_warnings(plan, written), *(Notice("advice", each) for each in plan.advice))
@@ -83,7 +83,7 @@ def as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     }
 
 
-def show(
+def show_plan(
     given: Model, plan: Plan, written: Written | None, verbose: bool, headline: Headline
 ) -> None:
     """The diff, the answer, the next command, and then what asks something of the user.
@@ -163,7 +163,8 @@ def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
     done = "Nothing was written: add -o DIR or --in-place. " * pending
     steps = {}
     if unconfirmed:
-        check = next_steps.python_path(given, file) + next_steps.command_to_check(model, file)
+        nets = model if model.tests == "skip" else given
+        check = next_steps.python_path(nets, file) + next_steps.command_to_check(model, file)
         steps["then confirm it" if pending else "confirm it"] = check
     if written:
         done += "" if file == first else f"Wrote {file.parent}{os.sep}. "

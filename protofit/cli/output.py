@@ -82,7 +82,7 @@ def styled(text: str, style: str = "") -> str:
     return click.style(printable(text), colour, bold=bold, dim=dim)
 
 
-def show(*pieces: str, stderr: bool = False) -> None:
+def echo(*pieces: str, stderr: bool = False) -> None:
     """Print what `styled` and `bar` made, as one line. A pipe gets it without the styles."""
     stream = sys.stderr if stderr else sys.stdout
     click.echo("".join(pieces), stream, color=bool(os.environ.get("FORCE_COLOR")) or None)
@@ -90,7 +90,7 @@ def show(*pieces: str, stderr: bool = False) -> None:
 
 def line(text: str = "", style: str = "") -> None:
     """Print `text` unfolded, so that a command or a diff can be copied."""
-    show(styled(text, style))
+    echo(styled(text, style))
 
 
 def paragraph(text: str, style: str = "", label: str = "") -> None:
@@ -104,7 +104,7 @@ def paragraph(text: str, style: str = "", label: str = "") -> None:
         break_on_hyphens=False,
     )
     end = len(label) or len(folded)
-    show(styled(folded[:end], style), folded[end:])
+    echo(styled(folded[:end], style), folded[end:])
 
 
 def items(sentences: Iterable[str]) -> None:
@@ -132,7 +132,7 @@ def _with_its_command(text: str, style: str, label: str) -> None:
 
 
 def error(message: str) -> None:
-    show(styled("error: ", "bold red"), styled(message), stderr=True)
+    echo(styled("error: ", "bold red"), styled(message), stderr=True)
 
 
 def bar(share: float, width: int, style: str = "") -> str:

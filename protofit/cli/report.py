@@ -33,7 +33,7 @@ class Row(NamedTuple):
     style: str = "cyan"
 
 
-def as_json(estimate: Estimate) -> dict[str, Any]:
+def estimate_json(estimate: Estimate) -> dict[str, Any]:
     other = estimate.other_engine
     return {
         "buffer_bytes": estimate.buffer_bytes,
@@ -56,7 +56,7 @@ def as_json(estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def show(estimate: Estimate) -> None:
+def show_estimate(estimate: Estimate) -> None:
     if not is_worth_a_bar(estimate):
         output.paragraph("The memory cannot be predicted. See below.", "bold")
         return
@@ -117,7 +117,7 @@ def other_build(estimate: Estimate, share: float = _NOTABLY_LESS) -> None:
 def bars(rows: Sequence[Row], whole: int, label_width: int) -> None:
     width = min(label_width, _LONGEST_LABEL)
     for row in rows:
-        output.show(
+        output.echo(
             f"  {_label(row.label, width)} {format_size(row.size):>9}  ",
             output.bar(row.size / whole if whole else 0, _BAR_WIDTH, row.style),
             output.styled(f"  {row.note}" if row.note else "", "dim"),

@@ -69,8 +69,8 @@ def command(
     plan = set_values(model, **values)
     written = outcome.write(plan, folder, in_place)
     if as_json:
-        output.print_json(outcome.as_json(plan, written))
+        output.print_json(outcome.plan_json(plan, written))
         return
     headline = "New values" if plan.changes else "The files have these values already"
     basis = "The memory is a prediction." if plan.before.complete else ""
-    outcome.show(model, plan, written, verbose, outcome.Headline(headline, basis=basis))
+    outcome.show_plan(model, plan, written, verbose, outcome.Headline(headline, basis=basis))

@@ -19,7 +19,7 @@ _BY_BATCH = (
 )
 
 
-def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
+def chainer_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     requested = requested_bytes(scene)
     if requested and requested >= min(_VERY_LARGE, max(_LARGE, _held(scene, requested))):
         yield (

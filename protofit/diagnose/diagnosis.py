@@ -27,9 +27,9 @@ _HEADROOM = "10%"
 _NOT_MEMORY = "This is not a lack of memory, and no batch size cures it."
 _MAYBE_MEMORY = "If the line does not explain it, try once at batch size 1 to rule out memory."
 _GPU_REMEDIES = {
-    "pytorch": pytorch.gpu_remedies,
-    "nnabla": nnabla.gpu_remedies,
-    "chainer": chainer.gpu_remedies,
+    "pytorch": pytorch.pytorch_remedies,
+    "nnabla": nnabla.nnabla_remedies,
+    "chainer": chainer.chainer_remedies,
 }
 
 

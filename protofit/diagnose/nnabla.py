@@ -14,7 +14,7 @@ _IN_GRAPH = re.compile(r"during\s+(forward|backward)\s+propagation")
 _MARKED = re.compile(r"\b(\w{1,80})\s*<--\s*ERROR")
 
 
-def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
+def nnabla_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     place = _place(scene.before[-2000:] + scene.after)
     smaller = (
         "Lower the batch size, which is 'Batch Size' in Neural Network Console's CONFIG tab."

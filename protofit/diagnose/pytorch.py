@@ -66,7 +66,7 @@ def read_usage(scene: Scene) -> Usage | None:
     return Usage(tried, total, free, allocated, reserved, own, allowed)
 
 
-def gpu_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
+def pytorch_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
     usage = read_usage(scene)
     findings = list(_findings(usage)) if usage else []
     yield from findings

@@ -7,7 +7,7 @@ from typing import Iterable, Iterator, Sequence
 
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import Tracking, constants_of
-from protofit.errors import NetError
+from protofit.errors import EditError, NetError
 from protofit.layers import Rule, mixes_sizes
 from protofit.memory import Graph
 from protofit.model import Layer, Model
@@ -41,6 +41,10 @@ class NetBatch:
         """Raises NetError for a batch that would change a blob's shape for one sample."""
         if size is None or self.size is None or size == self.size:
             return []
+        if self.size == 0:
+            layer = self.graph.data_rules[0].layer
+            message = f"{layer} has a batch of 0; write a real batch there first"
+            raise EditError(message, layer.location)
         if self._clash:
             raise self._clash
         if size not in self._edits:

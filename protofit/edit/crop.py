@@ -14,7 +14,7 @@ from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides, in_proportion, reductions
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
-from protofit.layers import Blob, Rule, Slot, data_layers, mixes_sizes, show, staged_deploys
+from protofit.layers import Blob, Rule, Slot, mixes_sizes, show, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -222,11 +222,9 @@ class Cropping:
     def _idle(self) -> list[tuple[IdleNet, Graph]]:
         """The phases and stages that are not run here, and do not count as deploy nets."""
         layers = {layer for net in self.model.nets for layer in net.layers}
-        inputs = {
-            layer for net in staged_deploys(self.model) for layer in data_layers(net)
-        } - layers
+        inputs = {layer for net in staged_deploys(self.model) for layer in net.data_layers} - layers
         found = idle_nets(self.model, self.graphs, layers)
-        return [(net, graph) for net, graph in found if inputs.isdisjoint(data_layers(graph.net))]
+        return [(net, graph) for net, graph in found if inputs.isdisjoint(graph.net.data_layers)]
 
     @cached_property
     def _proportions(self) -> Proportions | None:

@@ -8,7 +8,7 @@ from typing import Iterator
 from protofit.edit.learning import Effect, Learning, effect
 from protofit.edit.recipe import Recipe, Settings
 from protofit.edit.tracking import ShapeChange, other_weights
-from protofit.layers import data_layers, needs_trained_weights
+from protofit.layers import needs_trained_weights
 from protofit.machine import Caffe
 from protofit.memory import NetEstimate, build_net
 from protofit.memory.samples import training_hints
@@ -80,14 +80,14 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
     ]
     edits = [edit for _, batch, size in changed for edit in batch.edits(size)]
     model, hints = recipe.model.previewed(distinct(edits)), training_hints(recipe.graphs[0])
-    running = {layer for graph in recipe.graphs for layer in data_layers(graph.net)}
+    running = {layer for graph in recipe.graphs for layer in graph.net.data_layers}
     for index, batch, size in changed:
         if index:
             change = batch.tracking.change_to(build_net(model, index, False, hints))
             yield from recipe.learning[index].effects_on_results(change)
             yield from recipe.learning[index].effects_on(recipe.learning[0])
         tests = (each.graph.net for _, each in batch.idle if each.graph.net.phase == "test")
-        scored = running.union(*(data_layers(net) for net in tests))
+        scored = running.union(*(net.data_layers for net in tests))
         for net, tracking in batch.idle:
             with net.blamed():
                 change = tracking.change_to(net.build(model))
@@ -98,7 +98,7 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
                 yield from Learning(tracking, trains=False).effects_on_results(change)
                 if reads_own_data:
                     yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
-            elif recipe.trains and scored.issuperset(data_layers(tracking.graph.net)):
+            elif recipe.trains and scored.issuperset(tracking.graph.net.data_layers):
                 continue  # A stage that names no phase is for testing, beside one that trains.
             elif reads_own_data or index or not recipe.trains:
                 yield effect("unknown", "solver_factors", iter_size=factor, test_iters=[])

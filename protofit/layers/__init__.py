@@ -24,7 +24,7 @@ from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence, Training
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
-from protofit.layers.net_inputs import data_layers, staged_deploys
+from protofit.layers.net_inputs import staged_deploys
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
 from protofit.layers.sample_axes import Layout, Samples, Total
@@ -56,7 +56,6 @@ __all__ = [
     "Total",
     "Training",
     "count_samples",
-    "data_layers",
     "fork_reading",
     "freezing_edits",
     "frozen_at_zero",

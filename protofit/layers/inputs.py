@@ -9,7 +9,6 @@ from typing import Sequence
 from protofit.layers.blob import FLOAT, show
 from protofit.layers.data import DataLayer
 from protofit.layers.dependence import Dependence
-from protofit.layers.net_inputs import data_layers
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Net, Shape
 from protofit.text import Node
@@ -86,7 +85,7 @@ class Input(Literal):
         shapes = super().set_up()
         for name, shape in zip(names, shapes):
             if shape and name not in given and self._is_a_stand_in(name, shape):
-                is_first = name == data_layers(self.context.net)[0].tops[0]
+                is_first = name == self.context.net.data_layers[0].tops[0]
                 self.give_up(
                     "stand_in_size",
                     f"gives '{name}' a size of {show(shape[2:])}. That is a stand-in, which a "

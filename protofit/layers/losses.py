@@ -199,7 +199,7 @@ class LossOnHost(Loss):
 
     def crosses(self, axis: int) -> Dependence | None:
         # It reads one label for each row from the start of the blob, however many there are.
-        scores, labels = self.bottom
+        scores, labels = self.bottom[:2]
         spare = scores.known and labels.known and labels.count != prod(self.shape[:1])
         return MIXES_SAMPLES if spare else super().crosses(axis)
 

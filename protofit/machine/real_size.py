@@ -12,7 +12,7 @@ from protofit.wording import machines
 
 def why_no_run_would_prove_it(graphs: Sequence[Graph]) -> str | None:
     """Such a model would pass a test-run at a size that it never has in use."""
-    if forks.faster_rcnn.is_configured(graphs[0].rules):
+    if any(forks.faster_rcnn.is_configured(graph.rules) for graph in graphs):
         return machines.NEEDS_ITS_SCRIPT
     if has_a_stand_in(graphs):
         return machines.STAND_IN_SIZE

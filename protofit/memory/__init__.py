@@ -5,9 +5,9 @@ from protofit.memory.estimate import (
     Engine,
     Estimate,
     add_up,
-    estimate,
     is_priced,
     larger_of,
+    predict,
 )
 from protofit.memory.graph import Graph
 from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
@@ -36,10 +36,10 @@ __all__ = [
     "build_deploy",
     "build_net",
     "build_nets",
-    "estimate",
     "is_idle",
     "is_priced",
     "lacks_loss",
     "larger_of",
+    "predict",
     "tally",
 ]

@@ -95,7 +95,7 @@ class Estimate:
         return larger_of(own, other and other.under(profile))
 
 
-def estimate(
+def predict(
     model: Model,
     engine: Engine | None = None,
     device: Device = "gpu",
@@ -104,7 +104,7 @@ def estimate(
 ) -> Estimate:
     if engine is None and device == "gpu":
         return larger_of(
-            *(estimate(model, each, device, overhead, profile) for each in get_args(Engine))
+            *(predict(model, each, device, overhead, profile) for each in get_args(Engine))
         )
     graph, *tests = build_nets(model, cudnn=engine == "cudnn" and device == "gpu")
     prices = profile if is_priced(device, overhead) else None
@@ -133,7 +133,7 @@ def add_up(
         overhead_parts = allowance.on_cpu(nets, model.solver, parts["test_nets"])
     loaded = (file for net in nets for file in net.whole_files)
     doubts = caveats(model, [net.doubts for net in nets], first.fork)
-    warnings = [*model.warnings, *doubts, *schedule.notices(model)]
+    warnings = [*model.warnings, *doubts, *schedule.assumptions(model)]
     warnings += many_handles(handles, costs["handles"])
     return Estimate(
         engine="cudnn" if first.cudnn else "caffe",

@@ -12,7 +12,6 @@ from protofit.layers import (
     Blob,
     Context,
     Rule,
-    data_layers,
     fork_reading,
     implicit_split,
     rule_for,
@@ -57,7 +56,7 @@ class Graph:
     @cached_property
     def data_rules(self) -> list[Rule]:
         """The data layers: those that read data, then written-out shapes, and mere vectors last."""
-        layers = set(data_layers(self.net))
+        layers = set(self.net.data_layers)
         return sorted(
             (rule for rule in self.rules if rule.layer in layers),
             key=lambda rule: (rule.is_written_out, _is_written_vector(rule)),

@@ -12,7 +12,7 @@ from protofit.model import Shape, Solver
 _TWO_HISTORIES = ("Adam", "AdaDelta")
 
 
-def train(graph: Graph, solver: Solver | None) -> None:
+def train_step(graph: Graph, solver: Solver | None) -> None:
     """One step. Without a solver, plain SGD."""
     forward(graph)
     for rule in reversed(plan_backward(graph)):

@@ -13,7 +13,6 @@ from protofit.layers import (
     Context,
     Hint,
     Rule,
-    data_layers,
     forks,
     learned,
     rule_for,
@@ -110,7 +109,7 @@ def pins_size(deploy: Graph) -> bool:
 def given_shapes(model: Model, net: Net) -> dict[str, Shape]:
     """The shapes of `--data-shape`, by the names of this net's blobs."""
     given = dict(model.data_shapes)
-    if "" in given and data_layers(net):
+    if "" in given and net.data_layers:
         given.setdefault(_first_input(model, net), given[""])
     return given
 
@@ -118,7 +117,7 @@ def given_shapes(model: Model, net: Net) -> dict[str, Shape]:
 def _first_input(model: Model, net: Net) -> str:
     """Of the first layer that reads data, or else that a script fills, or else of any input."""
     context = Context(net, model.data)
-    rules = (rule_for(layer, context) for layer in data_layers(net))
+    rules = (rule_for(layer, context) for layer in net.data_layers)
     first = min(rules, key=lambda it: (it.is_written_out, it.is_written_out > it.fed_by_script))
     return first.layer.tops[0]
 
@@ -156,7 +155,7 @@ def _check_names(model: Model) -> None:
     tops = {top for net in model.nets for layer in net.layers for top in layer.tops}
     for name in model.data_shapes.keys() - tops - {""}:
         inputs = ", ".join(
-            dict.fromkeys(top for layer in data_layers(model.nets[0]) for top in layer.tops)
+            dict.fromkeys(top for layer in model.nets[0].data_layers for top in layer.tops)
         )
         raise OptionError(
             f"--data-shape names '{name}', but the net has no such blob; its inputs are {inputs}"
@@ -175,7 +174,7 @@ def _input_samples(graph: Graph) -> Iterator[tuple[str, Shape]]:
 def _deploy_hints(model: Model, net: Net) -> Iterator[tuple[str, Hint]]:
     graph = build_deploy(model, net)
     pinned, origin = pins_size(graph), net.definition.node.source.name
-    trained = [top for layer in data_layers(model.nets[0]) for top in layer.tops]
+    trained = [top for layer in model.nets[0].data_layers for top in layer.tops]
     for index, (name, shape) in enumerate(_input_samples(graph)):
         renamed = index == 0 and trained and name not in trained
         yield trained[0] if renamed else name, Hint(shape, origin, pinned)

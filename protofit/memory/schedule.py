@@ -27,7 +27,7 @@ def lacks_loss(model: Model) -> bool:
     return not any(rule.is_loss or rule.may_be_a_loss() for rule in rules_of(model, net))
 
 
-def notices(model: Model) -> Iterator[Notice]:
+def assumptions(model: Model) -> Iterator[Notice]:
     if lacks_loss(model):
         yield Notice(
             "assumed_loss",

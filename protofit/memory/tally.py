@@ -105,7 +105,7 @@ def tally(
     if trains:
         if lacks_loss(model):
             passes.assume_loss(graph)
-        passes.train(graph, model.solver)
+        passes.train_step(graph, model.solver)
     else:
         passes.share_weights(graph, dict(beside.weight_shapes) if beside else {})
         (passes.set_up_only if is_idle(model, graph.net) else passes.forward)(graph)

@@ -189,7 +189,7 @@ def _with_whole_numbers(model: Model) -> Model:
 def _trains(net: Net) -> bool:
     rules = (rule for layer in net.layers for rule in layer.param.include)
     has_train_layer = any(rule.HasField("phase") for rule in rules)
-    return bool(net.sources) and (has_train_layer or any(each.is_loss for each in net.layers))
+    return bool(net.data_layers) and (has_train_layer or any(each.is_loss for each in net.layers))
 
 
 def _check_layers(model: Model) -> None:

@@ -195,7 +195,7 @@ class Model:
                 *(self._in_files[index].select("test", self._state()) for index in self.net_files),
             )
         test = self._in_files[0].select("test", self._state())
-        has_own_data = not set(train.layers).issuperset(test.sources)
+        has_own_data = not set(train.layers).issuperset(test.data_layers)
         return (train, test) if has_own_data else (train,)
 
     def _state(self, **more: int) -> Any:

@@ -145,9 +145,13 @@ class Net:
     test_iter: Node | None = None
 
     @cached_property
-    def sources(self) -> list[Layer]:
-        """The layers that make tops out of nothing in the net."""
-        return [layer for layer in self.layers if layer.tops and not layer.bottoms]
+    def data_layers(self) -> list[Layer]:
+        """The mode and the nets are chosen by these, before any rule can be asked."""
+        return [
+            layer
+            for layer in self.layers
+            if layer.tops and not layer.bottoms and layer.type != "Parameter"
+        ]
 
     @property
     def is_fragment(self) -> bool:

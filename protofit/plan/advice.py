@@ -37,7 +37,7 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
     return [*found, *_after_a_light_run(search, chosen)]
 
 
-def warnings(search: Search, chosen: Settings | None) -> list[Notice]:
+def warnings_about(search: Search, chosen: Settings | None) -> list[Notice]:
     found: list[Notice] = []
     if chosen and search.freedom.squeeze is None and search.freedom.has_options:
         found += (*_try_squeeze(search, chosen), *_try_squeeze_for_size(search, chosen))

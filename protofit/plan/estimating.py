@@ -11,7 +11,7 @@ from protofit.edit import Effect, Recipe, lay_groundwork
 from protofit.edit.given_size import GivenSize, blaming_the_given_size
 from protofit.edit.sharing import Sharing
 from protofit.errors import Notice
-from protofit.layers import count_samples, data_layers, rules_of
+from protofit.layers import count_samples, rules_of
 from protofit.machine import Cards, PathLike, Target, find_target
 from protofit.memory import PROFILES, Device, Engine, Estimate, Profile, is_idle
 from protofit.model import Input, Model, Tests, load
@@ -64,9 +64,7 @@ def estimate_on(model: Model, target: Target) -> Estimate:
         recipe = Recipe(model, target.gpu)
         model = recipe.on_one_card(recipe.current)
     with blaming_the_given_size(model):
-        found = memory.estimate(
-            model, target.engine, target.device, target.overhead, target.profile
-        )
+        found = memory.predict(model, target.engine, target.device, target.overhead, target.profile)
     found = found.in_one_memory() if target.shares_host_memory else found
     warnings = (
         *found.warnings,
@@ -89,7 +87,7 @@ def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
     if solver is None:
         return
     for net, estimated in zip(model.nets[1:], found.nets[1:]):
-        rules = rules_of(model, net, data_layers(net))
+        rules = rules_of(model, net, net.data_layers)
         stored = next(filter(None, map(count_samples, rules)), None)
         if stored and estimated.batch_size and not is_idle(model, net):
             scored = solver.count(net.test_iter) * estimated.batch_size

@@ -150,7 +150,7 @@ def fit_recipe(
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
         search, settings = confirm(search, first, timeout, progress)
-    tips, warnings = advice.about(search, settings), advice.warnings(search, settings)
+    tips, warnings = advice.about(search, settings), advice.warnings_about(search, settings)
     nearest = None if settings else search.nearest_allowed()
     verdict = Verdict(unverified, tips, warnings, nearest, freedom.has_options)
     return make_plan(search.predictor, settings, verdict)

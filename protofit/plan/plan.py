@@ -11,7 +11,7 @@ from protofit.arguments import as_path
 from protofit.edit import Effect, Recipe, Settings, effects_of, worst
 from protofit.edit.siblings import Siblings
 from protofit.errors import EditError, Notice
-from protofit.layers import Training, data_layers
+from protofit.layers import Training
 from protofit.machine import PathLike, Target
 from protofit.memory import Device, Estimate, build_nets
 from protofit.memory.schedule import has_python_layers
@@ -167,7 +167,7 @@ def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterat
     for graph in build_nets(original)[1:]:
         net, passes = graph.net, original.solver.count(graph.net.test_iter)
         same_file = net.definition is original.nets[0].definition
-        if same_file and any(layer in original.nets[0].layers for layer in data_layers(net)):
+        if same_file and any(layer in original.nets[0].layers for layer in net.data_layers):
             passes = -(-passes * (recipe.current.batch_size or 1) // (settings.batch_size or 1))
         options = ["--iterations", str(passes)]
         options += ["--stage", ",".join(net.state.stage)] * bool(net.state.stage)

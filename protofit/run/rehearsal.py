@@ -9,14 +9,13 @@ from typing import Any, Iterator, Mapping, NamedTuple
 from protofit.errors import FileError, Notice
 from protofit.layers import (
     Rule,
-    data_layers,
     file_fields,
     rules_of,
     trial_layers,
 )
 from protofit.machine import Target
 from protofit.machine.real_size import given_size_edits
-from protofit.memory import Device, build_nets, estimate, is_idle
+from protofit.memory import Device, build_nets, is_idle, predict
 from protofit.model import Model, Net
 from protofit.model.databases import shadow_database
 from protofit.model.files import exists
@@ -203,11 +202,11 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
         (index, place, rule.layer, lack)
         for index, net in enumerate(model.nets)
         for place, rule in enumerate(rules_of(model, net))
-        if rule.layer in data_layers(net) and (lack := file_fields.missing_data(rule))
+        if rule.layer in net.data_layers and (lack := file_fields.missing_data(rule))
     ]
     if not lacks:
         return
-    nets = estimate(model, "caffe", target.device, profile=target.profile).nets
+    nets = predict(model, "caffe", target.device, profile=target.profile).nets
     for index, place, layer, lack in lacks:
         shapes = [nets[index].blobs[top] for top in layer.tops if top in nets[index].blobs]
         if len(shapes) < len(layer.tops) or layer.dialect == "V0":

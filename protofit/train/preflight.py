@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Iterator
 
 from protofit.errors import FileError, NetError, Notice, OptionError
-from protofit.layers import data_layers, file_fields, frozen_at_zero, rules_of
+from protofit.layers import file_fields, frozen_at_zero, rules_of
 from protofit.machine import Target
 from protofit.model import Model, Solver
 from protofit.model.flavour import Flavour
@@ -28,7 +28,7 @@ def require_solver(model: Model) -> Solver:
 def require_data(model: Model) -> None:
     for net in model.nets:
         for rule in rules_of(model, net):
-            if rule.layer in data_layers(net) and (lack := file_fields.missing_data(rule)):
+            if rule.layer in net.data_layers and (lack := file_fields.missing_data(rule)):
                 cure = (
                     "give --root DIR if Caffe is started in another folder than "
                     f"{model.root}, or correct the path"

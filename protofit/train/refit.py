@@ -42,9 +42,9 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
         recipe = Recipe(model, target.gpu, trained_on=len(target.cards) or None)
         plan = fit_recipe(recipe, target, freedom._replace(has_options=False), verify=verify)
         if plan.fits is False:
-            raise EditError(
-                " ".join([failure, *plan.advice, "`protofit fit` has all these options."])
-            )
+            advice = " ".join(plan.advice)
+            whose = " `protofit fit` has every option that is named here." * ("--" in advice)
+            raise EditError(f"{failure} {advice}{whose}")
         return plan
 
     plan = fitted(Freedom(), True, f"no batch fits into {memory}.")

@@ -291,3 +291,17 @@ def test_a_wrong_option_is_json_too():
     words = [sys.executable, "-m", "protofit", "estimate", "--json", "--nonesuch"]
     result = subprocess.run(words, capture_output=True, text=True, check=False)
     assert result.returncode == 2 and "--nonesuch" in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize("tests", ["run", "skip"])
+def test_the_next_command_finds_a_test_nets_python_layer_only_if_that_net_stays(tests):
+    settings = 'python_param { module: "own" layer: "Own" } include { phase: TEST }'
+    data = inputs("data", 4, 3) + inputs("label", 4)
+    net = data + nets.dense("score", "data") + nets.softmax_loss()
+    write("model/own.py", "")
+    write("model/net.prototxt", net + layer("Python", "own", "score", settings))
+    write("model/solver.prototxt", 'net: "model/net.prototxt" test_iter: 1 test_interval: 1')
+    options = ("--memory", "2GiB", "--no-verify", "--tests", tests, "-o", "out")
+    lines = cli("fit", "model/solver.prototxt", *options).out.splitlines()
+    (check,) = (line for line in lines if "protofit check" in line)
+    assert ("PYTHONPATH=" in check) == (tests == "run")

@@ -3,7 +3,7 @@
 import pytest
 
 import protofit
-from protofit.memory import build_nets, estimate
+from protofit.memory import build_nets, predict
 
 BACKWARD = "force_backward: true\n"
 
@@ -26,7 +26,7 @@ class Counted:
     def __init__(self, text, engine="caffe", **options):
         options.setdefault("mode", "train" if BACKWARD in text else "inference")
         self.model = protofit.load(text, **options)
-        self.estimate = estimate(self.model, engine)
+        self.estimate = predict(self.model, engine)
         self.blobs = self.estimate.nets[0].blobs
         self.codes = {notice.code for notice in self.estimate.warnings}
         graph = build_nets(self.model, cudnn=engine == "cudnn")[0]

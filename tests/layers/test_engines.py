@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import protofit
-from protofit.memory import build_nets, estimate
+from protofit.memory import build_nets, predict
 from tests.nets import FILLED, conv, inputs, layer, pool, softmax_loss
 from tests.support import write
 
@@ -83,7 +83,7 @@ def test_the_edits_leave_no_handle(text, ranks):
     assert [slot.rank for slot in slots(protofit.load(text, mode="inference"))] == ranks
     edited = plain(text)
     assert edited.files[0].document.data.count(b"engine") == len(ranks)
-    assert estimate(edited, "cudnn").cudnn_handles == 0
+    assert predict(edited, "cudnn").cudnn_handles == 0
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_the_edits_leave_no_handle(text, ranks):
 )
 def test_some_handles_cannot_be_avoided(text):
     model = protofit.load(text)
-    assert estimate(model, "cudnn").cudnn_handles
+    assert predict(model, "cudnn").cudnn_handles
     assert not slots(model)
 
 

@@ -216,3 +216,11 @@ def test_other_models_get_no_such_cure():
 def test_vgg16_end_to_end_takes_the_3_gb_of_its_readme(public):
     model = protofit.load(public / VGG16 / "faster_rcnn_end2end/solver.prototxt")
     assert predictor(model, GIB).before.total_bytes == pytest.approx(3 * GIB, rel=0.1)
+
+
+def test_a_test_net_alone_can_need_the_script():
+    trained = nets.inputs("x", 4, 3) + nets.inputs("label", 4) + nets.dense("own", "x")
+    solver = f"""train_net_param {{ {trained + nets.softmax_loss("own")} }}
+        test_net_param {{ {DEPLOY} }} test_iter: 1 test_interval: 1"""
+    plan = protofit.fit(solver, memory="8GiB", verify=False)
+    assert plan.unverified == "only its own script can run this model"

@@ -3,7 +3,7 @@
 import pytest
 
 import protofit
-from protofit.memory import estimate
+from protofit.memory import predict
 from protofit.model.flavour import is_nvcaffe
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
 
@@ -40,7 +40,7 @@ def test_math_types_are_not_stored():
 @pytest.mark.parametrize(("kind", "weights", "history"), [("FLOAT", 2 + 4, 4), ("FLOAT16", 2, 2)])
 def test_the_solver_keeps_weights_and_history_in_its_own_type(kind, weights, history):
     solver = f"solver_data_type: {kind} base_lr: 1 net_param {{ {HALF} {DENSE} }}"
-    parts = estimate(protofit.load(solver), "caffe").parts
+    parts = predict(protofit.load(solver), "caffe").parts
     assert (parts["weights"], parts["history"]) == (60 * weights, 60 * history)
     assert parts["gradients"] == 60 * 2
 

@@ -7,8 +7,8 @@ import pytest
 import protofit
 from protofit import LayerNeeds, OptionError, layers
 from protofit.layers import file_fields, trial_layers
-from protofit.layers.rule import RULES, Rule, rule
-from protofit.memory import build_nets, estimate
+from protofit.layers.rule import BUILT_IN, RULES, Rule, rule
+from protofit.memory import build_nets, predict
 from tests import nets
 from tests.nets import conv, database, inputs, layer
 from tests.support import PROJECT, write
@@ -89,10 +89,41 @@ def test_a_net_with_stand_in_data_and_no_outputs():
     assert graph.read_blobs >= set(graph.blobs.values())
 
 
-def test_weights_of_a_size_below_zero_are_an_error():
-    weights = layer("Parameter", "w", settings=f"parameter_param {{ {nets.shape(2, -3)} }}")
-    with pytest.raises(protofit.NetError, match=r"net.prototxt:\d+.* 2×-3, but no size"):
+@pytest.mark.parametrize("rows", [2, 0, -2])
+def test_weights_of_a_size_below_zero_are_an_error(rows):
+    weights = layer("Parameter", "w", settings=f"parameter_param {{ {nets.shape(rows, -3)} }}")
+    with pytest.raises(protofit.NetError, match=r"net.prototxt:\d+.*×-3, but no size"):
         protofit.estimate(DATA + weights)
+
+
+def test_a_parameter_layer_is_not_data():
+    shape = f"parameter_param {{ {nets.shape(4)} }}"
+    loss = layer("Reduction", "sum", "w", "loss_weight: 1")
+    assert protofit.load(layer("Parameter", "w", settings=shape) + loss).mode == "inference"
+    tested = layer("Parameter", "w", settings=f"{shape} include {{ phase: TEST }}")
+    assert len(protofit.load(DATA + tested, mode="train").nets) == 1
+
+
+@pytest.mark.parametrize(
+    ("bottoms", "tops"),
+    [("", "a b c d"), ("data " * 4, ""), ("data " * 3, "a"), ("data", "a b c d")],
+)
+def test_any_type_with_odd_numbers_of_blobs_is_counted_or_refused(bottoms, tops):
+    refused = set()
+    for kind in sorted(BUILT_IN):
+        try:
+            protofit.estimate(DATA + layer(kind, "odd", bottoms, tops=tops), engine="caffe")
+        except protofit.ProtofitError:
+            refused.add(kind)
+    assert "Eltwise" in refused
+
+
+def test_a_batch_of_zero_is_not_scaled():
+    net = nets.inputs("data", 0, 3, 8, 8) + conv("c", "data")
+    with pytest.raises(protofit.EditError, match="batch of 0"):
+        protofit.set(net, batch_size=2)
+    with pytest.raises(protofit.EditError, match="batch of 0"):
+        protofit.fit(net, memory="1GiB", max_batch=4, verify=False)
 
 
 def test_memory_names_no_layer_type():
@@ -123,7 +154,7 @@ def test_a_rule_must_return_needs(monkeypatch):
     monkeypatch.setitem(RULES, "Odd", None)  # So that it is forgotten afterwards.
     protofit.register_layer("Odd", lambda _, bottoms: bottoms)
     with pytest.raises(OptionError, match="LayerNeeds"):
-        estimate(protofit.load(DATA + layer("Odd", "odd", "data")))
+        predict(protofit.load(DATA + layer("Odd", "odd", "data")))
 
 
 def test_a_registered_data_layer_can_name_its_batch(monkeypatch):

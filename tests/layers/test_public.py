@@ -7,7 +7,7 @@ import pytest
 
 import protofit
 from protofit.layers.rule import RULES, VARIANTS
-from protofit.memory import build_nets, estimate
+from protofit.memory import build_nets, predict
 from tests.support import PROJECT
 
 SSD = "BVLC__caffe@intel/models/intel_optimized_models/ssd/VGGNet/VOC0712/SSD_300x300"
@@ -62,7 +62,7 @@ def test_what_is_unknown_has_a_reason(models, page):
             has_rule = rule.layer.type in RULES and "unknown_layer" not in codes
             lacks_input = has_rule and codes & {"placeholder", "unknown_shape"}
             assert lacks_input or rule.layer.type in excused, f"{path}: {rule.layer}"
-        assert estimate(model, "cudnn").complete == all(rule.complete for rule in rules), path
+        assert predict(model, "cudnn").complete == all(rule.complete for rule in rules), path
 
 
 def test_halving_the_batch_changes_only_the_lines_that_it_reports(models):
@@ -86,7 +86,7 @@ def test_halving_the_batch_changes_only_the_lines_that_it_reports(models):
 
 
 def test_ssd300_has_8732_priors(models):
-    train, test = estimate(models[f"{SSD}/solver.prototxt"], "caffe").nets
+    train, test = predict(models[f"{SSD}/solver.prototxt"], "caffe").nets
     assert train.blobs["mbox_priorbox"] == test.blobs["mbox_priorbox"] == (1, 2, 8732 * 4)
 
 
@@ -101,7 +101,7 @@ def test_ssd_follows_its_size_into_every_net(public):
 
 def test_pspnet_713_set_to_473_is_the_473_net(models):
     plan = protofit.set(models[PSPNET.format("cityscapes_713")], crop_size=473, engine="caffe")
-    wanted = estimate(models[PSPNET.format("VOC2012_473")], "caffe").nets[0].blobs
+    wanted = predict(models[PSPNET.format("VOC2012_473")], "caffe").nets[0].blobs
     got = plan.after.nets[0].blobs
     assert {name for name in wanted if got[name] != wanted[name]} == {"conv6", "conv6_interp"}
     assert got["conv6_interp"] == (1, 19, 473, 473)  # Cityscapes has other classes.

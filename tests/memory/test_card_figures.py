@@ -7,7 +7,7 @@ from string import Template
 import pytest
 
 import protofit
-from protofit.memory import PROFILES, estimate
+from protofit.memory import PROFILES, predict
 from protofit.sizes import MIB
 from tests.memory.test_figures import FIGURES, cases
 from tests.nets import codes
@@ -42,7 +42,7 @@ def within_bands(chosen, public=None):
     held = defaultdict(list)
     for case in chosen:
         model = load(case, public)
-        estimates = {engine: estimate(model, engine) for engine in {run[1] for run in case["runs"]}}
+        estimates = {engine: predict(model, engine) for engine in {run[1] for run in case["runs"]}}
         for profile, engine, peak, buffers in case["runs"]:
             found = estimates[engine].under(PROFILES[profile])
             assert buffers in (None, found.buffer_bytes), case
@@ -71,6 +71,6 @@ def test_each_group_with_the_public_models(public):
 @pytest.mark.parametrize("case", FORKS, ids=lambda case: case.get("net") or case["file"][-40:])
 def test_forks(case, request):
     is_ours = "net" in case
-    found = estimate(load(case, None if is_ours else request.getfixturevalue("public")), "caffe")
+    found = predict(load(case, None if is_ours else request.getfixturevalue("public")), "caffe")
     assert found.buffer_bytes == pytest.approx(case["buffer_bytes"], abs=0 if is_ours else 512)
     assert not {"derived_rule", "foreign_fields"} & set(codes(found))

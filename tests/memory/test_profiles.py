@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import protofit
-from protofit.memory import PROFILES, Profile, estimate
+from protofit.memory import PROFILES, Profile, predict
 from protofit.memory.demand import rounding
 from protofit.memory.profile import FIGURES
 from protofit.sizes import KIB, MIB
@@ -22,7 +22,7 @@ DEPTHWISE = inputs("data", 1, 128, 8, 8) + conv("c", "data", 128, 3, "group: 128
 
 
 def priced(net, engine="cudnn", **changes):
-    return estimate(protofit.load(net), engine, profile=dataclasses.replace(COUNTING, **changes))
+    return predict(protofit.load(net), engine, profile=dataclasses.replace(COUNTING, **changes))
 
 
 def test_each_term_is_counted():
@@ -86,7 +86,7 @@ def test_buffers_are_rounded_and_packed_into_blocks(sizes, mib):
 )
 def test_under_agrees_with_a_new_estimate(profile):
     model = protofit.load(DEPTHWISE + conv("wide", "c", 1, 200, "pad: 100"))
-    moved, fresh = estimate(model).under(profile), estimate(model, profile=profile)
+    moved, fresh = predict(model).under(profile), predict(model, profile=profile)
     for one, other in ((moved, fresh), (moved.other_engine, fresh.other_engine)):
         assert dataclasses.replace(one, nets=(), other_engine=None) == dataclasses.replace(
             other, nets=(), other_engine=None
@@ -94,7 +94,7 @@ def test_under_agrees_with_a_new_estimate(profile):
 
 
 def test_under_chooses_the_larger_engine_again():
-    found = estimate(protofit.load(DEPTHWISE + conv("wide", "c", 1, 200, "pad: 100")))
+    found = predict(protofit.load(DEPTHWISE + conv("wide", "c", 1, 200, "pad: 100")))
     assert (found.engine, found.under(PROFILES["hopper"]).engine) == ("caffe", "cudnn")
     assert "3611 MiB" in message(found.under(PROFILES["hopper"]), "many_handles")
     assert "many_handles" not in codes(
@@ -104,14 +104,14 @@ def test_under_chooses_the_larger_engine_again():
 
 @pytest.mark.parametrize("options", [{"overhead": 5}, {"device": "cpu"}])
 def test_a_profile_changes_nothing_that_it_does_not_price(options):
-    found = estimate(protofit.load(SMALL), **options)
+    found = predict(protofit.load(SMALL), **options)
     assert found.under(PROFILES["hopper"]).total_bytes == found.total_bytes
     assert (found.under(COUNTING).profile is None) == ("device" in options)
     assert not any(each.overhead_bytes for each in found.nets[0].layers)
 
 
 def test_an_estimate_can_be_copied_but_not_changed():
-    found = estimate(protofit.load(nets.classifier()))
+    found = predict(protofit.load(nets.classifier()))
     assert dataclasses.asdict(found)["nets"][0]["blobs"] == found.nets[0].blobs
     for same in (found, pickle.loads(pickle.dumps(found)), copy.deepcopy(found)):
         assert same.under(COUNTING) == found.under(COUNTING)

@@ -22,7 +22,7 @@ COPIES = pytest.mark.parametrize("copied", [pickled, copy.deepcopy, copy.copy])
 
 
 def with_batch(model, batch):
-    return model.nets[0].sources[0].assign("data_param.batch_size", batch)
+    return model.nets[0].data_layers[0].assign("data_param.batch_size", batch)
 
 
 @pytest.fixture

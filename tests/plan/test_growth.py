@@ -151,7 +151,7 @@ def test_an_edit_reads_only_the_layers_that_it_changes(work):
     layers = edited.nets[0].layers
     assert work["layers read"] == 1
     assert all(layer.node.source is edited.files[0].document.source for layer in layers)
-    assert memory.estimate(edited) == memory.estimate(protofit.load(edited.files[0].data))
+    assert memory.predict(edited) == memory.predict(protofit.load(edited.files[0].data))
 
 
 @pytest.mark.parametrize("hidden", [64, 3000, 5000])
@@ -162,9 +162,9 @@ def test_bundled_time_steps_take_what_they_do_one_by_one(monkeypatch, hidden):
     layer {{ name: "l" type: "LSTM" bottom: "x" bottom: "c" top: "l"
              recurrent_param {{ num_output: {hidden} }} }}""")
     monkeypatch.setattr(recurrent, "_MOST_LISTED", 50)
-    bundled = memory.estimate(model, "caffe")
+    bundled = memory.predict(model, "caffe")
     monkeypatch.setattr(recurrent, "_MOST_LISTED", recurrent.MAX_STEPS)
-    assert bundled == memory.estimate(model, "caffe")
+    assert bundled == memory.predict(model, "caffe")
 
 
 def test_a_net_whose_batch_is_lowered_is_scanned_once(work):

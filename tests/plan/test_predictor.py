@@ -40,9 +40,7 @@ def test_kept_tallies_give_what_a_fresh_estimate_does(text):
     for batch, test_batch, plain, engine in cases:
         settings = recipe.with_plain(recipe.settings({0: batch, 1: test_batch}), plain)
         written = recipe.model.edited(recipe.edits(settings))
-        assert predictor.under(engine, settings) == memory.estimate(
-            written, engine, profile=profile
-        )
+        assert predictor.under(engine, settings) == memory.predict(written, engine, profile=profile)
 
 
 def test_a_net_is_not_counted_again_when_another_changes():

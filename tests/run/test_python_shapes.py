@@ -7,7 +7,7 @@ import pytest
 
 import protofit
 from protofit.machine import find_target
-from protofit.memory import estimate
+from protofit.memory import predict
 from protofit.run import probing
 from protofit.run.python_shapes import with_learned_shapes
 from protofit.sizes import MIB
@@ -82,7 +82,7 @@ SEGMENTER = python("Pictures") + nets.conv("score", "data", 5, 1) + nets.softmax
 
 def test_each_net_is_counted_at_the_largest_sides_seen(any_caffe):
     model = learn(SEGMENTER, any_caffe, settings={"test_iter": 1})
-    found = estimate(model, "caffe")
+    found = predict(model, "caffe")
     assert found.complete
     assert [net.blobs["score"] for net in found.nets] == [(1, 5, 28, 30), (1, 5, 12, 12)]
     assert codes(found) == ["varying_size", "learned_shapes"]
@@ -105,7 +105,7 @@ def test_tops_that_are_sized_in_forward_follow_the_batch(caffe_binary):
 def test_tops_that_cannot_follow_the_batch_are_not_used(caffe_binary):
     model = learn(python("Late", "{'batch_size': 12, 'more': 1}") + nets.BODY, caffe_binary)
     assert "not in proportion" in message(model, "shapes_not_learned")
-    assert not estimate(model).complete
+    assert not predict(model).complete
 
 
 @pytest.mark.parametrize(("more", "cropped"), [(0, (4, 6, 9, 9)), (1, None)])
@@ -114,7 +114,7 @@ def test_a_layer_with_bottoms_follows_a_crop_or_is_unknown(caffe_binary, more, c
     model = learn(net + nets.dense("score", "wide") + nets.softmax_loss(), caffe_binary)
     assert blobs_after(model, batch_size=4)["wide"] == (4, 6, 12 + more, 12)
     assert blobs_after(model, batch_size=4, crop_size=9).get("wide") == cropped
-    assert not estimate(model).complete  # It may hold weights of its own.
+    assert not predict(model).complete  # It may hold weights of its own.
 
 
 def test_a_failure_is_a_warning_with_caffes_line(any_caffe):
@@ -144,5 +144,5 @@ def test_without_caffe_one_warning_names_the_shape_to_give():
     assert (
         with_learned_shapes(model, replace(find_target(model, memory="1GiB"), caffe=None)) is model
     )
-    (asked,) = (each.message for each in estimate(model).warnings if "--data-shape" in each.message)
+    (asked,) = (each.message for each in predict(model).warnings if "--data-shape" in each.message)
     assert "--data-shape data=C,H,W" in asked

@@ -43,7 +43,7 @@ def test_the_batch_is_at_least_halved():
 def test_what_fit_refuses_is_refused(batch, middle):
     with pytest.raises(protofit.EditError, match="no smaller batch") as refusal:
         refitted(batch, middle)
-    assert str(refusal.value).endswith("`protofit fit` has all these options.")
+    assert ("`protofit fit`" in str(refusal.value)) == (middle == FORKS_NORM)  # For --min-batch.
 
 
 def test_no_option_is_named_that_train_lacks(pretend_card):

@@ -31,6 +31,8 @@ def fork_reading(rule: Rule) -> Rule | None:
         kind = Unknown if bottoms else UnknownData  # Another fork's layer of the same name.
     elif is_paired or (more_bottoms and not rule.collapses_batch()):
         kind = Rewired
+    elif len(bottoms) < rule.bottom_range[0] or max(len(tops), rule.is_loss) < rule.top_range[0]:
+        return None  # Its own rule could not run without them.
     else:
         kind = _extended(type(rule))
     reading = kind(rule.layer, rule.context)

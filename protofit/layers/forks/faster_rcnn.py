@@ -13,7 +13,7 @@ from protofit.layers.blob import FLOAT, Buffer, show
 from protofit.layers.context import Context
 from protofit.layers.forks.base import OnHost
 from protofit.layers.inputs import Input
-from protofit.layers.net_inputs import data_layers, input_tops
+from protofit.layers.net_inputs import input_tops
 from protofit.layers.rule import Rule, Slot, rule, variant
 from protofit.model import Layer, Net, Shape
 from protofit.model.config import DEFAULTS, FILE
@@ -190,7 +190,7 @@ def _is_resized_by_the_script(input_rule: Rule) -> bool:
     net = input_rule.context.net
     if input_tops(net).isdisjoint(("im_info", "rois")):
         return False
-    inputs = [layer for layer in data_layers(net) if layer.type == "Input"]
+    inputs = [layer for layer in net.data_layers if layer.type == "Input"]
     shapes = [tuple(shape.dim) for layer in inputs for shape in layer.param.input_param.shape]
     if _has(net, Proposal):
         return _STAND_IN_IMAGE in shapes or bool(input_rule.context.config)
@@ -238,7 +238,7 @@ def counts_regions(context: Context) -> bool:
     """Whether the net's number of regions comes from a rule in this module."""
     return _has(context.net, RoiData, Proposal) or any(
         layer.type == "Input" and _is_resized_by_the_script(Input(layer, context))
-        for layer in data_layers(context.net)
+        for layer in context.net.data_layers
     )
 
 
