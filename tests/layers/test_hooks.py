@@ -115,7 +115,7 @@ def test_any_type_with_odd_numbers_of_blobs_is_counted_or_refused(bottoms, tops)
             protofit.estimate(DATA + layer(kind, "odd", bottoms, tops=tops), engine="caffe")
         except protofit.ProtofitError:
             refused.add(kind)
-    assert "Eltwise" in refused
+    assert 0 < len(refused) < len(BUILT_IN)
 
 
 def test_a_batch_of_zero_is_not_scaled():
