@@ -124,6 +124,7 @@ class _Follower:
     def follow(self, cap: int | None, seconds: float, progress: Callable[[str], None]) -> Trial:
         watch, device = self.watch, self.target.device
         first_over = None
+        progress(runs.test_running(device, "setup", None))  # It may be over by the first look.
         for _ in watch.ticks(seconds):
             done = self._has_seen_it_all
             if done:
