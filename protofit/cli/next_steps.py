@@ -11,12 +11,7 @@ from click.core import ParameterSource
 
 from protofit.arguments import as_card_numbers, as_file
 from protofit.cli import output
-from protofit.layers import (
-    forks,
-    frozen_at_zero,
-    python_rules,
-    rules_of,
-)
+from protofit.layers import forks, frozen_at_zero, python_rules, rules_of
 from protofit.machine import Caffe, find_caffe
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
@@ -34,14 +29,15 @@ def _needs_its_script(model: Model) -> bool:
     return forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
 
 
-def command_to_check(model: Model, file: Path) -> str:
-    """It goes after `python_path`."""
+def command_to_check(given: Model, model: Model, file: Path) -> str:
+    """`given` has the same Python layers unless the tests were taken out, and is read already."""
     names = [*_READING, *_running(model), "memory", "headroom", *["tests"] * (model.tests == "run")]
     names += _FOR_UNWRITTEN * (file == model.files[0].path)
     words = ["protofit", "check", file, *_as_typed(names)]
     for name, shape in model.data_shapes.items():  # Not one that was written into the file.
         words += "--data-shape", f"{name}=" * bool(name) + ",".join(map(str, shape))
-    return output.shell([*words, *_root(model)])
+    path = python_path(model if model.tests == "skip" else given, file)
+    return path + output.shell([*words, *_root(model)])
 
 
 def command_to_train(model: Model, solver: Path) -> str | None:

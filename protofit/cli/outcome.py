@@ -157,14 +157,12 @@ def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
         output.line("  protofit check -- COMMAND")
         unconfirmed = False
     pending = written is None and any(file.data != file.first_text for file in model.files)
-    file = (
-        written.paths[0] if written else Path(_SUGGESTED_FOLDER, first.name) if pending else first
-    )
+    unwritten = Path(_SUGGESTED_FOLDER, first.name) if pending else first
+    file = written.paths[0] if written else unwritten
     done = "Nothing was written: add -o DIR or --in-place. " * pending
     steps = {}
     if unconfirmed:
-        nets = model if model.tests == "skip" else given
-        check = next_steps.python_path(nets, file) + next_steps.command_to_check(model, file)
+        check = next_steps.command_to_check(given, model, file)
         steps["then confirm it" if pending else "confirm it"] = check
     if written:
         done += "" if file == first else f"Wrote {file.parent}{os.sep}. "

@@ -44,14 +44,13 @@ def python_rules(model: Model) -> list[Rule]:
 
 
 def _registered(layer: Layer) -> type[Rule]:
+    names = [layer.type]
     if layer.type == "Python":
         python = layer.param.python_param
-        names: tuple[str, ...] = (f"{python.module}.{python.layer}", python.layer)
-    else:
-        names = (layer.type,)
+        names = [f"{python.module}.{python.layer}", python.layer]
     for name in names:
-        if (kind := RULES.get(name)) and kind.recognises(layer):
-            return kind
+        if name in RULES and RULES[name].recognises(layer):
+            return RULES[name]
     return Unknown if layer.bottoms else UnknownData
 
 

@@ -40,13 +40,13 @@ class Graph:
         self._shared: dict[str, Blob] = {}
         self._multipliers: dict[tuple[str, str], float] = {}
         split_tops: dict[str, list[Blob]] = {}  # Those that are still to be read.
-        shared = _shared_tops(self.net.layers)
+        to_split = _tops_to_split(self.net.layers)
         for index, layer in enumerate(self.net.layers):
             bottoms = []
             for name in layer.bottoms:
                 bottoms.append(split_tops[name].pop() if split_tops.get(name) else self.blobs[name])
             rule = self._add(adapt(index, layer, bottoms) if adapt else layer, bottoms)
-            for place, readers in shared.get(index, ()):
+            for place, readers in to_split.get(index, ()):
                 split_tops[layer.tops[place]] = self._split(rule, place, readers)
 
     @property
@@ -219,7 +219,7 @@ def _check_lists(rule: Rule) -> None:
 
 
 @lru_cache(maxsize=1)  # A search builds one net under each engine.
-def _shared_tops(layers: tuple[Layer, ...]) -> dict[int, list[tuple[int, int]]]:
+def _tops_to_split(layers: tuple[Layer, ...]) -> dict[int, list[tuple[int, int]]]:
     """By a layer's index, the tops that may need a split: their places, and how many read each."""
     writers: dict[str, tuple[int, int]] = {}
     readers: dict[tuple[int, int], int] = {}
@@ -235,8 +235,8 @@ def _shared_tops(layers: tuple[Layer, ...]) -> dict[int, list[tuple[int, int]]]:
         for place, name in enumerate(layer.tops):
             writers[name] = index, place
             readers[index, place] = 0
-    shared: dict[int, list[tuple[int, int]]] = {}
+    to_split: dict[int, list[tuple[int, int]]] = {}
     for (index, place), count in readers.items():
         if count > 1 or layers[index].loss_weights:
-            shared.setdefault(index, []).append((place, count))
-    return shared
+            to_split.setdefault(index, []).append((place, count))
+    return to_split

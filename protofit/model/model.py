@@ -114,18 +114,11 @@ class Model:
 
     def edited(self, edits: Sequence[Edit]) -> Model:
         """The model with its text changed, and proven."""
-        if not edits:
-            return self
-        files = self._files_with(File.edited, edits)
-        edited = [new.document for old, new in zip(self.files, files) if new is not old]
-        return replace(self, files=files, _known=_Known(self._known, edited))
+        return self._with(File.edited, edits)
 
     def previewed(self, edits: Sequence[Edit]) -> Model:
         """The model with its fields changed but not its text: for estimates, never for writing."""
-        if not edits:
-            return self
-        files = self._files_with(File.previewed, edits)
-        return replace(self, files=files, _known=_Known(self._known))
+        return self._with(File.previewed, edits)
 
     def filled(self) -> Model:
         """The model as Caffe must see it: each defined placeholder replaced by its value."""
@@ -143,16 +136,20 @@ class Model:
             ]
         )
 
-    def _files_with(
-        self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]
-    ) -> tuple[File, ...]:
+    def _with(self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]) -> Model:
+        if not edits:
+            return self
         by_source: dict[Source, list[Edit]] = {}
         for edit in edits:
             by_source.setdefault(edit.node.source, []).append(edit)
-        return tuple(
+        files = tuple(
             apply(file, own) if (own := by_source.get(file.document.source)) else file
             for file in self.files
         )
+        # A preview keeps its source, so only a file with new text has a new one.
+        pairs = ((old.document, new.document) for old, new in zip(self.files, files))
+        edited = [new for old, new in pairs if new.source is not old.source]
+        return replace(self, files=files, _known=_Known(self._known, edited))
 
     @cached_property
     def _in_files(self) -> dict[int, NetDefinition]:

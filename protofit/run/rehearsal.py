@@ -7,12 +7,7 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from protofit.errors import FileError, Notice
-from protofit.layers import (
-    Rule,
-    file_fields,
-    rules_of,
-    trial_layers,
-)
+from protofit.layers import Rule, file_fields, rules_of, trial_layers
 from protofit.machine import Target
 from protofit.machine.real_size import given_size_edits
 from protofit.memory import Device, build_nets, is_idle, predict
@@ -108,13 +103,11 @@ def write_rehearsal(
             edits += _shadowed_sources(rule, folder, shadows)
             edits += _diverted_outputs(rule, place)
         path = place / "net.prototxt"
-        # A solver logs every element that a test net puts out, which may be millions in inference.
-        ending = (
-            b""
-            if trains
-            else trial_layers.silencer(net) + (_one_output(net) if schedule.steps else b"")
-        )
-        path.write_bytes(_text_of(model.edited(edits).nets[index]) + ending)
+        text = _text_of(model.edited(edits).nets[index])
+        if not trains:
+            # A solver logs every element that a test net puts out, which may be millions here.
+            text += trial_layers.silencer(net) + (_one_output(net) if schedule.steps else b"")
+        path.write_bytes(text)
         originals[str(path)] = net.definition.node.source.name
         if trains and index == 0:
             fields += [_field("train_net", path), *_state("train_state", net, model)]

@@ -109,7 +109,8 @@ def _run(
 
 def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:
     """The outcome of a run that survived."""
-    return "out_of_memory" if (peak or 0) > budget else "fits", runs.peaked(peak, budget)
+    is_over = (peak or 0) > budget
+    return "out_of_memory" if is_over else "fits", runs.peaked(peak, budget, is_over)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from protofit.model.files import exists
 from protofit.model.locating import short
 from protofit.run.hazards import is_saved, possible_prefixes, snapshot_files
 from protofit.train.claims import claimed
-from protofit.train.snapshots import Snapshot, read_snapshot
+from protofit.train.snapshots import Snapshot, read_snapshot, skipping_notice
 
 _RUN = re.compile(r"_run([1-9]\d*)_iter_")
 
@@ -40,8 +40,7 @@ class EarlierRuns:
                     return read_snapshot(state, self._root).path
                 except FileError as error:
                     self._damaged.add((prefix, self._files[prefix][state]))
-                    message = f"{error.message}, so that snapshot is skipped"
-                    self._warn(Notice("snapshot_skipped", message))
+                    self._warn(skipping_notice(error.message))
         names = (f"{short(Path(prefix + '_iter_N'))}.solverstate" for prefix in self._as_written)
         raise FileError(
             f"--snapshot latest finds no whole {' or '.join(names)}; leave --snapshot out to start "

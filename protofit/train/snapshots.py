@@ -48,7 +48,11 @@ class Snapshots:
 
     def skip(self, path: Path, reason: str) -> None:
         self._paths = [other for other in self._paths if other != path]
-        self._warn(Notice("snapshot_skipped", f"{reason}, so that snapshot is skipped"))
+        self._warn(skipping_notice(reason))
+
+
+def skipping_notice(reason: str) -> Notice:
+    return Notice("snapshot_skipped", f"{reason}, so that snapshot is skipped")
 
 
 def read_snapshot(path: Path, root: Path) -> Snapshot:

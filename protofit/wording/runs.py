@@ -36,10 +36,10 @@ def asking_for_shapes(layer: Layer) -> str:
 NO_TEST_SEEN = "Caffe ended, but its log shows no test after training, so nothing is proven"
 
 
-def peaked(peak: int | None, budget: int) -> str:
+def peaked(peak: int | None, budget: int, is_over: bool) -> str:
     if peak is None:
         return "it ran, but its memory could not be measured"
-    if peak > budget:
+    if is_over:
         return (
             f"it ran, but peaked at {format_size(peak)}, over the budget of {format_size(budget)}"
         )
