@@ -109,7 +109,7 @@ def test_only_layers_knows_layer_types():
         texts -= {"Parameter"} if path.name == "net.py" else set()  # See `data_layers`.
         assert not texts & BUILT_IN, path
         nets = [text for text in texts if re.search(r'\btype: ("|[A-Z_]{3})', str(text))]
-        assert not nets or path.name == "child.py", path  # It cannot import protofit.
+        assert not nets, path
         assert not any(name.count(".") > 2 and ".layers." in name for name in imported(path)), path
 
 
@@ -117,3 +117,15 @@ def test_plans_and_runs_leave_their_warnings_to_wording():
     for path, tree in trees("machine", "run", "edit", "plan").items():
         called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
         assert "Notice" not in {getattr(function, "id", None) for function in called}, path
+
+
+def test_plans_and_runs_leave_their_errors_to_wording():
+    checked = 0
+    for path, tree in trees("machine", "run", "edit", "plan").items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("Error"):
+                assert not isinstance(node.args[0], (ast.Constant, ast.JoinedStr)), path
+                checked += 1
+            if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "message":
+                assert not isinstance(node.value, (ast.Constant, ast.JoinedStr)), path
+    assert checked

@@ -11,6 +11,7 @@ import click
 from protofit.calibration import SIZES, Calibration, calibrate
 from protofit.cli import options, output
 from protofit.sizes import MIB
+from protofit.wording import shell
 
 _MEANINGS = {
     "context": "CUDA's context",
@@ -67,5 +68,5 @@ def _show(result: Calibration, copy: Path | None) -> None:
     output.line(f"Kept in {result.path}")
     output.paragraph("The other commands now use this profile for this card and this Caffe.")
     if copy:
-        output.line(f"On another machine, give {output.shell(['--profile', copy])}")
+        output.line(f"On another machine, give {shell.quoted('--profile', copy)}")
     output.warnings(result.warnings)

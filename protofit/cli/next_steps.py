@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Collection, Iterator, Sequence
 
@@ -10,13 +9,13 @@ import click
 from click.core import ParameterSource
 
 from protofit.arguments import as_card_numbers, as_file
-from protofit.cli import output
 from protofit.layers import forks, frozen_at_zero, python_rules, rules_of
 from protofit.machine import Caffe, find_caffe
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
 from protofit.model.files import exists
 from protofit.model.locating import short
+from protofit.wording import shell
 
 # What a command needs to be told again. The written solver leads to its nets by itself.
 _READING = ("mode", "define", "stage", "level", "config")
@@ -37,7 +36,7 @@ def command_to_check(given: Model, model: Model, file: Path) -> str:
     for name, shape in model.data_shapes.items():  # Not one that was written into the file.
         words += "--data-shape", f"{name}=" * bool(name) + ",".join(map(str, shape))
     path = python_path(model if model.tests == "skip" else given, file)
-    return path + output.shell([*words, *_root(model)])
+    return path + shell.quoted(*words, *_root(model))
 
 
 def command_to_train(model: Model, solver: Path) -> str | None:
@@ -51,19 +50,16 @@ def command_to_train(model: Model, solver: Path) -> str | None:
         return None
     if words := _with_the_binary(model, model.solver, solver, weights):
         commands = [["cd", model.root], words] if _root(model) else [words]
-        command = " && ".join(map(output.shell, commands))
+        command = " && ".join(shell.quoted(*each) for each in commands)
     elif len(model.solver.device_ids) > 1:  # `train` starts one process, and refuses these.
         return None
     else:
         names = [*_running(model), "define", *_FOR_UNWRITTEN * (solver == model.files[0].path)]
         words = ["protofit", "train", solver, *_as_typed(names), *_root(model)]
         words += ["--device", "cpu"] * ("device" not in given and _device(model) == "cpu")
-        command = python_path(model, solver) + output.shell(words)
+        command = python_path(model, solver) + shell.quoted(*words)
     snapshots = model.data.path(model.solver.text("snapshot_prefix") + "_").parent
-    if exists(snapshots):
-        return command
-    mkdir = ["mkdir", *["-p"] * (os.name != "nt"), short(snapshots)]
-    return f"{output.shell(mkdir)} && {command}"
+    return command if exists(snapshots) else f"{shell.making_folder(short(snapshots))} && {command}"
 
 
 def _usable_caffe(model: Model) -> Caffe | None:
@@ -122,13 +118,7 @@ def python_path(model: Model, file: Path) -> str:
     from protofit.run.process import module_folders
 
     known = (Path.cwd().resolve(), model.root)
-    folders = [str(each) for each in module_folders(model) if each.resolve() not in known]
-    if not folders:
-        return ""
-    value = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *folders]))
-    if os.name == "nt":
-        return f'set "PYTHONPATH={value}" && '
-    return f"PYTHONPATH={output.shell([value])} "
+    return shell.importing_from([it for it in module_folders(model) if it.resolve() not in known])
 
 
 def _root(model: Model) -> list[object]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
 import sys
 import textwrap
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from enum import IntEnum
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TextIO, cast
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, TextIO, cast
 from unicodedata import east_asian_width
 
 import click
@@ -173,16 +172,6 @@ def progress() -> Iterator[Callable[[str], None]]:
                 start().update(for_console(styled(text)))
 
         yield update
-
-
-def shell(words: Sequence[object]) -> str:
-    """A command line, quoted for this system's shell."""
-    texts = [str(word) for word in words]
-    if os.name == "nt":
-        from subprocess import list2cmdline
-
-        return list2cmdline(texts)
-    return shlex.join(texts)
 
 
 def print_json(value: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ from protofit.model.locating import short
 from protofit.sizes import format_size
 from protofit.train import Progress, Score, TrainingRun, train
 from protofit.train.results import STOPPED
+from protofit.wording import shell
 
 _ENDINGS = {
     "finished": ("Finished", "bold green", Exit.DONE),
@@ -171,7 +172,7 @@ def _report(run: TrainingRun, model: Model) -> None:
     if run.snapshot and run.outcome == "finished":
         output.line(f"Last snapshot: {short(run.snapshot)}")
     elif run.snapshot:
-        command = output.shell(_resuming(run, run.snapshot, model.root))
+        command = shell.quoted(*_resuming(run, run.snapshot, model.root))
         output.line(f"To go on: {next_steps.python_path(model, run.solver)}{command}")
 
 

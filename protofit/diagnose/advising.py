@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Iterator, Mapping
@@ -21,6 +20,7 @@ from protofit.plan.estimating import estimate_on
 from protofit.plan.fitting import fit_recipe
 from protofit.plan.search import Freedom
 from protofit.sizes import format_size
+from protofit.wording import shell
 
 Given = Mapping[str, Any]
 """The options that were given, under the names of `find_target`'s arguments."""
@@ -118,7 +118,7 @@ def _command(file: str, options: Given) -> str:
             value = value.name if value in PROFILES.values() and "memory" in options else None
         if value is not None:
             words += [f"--{name}", ",".join(map(str, value)) if name == "gpu" else str(value)]
-    return f"`{shlex.join([*words, '-o', 'fitted'])}`"
+    return f"`{shell.quoted(*words, '-o', 'fitted')}`"
 
 
 def _without_model(error: ProtofitError, options: Given, handles: int | None) -> Remedies:

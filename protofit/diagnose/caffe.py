@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from dataclasses import replace
 
 from protofit.diagnose.advising import Given, Remedies, settings_for
@@ -11,6 +10,7 @@ from protofit.diagnose.origin import Origin
 from protofit.diagnose.reading import legible
 from protofit.diagnose.scanning import Scene
 from protofit.run.log import RunPhase
+from protofit.wording import shell
 
 _HDF5_LIST = re.compile(r"Loading list of HDF5 filenames from: *(\S+)")
 _LOADING_HDF5 = re.compile(
@@ -56,7 +56,7 @@ def _was_loading_hdf5(scene: Scene) -> bool:
 
 def _split_hdf5(scene: Scene, lead: str) -> str:
     lists = _HDF5_LIST.findall(scene.startup.printout or scene.before)
-    name = shlex.quote(legible(lists[-1])) if lists else "LIST"
+    name = shell.quoted(legible(lists[-1])) if lists else "LIST"
     return (
         f"{lead} Caffe reads each listed file whole into host RAM, so no batch size helps. "
         f"Cut the files into parts: `protofit split-hdf5 {name} --max-size 1GiB -o parts`"

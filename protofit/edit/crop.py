@@ -14,7 +14,7 @@ from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides, in_proportion, reductions
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
-from protofit.layers import Blob, Rule, Slot, mixes_sizes, show, staged_deploys
+from protofit.layers import Blob, Rule, Slot, mixes_sizes, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -22,6 +22,7 @@ from protofit.memory.samples import pins_size
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.weights import layer_names
 from protofit.text import Edit, distinct
+from protofit.wording import refusals
 
 NewSize = Union[int, Sides]
 """The shorter side, which keeps the proportions, or the height and the width."""
@@ -148,24 +149,16 @@ class Cropping:
         graph = self.graphs[0]
         if self.size is None:
             layer = graph.data_rules[0].layer if graph.data_rules else graph.net.layers[0]
-            message = f"{layer} has no crop or size in the files that could be changed"
-            return EditError(message, layer.location)
+            return EditError(refusals.no_size_to_change(layer), layer.location)
         readers = [rule for rule in graph.data_rules if rule.reads_images]
         if self.size == 0 and len(readers) > 1:
-            message = (
-                f"{readers[1].layer} may have to line up with the images; give both shapes with "
-                "--data-shape"
-            )
-            return EditError(message, readers[1].layer.location)
+            layer = readers[1].layer
+            return EditError(refusals.may_have_to_line_up(layer), layer.location)
         cutting = [rule for rule in _resizable(graph) if rule.crops and rule.training]
         for one, other in combinations(cutting, 2):
             if must_line_up(graph, one.top[0], other.top[0]):
-                return EditError(
-                    f"{other.layer} and {one.layer} would each crop at a random place of their "
-                    "own, so their maps (an image and its label map, say) would no longer line "
-                    "up; store smaller samples instead",
-                    other.layer.location,
-                )
+                message = refusals.random_crops_apart(other.layer, one.layer)
+                return EditError(message, other.layer.location)
         return None
 
     def effects(self, size: NewSize) -> Iterator[Effect]:
@@ -369,10 +362,10 @@ class Cropping:
             return
         difference = own - self.size if own and self.size else 0
         sides = [side + difference for side in ((size,) if isinstance(size, int) else size)]
-        rules[0].require(min(sides) > 0, f"would be left with a size of {min(sides)}")
+        rules[0].require(min(sides) > 0, refusals.no_size_left(min(sides)))
         for rule in rules:
             slots = rule.size_slots()
-            rule.require(len(slots) > 1 or len(set(sides)) == 1, "can only give squares")
+            rule.require(len(slots) > 1 or len(set(sides)) == 1, refusals.ONLY_SQUARES)
             for slot, side in zip(slots, cycle(sides)):
                 is_scaled = own and len(sides) == 1
                 yield from slot.write(in_proportion(slot.value, own, side) if is_scaled else side)
@@ -396,7 +389,7 @@ def _require_room_in_every_image(rule: Rule) -> None:
         crop = rule.top[0].shape[2:]
         rule.require(
             all(side <= room for side, room in zip(crop, smallest)),
-            f"cannot cut {show(crop)} out of all its images: some have a side of {min(smallest)}",
+            refusals.some_images_too_small(crop, min(smallest)),
         )
 
 

@@ -7,7 +7,8 @@ from typing import Iterator
 
 from protofit.edit.learning import Effect, Learning, effect
 from protofit.edit.recipe import Recipe, Settings
-from protofit.edit.tracking import ShapeChange, other_weights
+from protofit.edit.tracking import ShapeChange
+from protofit.errors import EditError
 from protofit.layers import needs_trained_weights
 from protofit.machine import Caffe
 from protofit.memory import NetEstimate, build_net
@@ -15,6 +16,7 @@ from protofit.memory.samples import training_hints
 from protofit.model import Model
 from protofit.model.flavour import flavour_of
 from protofit.text import distinct
+from protofit.wording import refusals
 
 
 def effects_of(
@@ -34,7 +36,7 @@ def effects_of(
 def _require_same_weights(recipe: Recipe, before: NetEstimate, after: NetEstimate) -> None:
     for layer, old, new in zip(recipe.model.nets[0].layers, before.layers, after.layers):
         if old.parts.get("weights") != new.parts.get("weights"):
-            raise other_weights(layer)
+            raise EditError(refusals.weights_follow_the_batch(layer), layer.location)
 
 
 def _of_the_batches(

@@ -12,13 +12,13 @@ from protofit.edit.crop import Cropping, reshaped_weights
 from protofit.edit.learning import Effect, effect
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import rules_of, show
+from protofit.layers import rules_of
 from protofit.machine.real_size import has_a_stand_in
 from protofit.memory import Graph, build_nets
-from protofit.memory.caveats import listed
 from protofit.memory.samples import given_shapes
 from protofit.model import Layer, Model, Shape
 from protofit.text import Edit, Node, distinct
+from protofit.wording import misuse, refusals
 
 _OFTEN_ACCEPTED = ((512, 512), (513, 513))  # By a net that refuses the stand-in in its own file.
 
@@ -85,12 +85,8 @@ class GivenSize:
 
     def require_same_weights(self, sized: Sized) -> None:
         if lost := self._lost_weights(sized.first):
-            raise EditError(
-                f"at a size of {show(sized.sides)}, the trained weights of "
-                f"{listed(map(repr, lost))} would not load. They are for {show(self.written)}, so "
-                "leave out --data-shape, or name weights for the new size with --weights",
-                self._images[0].layer.location,
-            )
+            message = refusals.given_size_loses_weights(sized.sides, self.written, lost)
+            raise EditError(message, self._images[0].layer.location)
 
     def weights_effect(self) -> Effect | None:
         """Of the given size alone, which edits no layer. The net must accept that size."""
@@ -119,14 +115,8 @@ class GivenSize:
             return error
         if not sized.has_followers:
             return error
-        height, width = self.sides
-        ways = [f"`protofit set --crop-size {height}x{width}` changes them too"]
-        ways += ["so does `protofit fit` with --min-crop N"] * (self._model.mode == "inference")
-        return NetError(
-            f"{error.message}. Other layers have the input's old size written in them, and "
-            f"--data-shape alone leaves those. {', and '.join(ways)}",
-            error.location,
-        )
+        message = refusals.size_is_written_elsewhere(error, self.sides, self._model.mode != "train")
+        return NetError(message, error.location)
 
     def _lost_weights(self, graph: Graph) -> list[str]:
         return reshaped_weights(self._crop.graphs[0], graph) if self._crop else []
@@ -137,15 +127,13 @@ class GivenSize:
         return image.written[-2:] == tuple(slot.value for slot in slots[:2])
 
     def _refusal(self, error: NetError) -> str:
-        message = f"the net does not accept a size of {show(self.sides)}: {error.message}"
+        message = refusals.size_not_accepted(self.sides, error)
         if self._nearest:
-            sides = self._nearest.sides
-            shape = ",".join(map(str, (*self._images[0].given[:-2], *sides)))
-            ways = [f"--data-shape {shape}"] * (not self._nearest.has_followers)
-            if self._model.mode == "inference":
-                ways.append(f"`protofit fit` with a --min-crop of {min(sides)} or less")
-            message += f". The nearest below it is {show(sides)}"
-            message += f": use {', or '.join(ways)}" * bool(ways)
+            message += refusals.nearest_size(
+                (*self._images[0].given[:-2], *self._nearest.sides),
+                by_data_shape=not self._nearest.has_followers,
+                by_fit=self._model.mode != "train",
+            )
         return message
 
     @cached_property
@@ -188,8 +176,7 @@ class GivenSize:
             first = build_nets(self.start.previewed(edits))[0]
             for image, size in zip(self._images, wanted):
                 if _input_shapes(first)[image.name][-2:] != size:
-                    message = f"'{image.name}' cannot have another size than the other inputs"
-                    raise NetError(message, image.layer.location)
+                    raise NetError(refusals.size_is_tied(image.name), image.layer.location)
             return Sized(sides, edits, first, len(edits) > len(distinct(own)))
 
         crop = self._crop
@@ -206,9 +193,7 @@ class GivenSize:
     def _without(self, images: list[_Image]) -> Model:
         for image in images:
             if image.written[:-2] != image.given[:-2]:
-                raise OptionError(
-                    f"--data-shape can change the height and width of {image.layer}, no more"
-                )
+                raise OptionError(misuse.other_channels(image.layer))
         model, names = self._model, {image.name for image in images}
         left = given_shapes(model, model.nets[0]).keys() - names
         shapes = {

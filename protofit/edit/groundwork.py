@@ -16,6 +16,7 @@ from protofit.memory import Graph, build_nets
 from protofit.model import Change, Model, Tests
 from protofit.model.changes import describe
 from protofit.text import Edit, Remove
+from protofit.wording import misuse, refusals
 
 _TEST_FIELDS = ("test_net", "test_net_param", "test_iter", "test_state", "test_interval")
 
@@ -77,8 +78,7 @@ def lay_groundwork(
 ) -> Groundwork:
     """`sides` is a new height and width for the input."""
     if model.mode != "train" and (tests or freeze_to is not None):
-        option = "--tests" if tests else "--freeze-to"
-        raise OptionError(f"{option} is about training, but the mode is inference")
+        raise OptionError(misuse.only_in_training("--tests" if tests else "--freeze-to"))
     model = replace(model, tests=tests) if tests == "run" else model
     given = GivenSize.of(model) if sides else None
     start = given.without_the_crop() if given else model
@@ -140,8 +140,7 @@ def _resized(crop: Cropping, sides: Sides) -> list[Edit]:
     try:
         return crop.edits(sides)
     except NetError as error:
-        message = f"the net does not accept a size of {show(sides)}: {error.message}"
-        raise EditError(message, error.location) from None
+        raise EditError(refusals.size_not_accepted(sides, error), error.location) from None
 
 
 def _frozen(graph: Graph, last: str) -> Iterator[Edit]:
@@ -149,24 +148,16 @@ def _frozen(graph: Graph, last: str) -> Iterator[Edit]:
     if last not in names:
         from difflib import get_close_matches
 
-        meant = "".join(f"; did you mean '{name}'?" for name in get_close_matches(last, names, 1))
-        raise OptionError(f"--freeze-to names '{last}', but no layer has that name{meant}")
+        raise OptionError(misuse.no_layer_to_freeze(last, get_close_matches(last, names, 1)))
     count = len(names) - names[::-1].index(last)
     trunk, head = graph.rules[:count], graph.rules[count:]
     learning = {spec.name for rule in head for spec in rule.layer.specs if spec.name}
     for rule in trunk:
         if rule.bottom and rule not in graph.ready:
-            raise NetError(
-                f"the weights of {rule.layer} are not known, so it cannot be frozen; give the "
-                "input's size with --data-shape",
-                rule.layer.location,
-            )
+            raise NetError(refusals.weights_not_known(rule.layer), rule.layer.location)
         for name in learning.intersection(spec.name for spec in rule.layer.specs):
-            raise EditError(
-                f"{rule.layer} shares the weights '{name}' with a layer after '{last}'; give "
-                "--freeze-to a layer after both",
-                rule.layer.location,
-            )
+            message = refusals.shares_with_the_head(rule.layer, name, last)
+            raise EditError(message, rule.layer.location)
         yield from freezing_edits(rule)
     if all(rule in graph.ready and not rule.weights for rule in head):
-        raise EditError(f"no layer after '{last}' has weights, so nothing would learn")
+        raise EditError(refusals.nothing_would_learn(last))

@@ -14,6 +14,7 @@ from protofit.memory.samples import training_hints
 from protofit.model import Layer, Model, Net
 from protofit.model.net import PHASES
 from protofit.model.schema import message_class
+from protofit.wording import refusals
 
 
 class IdleNet(NamedTuple):
@@ -35,9 +36,7 @@ class IdleNet(NamedTuple):
         try:
             yield
         except (NetError, EditError) as error:
-            stages = "".join(f", stage '{stage}'" for stage in self.state.stage)
-            name = f"the {PHASES[self.state.phase].upper()} phase{stages}"
-            message = f"{error.message} (in {name}, which is in the file but is not run here)"
+            message = refusals.in_an_idle_net(error, PHASES[self.state.phase], self.state.stage)
             raise NetError(message, error.location) from None
 
 

@@ -21,6 +21,7 @@ from protofit.layers import INT_MAX, Slot, mixes_sizes
 from protofit.memory import build_nets, lacks_loss
 from protofit.model import Layer, Model, Solver
 from protofit.text import Edit, distinct
+from protofit.wording import misuse, refusals
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,11 @@ class Recipe:
         )
         self.effective = effective_batch or self.current_effective
         if effective_batch and not self.trains:
-            raise OptionError("--effective-batch is about training, but the mode is inference")
+            raise OptionError(misuse.only_in_training("--effective-batch"))
         if effective_batch and self.current.batch_size is None:
             raise self.no_batch(0)
         if self.effective % self.sharing.batches_after:
-            raise EditError(
-                f"an effective batch of {self.effective} cannot be shared equally by "
-                f"{self.sharing.after} cards; choose another with --effective-batch"
-            )
+            raise EditError(refusals.not_shared_equally(self.effective, self.sharing.after))
 
     @cached_property
     def prefetch_slots(self) -> list[Slot]:
@@ -180,9 +178,7 @@ class Recipe:
             if notice.code == "batch_elsewhere"
         ]
         place = graph.data_rules[0].layer if graph.data_rules else graph.net.definition
-        return EditError(
-            why[0] if why else "this net has no batch that could be changed", place.location
-        )
+        return EditError(why[0] if why else refusals.NO_BATCH, place.location)
 
     def samples(self, net: int) -> int:
         """What the net's batch must divide: one card's part of an update, or the samples scored."""
@@ -295,7 +291,7 @@ class Recipe:
 
     def _solver_edits(self, solver: Solver, settings: Settings) -> Iterator[Edit]:
         if max((settings.iter_size, *settings.test_iters)) > INT_MAX:
-            raise NetError(f"iter_size and test_iter cannot pass {INT_MAX:,}", solver.location)
+            raise NetError(refusals.COUNTS_TOO_LARGE, solver.location)
         passes = Fraction(settings.iter_size, self.current.iter_size)
         if passes != 1:
             yield from solver.assign("iter_size", settings.iter_size, after="max_iter")

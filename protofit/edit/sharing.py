@@ -9,6 +9,7 @@ from protofit.errors import OptionError
 from protofit.model import Model, Solver
 from protofit.model.flavour import flavour_of
 from protofit.text import Add, Edit, Remove, encode
+from protofit.wording import misuse
 
 
 class Sharing(NamedTuple):
@@ -26,7 +27,7 @@ class Sharing(NamedTuple):
     @classmethod
     def of(cls, model: Model, gpu: Sequence[int], trained_on: int | None) -> Sharing:
         if trained_on is not None and model.mode != "train":
-            raise OptionError("--trained-on is about training, but the mode is inference")
+            raise OptionError(misuse.only_in_training("--trained-on"))
         written = model.solver.device_ids if model.solver else [0]
         ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
         listed = len(written) > 1 and model.mode == "train"

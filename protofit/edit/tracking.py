@@ -18,7 +18,7 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Shape
-from protofit.wording import reasons
+from protofit.wording import reasons, refusals
 
 Source = Tuple[Layer, int]
 """A data layer, and the place of one of its batch slots."""
@@ -102,7 +102,7 @@ class Tracking:
         """Raises EditError if the edited net has other weights."""
         for old, new in zip(self.graph.rules, edited.rules):
             if [blob.shape for blob in old.weights] != [blob.shape for blob in new.weights]:
-                raise other_weights(old.layer)
+                raise EditError(refusals.weights_follow_the_batch(old.layer), old.layer.location)
         return ShapeChange(
             self.size, edited.batch_size, blob_shapes(self.graph), blob_shapes(edited)
         )
@@ -151,14 +151,6 @@ class Tracking:
         if is_kept and old and isinstance(new, Samples) and new.parts % old.parts:
             self.groupings.append((rule, new.parts))
         return flow
-
-
-def other_weights(layer: Layer) -> EditError:
-    return EditError(
-        f"{layer} has weights whose shape depends on the batch, so another batch would be "
-        "another model",
-        layer.location,
-    )
 
 
 def constants_of(tracking: Tracking) -> tuple[set[Source], set[Source]]:

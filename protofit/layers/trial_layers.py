@@ -14,6 +14,12 @@ IDLE_NET = (
 )
 """A net that does nothing, in the dialect that old and new Caffes both read."""
 
+WARM_UP_NET = (
+    'input: "x" input_dim: 512 input_dim: 512 input_dim: 1 input_dim: 1 '
+    'layers { type: INNER_PRODUCT bottom: "x" top: "y" inner_product_param { num_output: 512 } }'
+)
+"""A net that makes the BLAS take its buffers."""
+
 
 def stand_in_edits(layer: Layer, shapes: Sequence[Shape]) -> list[Edit]:
     """Make a data layer give zeros, which are valid labels too. Raises EditError in a V0 net.

@@ -13,6 +13,7 @@ from typing import Iterator, NamedTuple
 from protofit.errors import OptionError
 from protofit.memory import Engine, Workspace
 from protofit.model.flavour import FLAVOURS, flavour_in_log
+from protofit.wording import machines
 
 # Text that only such a build holds: the messages of its checks, and the names in its code.
 _ANY_CAFFE = b"Solver scaffolding done"
@@ -69,7 +70,7 @@ def read_build(program: Path, is_python: bool) -> Build | None:
 
 def ask_build(program: Path, python_first: bool) -> Build:
     """A wrapper script may stand for either kind of Caffe, so both are tried."""
-    complaints = []
+    last_lines = []
     for is_python in (python_first, not python_first):
         query = ["-c", _ASK_PYCAFFE] if is_python else ["device_query", "-gpu", "0"]
         said = _output_of([str(program), *query])
@@ -77,12 +78,8 @@ def ask_build(program: Path, python_first: bool) -> Build:
             text = "\n".join(said)
             flavour = flavour_in_log(text)
             return Build(is_python, "CPU-only" in text, fork=flavour.name if flavour else None)
-        complaints.append(f" ({said[-1].strip()[:200]})" if said else "")
-    problem = "cannot import caffe" if python_first else "does not answer as Caffe does"
-    raise OptionError(
-        f"{program} {problem}{complaints[0]}; give --caffe a Python that has pycaffe, or a caffe "
-        "binary"
-    )
+        last_lines.append(said[-1] if said else "")
+    raise OptionError(machines.is_not_caffe(program, python_first, last_lines[0]))
 
 
 def hears_signals(binary: Path) -> bool | None:
@@ -168,7 +165,7 @@ def _output_of(command: list[str]) -> list[str]:
             preexec_fn=None if sys.platform == "win32" else forbid_core_dumps,
         ).stdout
     except subprocess.TimeoutExpired:
-        raise OptionError(f"{command[0]} gave no answer in {_PATIENCE} s; is it Caffe?") from None
+        raise OptionError(machines.no_answer(command[0], _PATIENCE)) from None
     except OSError as error:
-        raise OptionError(f"cannot start {command[0]}: {error.strerror}") from None
+        raise OptionError(machines.cannot_start(command[0], error)) from None
     return [line for line in said.decode(errors="replace").splitlines() if line.strip()]

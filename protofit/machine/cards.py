@@ -40,7 +40,7 @@ def gpus() -> tuple[Gpu, ...]:
     with open_driver() as driver:
         cards = driver.cards()
     if not cards:
-        raise GpuError("the NVIDIA driver reports no card that this user may open")
+        raise GpuError(machines.NO_OPEN_CARD)
     ordered = _in_cuda_order(cards)
     visible = _visible(ordered)
     return (
@@ -53,12 +53,8 @@ def numbered(cards: Sequence[Gpu], numbers: Sequence[int], origin: str) -> tuple
     usable = {card.number: card for card in cards if card.number is not None}
     for number in numbers:
         if number not in usable:
-            known = ", ".join(map(str, usable.values())) or "none"
-            hidden = " (CUDA_VISIBLE_DEVICES hides the rest)" * (len(usable) < len(cards))
-            raise GpuError(
-                f"{origin} names GPU {number}, which is not here; choose with --gpu among: "
-                f"{known}{hidden}"
-            )
+            hides_some = len(usable) < len(cards)
+            raise GpuError(machines.no_such_card(origin, number, usable.values(), hides_some))
     return tuple(usable[number] for number in numbers)
 
 

@@ -16,6 +16,7 @@ from protofit.errors import OptionError
 from protofit.machine.build import Build, ask_build, linked_python, read_build
 from protofit.memory import Engine
 from protofit.model.files import exists
+from protofit.wording import machines
 
 _IN_CHECKOUT = ("build/tools/caffe", "build/tools/Release/caffe.exe")
 _IN_PREFIX = ("bin/python", "python.exe", "bin/caffe")
@@ -91,21 +92,18 @@ def find_caffe(path: str | os.PathLike[str] | None, root: Path) -> Caffe | None:
 def _named(written: str, origin: str) -> Caffe:
     path = Path(shutil.which(written) or written).absolute()
     if not written or not exists(path):
-        problem = "does not exist"
+        problem = machines.MISSING
     elif path.is_dir():
         inside = (_plausible(path / place) for place in (*_IN_CHECKOUT, *_IN_PREFIX))
         found = next(filter(None, inside), None)
         if found:
             return found
-        problem = "is a folder with no Caffe in it"
+        problem = machines.EMPTY_FOLDER
     elif _is_program(path):
         return Caffe(path, _pycaffe_of(path) if _is_named_python(path) else None)
     else:
-        problem = "is not a program"
-    raise OptionError(
-        f"{origin} names {written!r}, which {problem}; give a Python that has pycaffe, or a caffe "
-        "binary"
-    )
+        problem = machines.NO_PROGRAM
+    raise OptionError(machines.names_no_caffe(origin, written, problem))
 
 
 def _usual_places(root: Path) -> Iterator[Path]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Iterator
 
 from protofit.errors import GpuError
+from protofit.wording import machines
 
 JETSON = "Jetson"
 
@@ -168,7 +169,7 @@ def _library_is_missing() -> bool:
 
 
 def _no_driver(reason: object) -> GpuError:
-    return GpuError(f"no working NVIDIA driver was found ({reason})")
+    return GpuError(machines.no_driver(reason))
 
 
 def _text(value: str | bytes | None) -> str | None:

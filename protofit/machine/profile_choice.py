@@ -43,17 +43,14 @@ def named_profile(given: object) -> Profile:
     """What `--profile` names: a built-in profile, or a file, which may be from elsewhere."""
     if isinstance(given, Profile):
         for name in _invalid(asdict(given)):
-            raise OptionError(f"the profile's `{name}` has an impossible value")
+            raise OptionError(machines.impossible_profile(name))
         return given
     name = as_path("--profile", given)
     if isinstance(given, str) and name in PROFILES:
         return PROFILES[name]
     if not name or not exists(name):
-        raise OptionError(
-            f"--profile is one of {', '.join(PROFILES)}, or a file from `protofit calibrate`; "
-            f"{name!r} is neither"
-        )
-    profile, _ = _read(Path(name), "give --profile another file")
+        raise OptionError(machines.no_such_profile(name))
+    profile, _ = _read(Path(name), is_kept=False)
     return replace(profile, basis="measured") if profile.basis == "calibrated" else profile
 
 
@@ -63,7 +60,7 @@ def find_profile(card: Gpu | None, caffe: Caffe | None) -> FoundProfile:
     path = kept_path(card, caffe) if card and caffe else None
     if not (card and caffe and path and exists(path)):
         return FoundProfile(built_in)
-    profile, then = _read(path, "delete it, or run `protofit calibrate` again")
+    profile, then = _read(path, is_kept=True)
     now = _circumstances(card, caffe)
     changed = [what for what in ("driver", "library") if then.get(what) != now[what]]
     if not changed:
@@ -129,35 +126,31 @@ def _circumstances(card: Gpu, caffe: Caffe) -> dict[str, object]:
     return {"card": card.name, "driver": card.driver, "library": {"path": str(library), **stamp}}
 
 
-def _read(path: Path, cure: str) -> tuple[Profile, dict[str, Any]]:
+def _read(path: Path, is_kept: bool) -> tuple[Profile, dict[str, Any]]:
     import json
 
     def damaged(why: str, location: Location | None = None) -> FileError:
-        return FileError(f"the profile {path} is damaged: {why}; {cure}", location)
+        return FileError(machines.damaged_profile(path, why, is_kept), location)
 
     try:
         with path.open("rb") as stream:
             content = json.loads(stream.read(_LARGEST_FILE))
     except OSError as error:
-        raise FileError(f"cannot read the profile {path}: {error.strerror}") from None
+        raise FileError(machines.unreadable_profile(path, error)) from None
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1]
-        raise damaged(
-            "it is not valid JSON", Location(str(path), error.lineno, error.colno, line)
-        ) from None
+        place = Location(str(path), error.lineno, error.colno, line)
+        raise damaged(machines.NO_JSON, place) from None
     except (ValueError, RecursionError):
-        raise damaged("it is not valid JSON") from None
+        raise damaged(machines.NO_JSON) from None
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
-        raise damaged("it has no `format` number")
+        raise damaged(machines.NO_FORMAT)
     if version > FORMAT:
-        raise FileError(
-            f"the profile {path} has format {version}, and this protofit reads up to {FORMAT}; "
-            f"upgrade protofit, or {cure}"
-        )
+        raise FileError(machines.newer_profile(path, version, FORMAT, is_kept))
     values = {field.name: content.get(field.name) for field in fields(Profile)}
     for name in _invalid(values):
-        raise damaged(f"`{name}` is missing, or has an impossible value")
+        raise damaged(machines.bad_value(name))
     circumstances = content.get("measured_with")
     return Profile(**values), circumstances if isinstance(circumstances, dict) else {}
 

@@ -15,8 +15,8 @@ from protofit.machine.nvml import Gpu
 from protofit.machine.profile_choice import FoundProfile, find_profile, named_profile
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
-from protofit.sizes import Size, format_size, parse_memory, parse_share, parse_size
-from protofit.wording import machines
+from protofit.sizes import Size, parse_memory, parse_share, parse_size
+from protofit.wording import machines, misuse
 
 PathLike = Union[str, "os.PathLike[str]"]
 Cards = Union[int, str, Sequence[int]]
@@ -107,14 +107,9 @@ class Target:
     def require_caffe(self) -> Caffe:
         """For the commands that have no answer without a run."""
         if self.caffe is None:
-            raise OptionError(
-                f"{machines.NO_CAFFE}; name a Python that has pycaffe, or a caffe binary, "
-                "with --caffe or PROTOFIT_CAFFE"
-            )
+            raise OptionError(machines.NEEDS_A_CAFFE)
         if obstacle := self.why_not_runnable():
-            raise GpuError(
-                f"{obstacle}; give --caffe a GPU build, or run on the CPU with --device cpu"
-            )
+            raise GpuError(machines.needs_a_gpu_build(obstacle))
         return self.caffe
 
     def as_it_is_now(self) -> Target:
@@ -156,7 +151,7 @@ def find_target(
     numbers = as_card_numbers(gpu)
     for_a_gpu = {"--gpu": numbers, "--engine cudnn": engine == "cudnn", "--profile": profile}
     for option in (option for option, given in for_a_gpu.items() if given and device == "cpu"):
-        raise OptionError(f"{option} contradicts --device cpu")
+        raise OptionError(misuse.only_on_a_gpu(option))
     headroom = "10%" if headroom is None else headroom
     parse_share(headroom, 0, "--headroom")  # A bad option comes before a missing driver.
     given = 0 if memory is None else parse_memory(memory, "--memory")
@@ -167,10 +162,10 @@ def find_target(
     cards, card_warnings = _cards(model, numbers, purpose, given) if device == "gpu" else ((), ())
     card = _tightest(cards)
     if purpose != "estimate" and not given and card and card.free_bytes is None:
-        raise GpuError(f"the driver does not say what is free on {card}; give --memory SIZE")
+        raise GpuError(machines.free_not_known(card))
     size = given or (_available_on_host() if device == "cpu" else card and card.free_bytes) or 0
     if (given or purpose != "estimate") and parse_share(headroom, size) >= max(size, 1):
-        raise OptionError(f"a headroom of {headroom} leaves nothing of {format_size(size)}")
+        raise OptionError(misuse.all_headroom(headroom, size))
     known = FoundProfile(named) if named else find_profile(card, found)
     return Target(
         device=device,
@@ -197,19 +192,17 @@ def _cards(
     try:
         cards = gpus()
     except GpuError as error:
-        if purpose == "run":
-            raise GpuError(f"{error}; to run on the CPU, give --device cpu") from None
         if required:
-            raise GpuError(f"{error}; give the card's size with --memory, as in 2GiB") from None
+            raise GpuError(machines.needs_a_card(error, to_run=purpose == "run")) from None
         return (), ()
     solver = model.solver if model else None
     try:
         if numbers:
             chosen = numbered(cards, numbers, "--gpu")
         elif solver and solver.find("device_id"):
-            chosen = numbered(cards, solver.device_ids[:1], "the solver's device_id")
+            chosen = numbered(cards, solver.device_ids[:1], machines.BY_THE_SOLVER)
         else:
-            chosen = numbered(cards, [0], "the default")
+            chosen = numbered(cards, [0], machines.BY_DEFAULT)
     except GpuError as error:
         if required or (numbers and memory):
             raise

@@ -12,7 +12,7 @@ from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.run import Trial, run_trial
 from protofit.sizes import MIB
-from protofit.wording import phrases
+from protofit.wording import phrases, runs
 
 MOST_TRIALS = 4
 
@@ -57,10 +57,7 @@ def _run(
         progress=lambda text: progress(f"batch {phrases.batch_sizes(settings)}, {text}"),
     )
     if trial.outcome not in ("fits", "out_of_memory"):
-        raise CaffeError(
-            "the test-run failed for a reason other than memory, so nothing was written: "
-            f"{trial.message}"
-        )
+        raise CaffeError(runs.failed_otherwise(trial.message))
     return trial
 
 

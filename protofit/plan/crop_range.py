@@ -8,9 +8,9 @@ from functools import cached_property
 from protofit.edit import Recipe, Settings
 from protofit.edit.proportions import LONGEST_GAP
 from protofit.errors import EditError, NetError
-from protofit.memory.caveats import listed
 from protofit.model import Layer
 from protofit.plan.bisecting import last_that
+from protofit.wording import refusals
 
 
 class CropRange:
@@ -45,19 +45,11 @@ class CropRange:
         if self.sizes:
             return
         near = self._nearest_asked
-        option = "--min-crop" if near[0] > self._current else "--max-crop"
         accepted = next(filter(self._crop.accepts, near), None)
-        if accepted is None:
-            why = "the net accepts no size near it"
-        elif layer := self._uncounted(accepted):
-            why = f"the shapes of {layer} are not known there"
-        else:
-            names = listed(map(repr, self._crop.lost_weights(accepted)))
-            why = f"the trained weights of {names} would not load"
-        raise EditError(
-            f"{option} {near[0]} leaves no crop: {why}. The nearest crop that works is "
-            f"{self.farthest(self._current, near[0])}"
-        )
+        uncounted = self._uncounted(accepted) if accepted else None
+        lost = self._crop.lost_weights(accepted) if accepted else []
+        nearest = self.farthest(self._current, near[0])
+        raise EditError(refusals.no_crop_left(near[0], self._current, nearest, uncounted, lost))
 
     def stopped_by_weights(self, chosen: Settings | None) -> tuple[int, list[str]] | None:
         """The crop at which the search had to end, and the layers that would not load past it."""

@@ -31,7 +31,7 @@ from protofit.plan.plan import Plan, Verdict, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Freedom, Prefer, Search
 from protofit.sizes import Size
-from protofit.wording import machines
+from protofit.wording import machines, refusals
 
 
 def fit(
@@ -69,10 +69,7 @@ def fit(
     """
     model = load(model)
     if model.nets[0].is_fragment:
-        raise EditError(
-            f"{model.files[0].path} has only data layers, so there is nothing to fit; `set` can "
-            "edit it"
-        )
+        raise EditError(refusals.only_data_layers(model.files[0].path))
     freedom = Freedom(
         min_batch=as_count("--min-batch", min_batch),
         min_crop=as_count("--min-crop", min_crop),
@@ -134,6 +131,8 @@ def fit_recipe(
     progress: Callable[[str], None] = lambda _text: None,
 ) -> Plan:
     """The one way in which settings are chosen, by `fit`, `train` and `diagnose` alike."""
+    for batch in recipe.batches:
+        batch.require_samples()
     freedom.check(recipe)
     freedom = freedom._replace(may_add_iter_size=target.has_iter_size)
     search = Search(Predictor(recipe, target), freedom)
@@ -178,19 +177,6 @@ def _refuse_growth_on_a_lower_bound(recipe: Recipe, settings: Settings, unverifi
         # A Python layer works on the host, so its tops are all that it takes of the card.
         stays_small = is_larger and not rule.context.given.keys().isdisjoint(rule.layer.tops)
         has_its_tops = all(top.known for top in rule.top) and not stays_small
-        if rule.complete or (rule.python_module and has_its_tops):
-            continue
-        option, value = ("crop", "--crop-size") if is_larger else ("batch", "--batch-size")
-        if rule.is_written_out:
-            cure = "Give the input's real size with --data-shape C,H,W"
-        elif rule.python_module and was_tried:
-            cure = "Caffe did not show its shapes: `fit` without that option says why"
-        elif rule.python_module:
-            cure = "Let `fit` learn its shapes: give any Caffe with --caffe, and no --no-verify"
-        else:
-            cure = "Run `fit` where Caffe can test-run the model"
-        raise EditError(
-            f"--max-{option} cannot tell how much fits: {rule.layer} cannot be counted, and "
-            f"{unverified}. {cure}. Or choose yourself, with `protofit set {value} N`",
-            rule.layer.location,
-        )
+        if not (rule.complete or (rule.python_module and has_its_tops)):
+            message = refusals.growth_not_counted(rule, is_larger, unverified, was_tried)
+            raise EditError(message, rule.layer.location)

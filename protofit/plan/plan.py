@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
@@ -14,7 +13,6 @@ from protofit.errors import EditError, Notice
 from protofit.layers import Training
 from protofit.machine import PathLike, Target
 from protofit.memory import Device, Estimate, build_nets
-from protofit.memory.schedule import has_python_layers
 from protofit.model import Change, Model, Written, changes, writing
 from protofit.model.locating import short
 from protofit.plan.estimating import (
@@ -25,6 +23,7 @@ from protofit.plan.estimating import (
     told,
 )
 from protofit.plan.predictor import Predictor
+from protofit.wording import refusals
 from protofit.wording.tips import Advice
 from protofit.wording.warnings import notice
 
@@ -35,8 +34,9 @@ class SkippedTest(NamedTuple):
     """How to run a test net by itself. `file` is None for a net that was inside the solver."""
 
     file: int | None
-    program: tuple[str, ...]
+    program: Path
     options: tuple[str, ...]
+    modules: tuple[Path, ...]  # The folders of its Python layers.
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Plan:
 
     def _require_fit(self) -> None:
         if self.fits is False:
-            raise EditError("the model does not fit, so there is nothing to write")
+            raise EditError(refusals.NOTHING_TO_WRITE)
 
 
 class Verdict(NamedTuple):
@@ -163,6 +163,10 @@ def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterat
     original = recipe.groundwork.original
     if recipe.model.tests != "skip" or not original.solver:
         return
+    from protofit.run.process import module_folders
+
+    caffe, modules = target.caffe, tuple(module_folders(original))
+    binary = caffe.binary if caffe and caffe.may_run_on(target.device) else None
     sources = [file.document.source for file in original.files]
     for graph in build_nets(original)[1:]:
         net, passes = graph.net, original.solver.count(graph.net.test_iter)
@@ -174,17 +178,7 @@ def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterat
         options += ["--level", str(net.state.level)] * bool(net.state.level)
         options += ["--gpu", str((*target.gpu, 0)[0])] * (target.device == "gpu")
         file = sources.index(net.definition.node.source) or None
-        yield SkippedTest(file, _scoring_program(original, target), tuple(options))
-
-
-def _scoring_program(model: Model, target: Target) -> tuple[str, ...]:
-    from protofit.run.process import module_folders
-
-    caffe = target.caffe
-    binary = caffe.binary if caffe and caffe.may_run_on(target.device) else None
-    folders = [os.environ.get("PYTHONPATH"), *map(str, module_folders(model))]
-    path = "PYTHONPATH=" + os.pathsep.join(filter(None, folders))
-    return (*("env", path) * has_python_layers(model), str(binary or "caffe"))
+        yield SkippedTest(file, binary or Path("caffe"), tuple(options), modules)
 
 
 def _how_to_score(
@@ -192,8 +186,8 @@ def _how_to_score(
 ) -> list[Notice]:
     files = (None if each.file is None else short(paths[each.file], root) for each in skipped)
     return [
-        notice("tests_skipped", net=file, program=each.program, options=each.options)
-        for each, file in zip(skipped, files)
+        notice("tests_skipped", net=file, program=program, options=options, modules=modules)
+        for (_, program, options, modules), file in zip(skipped, files)
     ]
 
 

@@ -17,6 +17,7 @@ from protofit.plan.bisecting import last_that
 from protofit.plan.crop_range import CropRange
 from protofit.plan.predictor import Predictor
 from protofit.plan.scoring import ScoringSearch
+from protofit.wording import misuse
 
 Prefer = Literal["batch", "crop"]
 
@@ -46,29 +47,22 @@ class Freedom(NamedTuple):
     def check(self, recipe: Recipe) -> None:
         """Raise OptionError where these contradict each other, or the model."""
         if recipe.trains and (self.max_batch or self.max_crop):
-            raise OptionError(
-                "--max-batch and --max-crop are for inference; in training, use --grow"
-            )
+            raise OptionError(misuse.ONLY_IN_INFERENCE)
         for what, least, most in (
             ("batch", self.min_batch, self.max_batch),
             ("crop", self.min_crop, self.max_crop),
         ):
             if least and most and least > most:
-                raise OptionError(f"--min-{what} {least} is more than --max-{what} {most}")
+                raise OptionError(misuse.least_above_most(what, least, most))
         if self.prefer == "crop" and not (self.min_crop or self.max_crop):
-            raise OptionError(
-                "--prefer crop needs --min-crop N, which says how far the crop may go"
-            )
+            raise OptionError(misuse.NO_CROP_TO_PREFER)
         if self.grow and (self.squeeze or self.prefer == "crop"):
-            other = "--squeeze" if self.squeeze else "--prefer crop"
-            raise OptionError(f"--grow uses spare room, and contradicts {other}, which makes room")
+            raise OptionError(misuse.against_growing(bool(self.squeeze)))
         batch, crop, most = recipe.current.batch_size, recipe.current.crop_size, recipe.samples(0)
         if batch and not self.max_batch and (self.min_batch or 1) > most:
-            raise OptionError(
-                f"--min-batch {self.min_batch} is more than the whole batch of {most}"
-            )
+            raise OptionError(misuse.least_above_the_batch(self.min_batch, most))
         if self.min_crop and crop and not self.max_crop and self.min_crop > crop:
-            raise OptionError(f"--min-crop {self.min_crop} is more than the current crop of {crop}")
+            raise OptionError(misuse.least_above_the_crop(self.min_crop, crop))
 
 
 class Pick(NamedTuple):

@@ -23,7 +23,7 @@ from protofit.plan.estimating import told
 from protofit.plan.plan import Plan, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.sizes import Size
-from protofit.wording.phrases import nearest
+from protofit.wording import misuse, refusals
 
 
 def set_values(
@@ -81,14 +81,16 @@ def set_values(
     try:
         return make_plan(predictor, settings)
     except NetError as error:
-        message = f"this edit would break the net: {error.message}"
-        raise EditError(message + _batches_that_work(predictor, settings), error.location) from None
+        working = _batches_that_work(predictor, settings.batch_size)
+        message = refusals.breaks_the_net(error, settings.batch_size, working)
+        raise EditError(message, error.location) from None
 
 
-def _batches_that_work(predictor: Predictor, refused: Settings) -> str:
-    recipe, size = predictor.recipe, refused.batch_size
+def _batches_that_work(predictor: Predictor, size: int | None) -> list[int]:
+    """The nearest on each side of `size`. Empty if the batch is not at fault."""
+    recipe = predictor.recipe
     if not size or size == recipe.current.batch_size:
-        return ""
+        return []
     allowed = recipe.allowed_batches(0) if recipe.trains else range(1, size + LONGEST_GAP)
     place = bisect_left(allowed, size)
     below, above = allowed[:place][::-1], allowed[place:]
@@ -97,9 +99,7 @@ def _batches_that_work(predictor: Predictor, refused: Settings) -> str:
         return predictor.may_accept(recipe.settings({0: batch}))
 
     found = _first_of_each(works, below[:LONGEST_GAP], above[:LONGEST_GAP])
-    if not found or size in found:
-        return ""
-    return f". The nearest batches that work: {nearest(size, found)}"
+    return [] if size in found else found
 
 
 def _first_of_each(works: Callable[[int], bool], *sides: Iterable[int]) -> list[int]:
@@ -118,21 +118,14 @@ def _require_what_caffe_accepts(recipe: Recipe, settings: Settings, target: Targ
             raise EditError(error.message, error.location) from None
     if recipe.solver and settings.iter_size > current.iter_size and not target.has_iter_size:
         effective = (settings.batch_size or 1) * recipe.sharing.batches_after
-        whole = recipe.samples(0)
-        keeping = f", and so does --batch-size {whole}" * (whole != current.batch_size)
-        raise EditError(
-            f"this Caffe has no iter_size, and would refuse the solver. --effective-batch "
-            f"{effective}, which changes training, does without it{keeping}"
-        )
+        whole = None if recipe.samples(0) == current.batch_size else recipe.samples(0)
+        raise EditError(refusals.lacks_iter_size(effective, whole))
 
 
 def _batches(recipe: Recipe, batch: int | None, test_batch: int | None) -> dict[int, int]:
     if not recipe.trains:
         if batch and test_batch and batch != test_batch:
-            raise OptionError(
-                "this net has one batch, so --batch-size and --test-batch-size contradict each "
-                "other"
-            )
+            raise OptionError(misuse.ONE_BATCH)
         size = batch or test_batch
         if size and recipe.current.batch_size is None:
             inputs = (rule.top[0] for rule in recipe.graphs[0].data_rules[:1])
@@ -157,50 +150,32 @@ def _require_training_batch(recipe: Recipe, size: int) -> None:
     allowed = recipe.allowed_batches(0)
     if size in allowed:
         return
-    cards = recipe.sharing.batches_after
-    passes = max(1, round(recipe.samples(0) / size))
     if recipe.samples(0) % size == 0:
-        shared = len(recipe.groups[0]) > 1
-        other = "the samples scored by a test net that shares its batch" if shared else "the cards"
-        raise EditError(
-            f"a batch of {size} does not go evenly with {other}; the nearest that do are "
-            f"{nearest(size, allowed)}"
-        )
-    raise EditError(
-        f"a batch of {size} does not divide the effective batch of "
-        f"{recipe.effective}{f' on {cards} cards' * (cards > 1)}, so training would change. "
-        f"The nearest that do are {nearest(size, allowed)}; --effective-batch "
-        f"{size * passes * cards} allows it all the same"
-    )
+        raise EditError(refusals.uneven_batch(size, allowed, is_shared=len(recipe.groups[0]) > 1))
+    cards = recipe.sharing.batches_after
+    multiple = size * max(1, round(recipe.samples(0) / size)) * cards
+    raise EditError(refusals.no_divisor(size, allowed, recipe.effective, cards, multiple))
 
 
 def _test_batches(recipe: Recipe, size: int, training_batch: int | None) -> dict[int, int]:
     if len(recipe.graphs) == 1:
-        raise EditError("there is no test net, so there is no test batch to set")
+        raise EditError(refusals.NO_TEST_NET)
     sizes = recipe.settings({0: training_batch} if training_batch else {}).batch_sizes
     for net in recipe.groups[0][1:]:
         shared = [layer for layer in recipe.batches[0].slots if layer in recipe.batches[net].slots]
         if shared and size != sizes[net]:
-            message = (
-                f"{shared[0]} holds the batch of both the training and the test net, so "
-                "--batch-size sets both"
-            )
-            raise EditError(message, shared[0].location)
+            raise EditError(refusals.holds_both_batches(shared[0]), shared[0].location)
     groups = list(recipe.groups)[1:]
     for group in groups:
         allowed = recipe.allowed_batches(group)
         if not allowed:
             raise recipe.no_batch(group)
-        if size not in allowed:
-            samples = recipe.samples(group)
-            what = f"the {samples} samples that a test scores" if recipe.solver else samples
-            fault = f"divide {what}"
-            if recipe.sharing.divides and samples % size == 0:
-                fault = "go evenly with the cards"
-            raise EditError(
-                f"a test batch of {size} does not {fault}; the nearest that do are "
-                f"{nearest(size, allowed)}"
-            )
+        if size in allowed:
+            continue
+        samples, is_shared = recipe.samples(group), len(recipe.groups[group]) > 1
+        if samples % size:
+            raise EditError(refusals.no_test_divisor(size, allowed, samples, bool(recipe.solver)))
+        raise EditError(refusals.uneven_batch(size, allowed, is_shared, is_test=True))
     return dict.fromkeys(groups, size)
 
 
@@ -220,10 +195,6 @@ def _require_crop(crop: Cropping, size: int) -> None:
         below = range(min(size - 1, crop.largest or size), 0, -1)[: 8 * LONGEST_GAP]
         above = range(size + 1, min(max(size, current) + LONGEST_GAP, crop.largest) + 1)
         accepted = _first_of_each(accepts, below, above)
-        raise EditError(
-            f"the net does not accept a crop of {size}: {error.message}. The nearest that it "
-            f"accepts: {nearest(size, accepted)}",
-            error.location,
-        ) from None
+        raise EditError(refusals.crop_not_accepted(size, error, accepted), error.location) from None
     if crop.weights and (lost := crop.weights_effect(size)):
-        raise EditError(f"{told(lost).message}, or leave out --weights")
+        raise EditError(refusals.crop_loses_weights(told(lost)))

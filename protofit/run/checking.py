@@ -20,7 +20,7 @@ from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
 from protofit.run.trial import Outcome, Trial, against_budget, run_trial
 from protofit.sizes import Size
-from protofit.wording import runs
+from protofit.wording import misuse, runs
 
 COMMAND_TIMEOUT = 60.0
 
@@ -110,7 +110,7 @@ def check_command(
     is_list = isinstance(command, Iterable) and not isinstance(command, (str, bytes))
     words = [as_path("each word of a command", word) for word in command] if is_list else []
     if not words:
-        raise OptionError("a command is a list of words, as in ['python', 'solve.py']")
+        raise OptionError(misuse.NO_COMMAND)
     seconds = as_seconds("--timeout", timeout) or COMMAND_TIMEOUT
     tell = as_listener("progress", progress)
     target = find_target(

@@ -1,7 +1,7 @@
 """Does with pycaffe what `caffe train` does, and writes the same lines to the log.
 
 This script runs in Caffe's own Python, which may be 2.7, and needs nothing but pycaffe. Its one
-argument is a `process.Job` as JSON.
+argument is a `process.Job` as JSON, with a net to warm up on.
 """
 # ruff: noqa: PTH120, PTH123, RUF005, UP031
 
@@ -15,11 +15,6 @@ import tempfile
 MYPY = False
 if MYPY:
     from typing import Any  # noqa: F401
-
-WARM_UP_NET = """
-input: "x" input_dim: 512 input_dim: 512 input_dim: 1 input_dim: 1
-layers { type: INNER_PRODUCT bottom: "x" top: "y" inner_product_param { num_output: 512 } }
-"""
 
 
 def say(text):
@@ -42,13 +37,13 @@ def own_memory():
     return sizes[1] - sizes[2], sizes[5]
 
 
-def warm_up(caffe):
-    # type: (Any) -> None
+def warm_up(caffe, text):
+    # type: (Any, str) -> None
     """Let the BLAS of NumPy and of Caffe take their buffers. Refused one, OpenBLAS spins."""
     numpy = importlib.import_module("numpy")
     numpy.dot(numpy.ones((512, 512)), numpy.ones((512, 512)))
     with tempfile.NamedTemporaryFile("w", suffix=".prototxt") as net:
-        net.write(WARM_UP_NET)
+        net.write(text)
         net.flush()
         caffe.Net(net.name, caffe.TEST).forward()
 
@@ -81,7 +76,7 @@ def choose_device(caffe, job):
         return
     caffe.set_mode_cpu()
     if sys.platform.startswith("linux"):
-        warm_up(caffe)
+        warm_up(caffe, job["warm_up_net"])
         report_idle()
         if job["cap_bytes"]:
             cap_memory(job["cap_bytes"])

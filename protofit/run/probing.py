@@ -21,7 +21,7 @@ from protofit.machine import Caffe
 from protofit.model import Layer, Model, Phase, Shape
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
-from protofit.sizes import GIB, format_size
+from protofit.sizes import GIB
 from protofit.text import encode
 from protofit.wording import runs
 
@@ -90,9 +90,9 @@ def _follow(process: Process, passes: int, seconds: float) -> list[tuple[Shape, 
             last = tail[-1] if tail and status >= 0 else runs.ended(status)
             problem = failure.line if failure else last
         elif _resident(process) > limit:
-            problem = f"it was stopped when it held {format_size(limit)} of the host's memory"
+            problem = runs.held_too_much(limit)
         elif time.monotonic() > deadline:
-            problem = f"it gave nothing within {seconds:g} s; --timeout allows more"
+            problem = runs.gave_nothing(seconds)
     if not seen:
         raise CaffeError(problem)
     return seen

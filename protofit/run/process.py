@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 
 from protofit.errors import FileError, OptionError
-from protofit.layers import python_rules
+from protofit.layers import python_rules, trial_layers
 from protofit.machine import Caffe, Gpu
 from protofit.machine.build import forbid_core_dumps
 from protofit.model import Model
 from protofit.model.files import exists
+from protofit.wording import machines, runs
 
 if TYPE_CHECKING:
     import psutil
@@ -55,7 +56,8 @@ class Job:
 
     def command(self, caffe: Caffe) -> list[str]:
         if caffe.identity.is_python:
-            return [str(caffe.path), str(_CHILD), json.dumps(vars(self), default=str)]
+            job = {**vars(self), "warm_up_net": trial_layers.WARM_UP_NET}
+            return [str(caffe.path), str(_CHILD), json.dumps(job, default=str)]
         flags = {
             "solver": self.solver,
             "gpu": ",".join(map(str, self.devices)),
@@ -92,7 +94,7 @@ class Process:
                 self._reader = undo.enter_context(log.open("rb"))
                 self._reader.seek(0, os.SEEK_END)
             except OSError as error:
-                raise FileError(f"cannot write the log {log}: {error.strerror}") from None
+                raise FileError(runs.cannot_write_log(log, error)) from None
             try:
                 self._popen = subprocess.Popen(
                     command,
@@ -105,7 +107,7 @@ class Process:
                     preexec_fn=_preparation(orphan_signal),
                 )
             except OSError as error:
-                raise OptionError(f"cannot start {command[0]}: {error.strerror}") from None
+                raise OptionError(machines.cannot_start(command[0], error)) from None
             undo.callback(self._stop)
             self._undo = undo.pop_all()
 

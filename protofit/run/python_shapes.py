@@ -13,7 +13,7 @@ from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Shape
 from protofit.run.probing import probe
-from protofit.sizes import GIB, MIB, format_size
+from protofit.sizes import GIB, MIB
 from protofit.wording import runs
 
 DEFAULT_TIMEOUT = 60.0
@@ -95,7 +95,7 @@ class _Lesson:
                 for inputs, tops in seen
             ]
         if learned.tops_for((batch,), seen) is None:
-            raise CaffeError("its tops are not in proportion to its batch_size")
+            raise CaffeError(runs.OUT_OF_PROPORTION)
         return seen
 
     def with_bottoms(self) -> list[learned.Seen]:
@@ -113,7 +113,7 @@ class _Lesson:
                 more = [*seen, self._seen(shapes)]
                 seen = more if learned.tops_for(seen[0].inputs, more) else seen
         if learned.tops_for(sum(real, ()), seen) is None:
-            raise CaffeError("its tops are not in proportion to the batch")
+            raise CaffeError(runs.OUT_OF_PROPORTION)
         return seen
 
     def notice(self, seen: learned.Seen) -> Notice:
@@ -125,7 +125,7 @@ class _Lesson:
 
     def _seen(self, bottoms: Sequence[Shape]) -> learned.Seen:
         if _bytes(bottoms) > _MOST_ZEROS:
-            raise CaffeError(f"its bottoms would take {format_size(_bytes(bottoms))} on the host")
+            raise CaffeError(runs.bottoms_too_large(_bytes(bottoms)))
         return learned.Seen(sum(bottoms, ()), self._tops(self.rule.layer, bottoms))
 
     def _tops(self, layer: Layer, bottoms: Sequence[Shape] = ()) -> tuple[Shape, ...]:

@@ -203,11 +203,7 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
     for index, place, layer, lack in lacks:
         shapes = [nets[index].blobs[top] for top in layer.tops if top in nets[index].blobs]
         if len(shapes) < len(layer.tops) or layer.dialect == "V0":
-            cure = ", or --data-shape C,H,W to run on stand-in data" * (layer.dialect != "V0")
-            raise FileError(
-                f"{lack}; give --root DIR if Caffe is started in another folder{cure}",
-                layer.location,
-            )
+            raise FileError(runs.no_data(lack, may_stand_in=layer.dialect != "V0"), layer.location)
         real = nets[index].layers[place]
         hidden = real.parts.get("prefetch", 0) + real.overhead_bytes
         yield _StandIn(index, trial_layers.stand_in_edits(layer, shapes), lack, hidden)

@@ -89,7 +89,7 @@ def _run(
         try:
             rehearsal = write_rehearsal(model, target, folder, schedule)
         except OSError as error:
-            raise FileError(f"cannot prepare the test-run: {error}") from None
+            raise FileError(runs.cannot_prepare(error)) from None
         job = Job(
             solver=rehearsal.solver,
             devices=device_numbers(cards),

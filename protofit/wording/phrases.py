@@ -70,11 +70,3 @@ def changes(made: Iterable[Change]) -> str:
 
 def profile(used: Profile) -> str:
     return f"{used.name}, {_BASES[used.basis]}"
-
-
-def nearest(wanted: int, allowed: Iterable[int]) -> str:
-    """The allowed values on either side of `wanted`."""
-    values = list(allowed)
-    below = max((value for value in values if value < wanted), default=None)
-    above = min((value for value in values if value > wanted), default=None)
-    return " and ".join(str(value) for value in (below, above) if value is not None) or "none"

@@ -15,6 +15,22 @@ from protofit.sizes import format_size
 _ACTIVITIES = {"setup": "setting up", "train": "training", "test": "running a test net"}
 
 
+# Why it cannot start.
+
+
+def no_data(lack: str, may_stand_in: bool) -> str:
+    cure = ", or --data-shape C,H,W to run on stand-in data" * may_stand_in
+    return f"{lack}; give --root DIR if Caffe is started in another folder{cure}"
+
+
+def cannot_prepare(error: OSError) -> str:
+    return f"cannot prepare the test-run: {error}"
+
+
+def cannot_write_log(log: Path, error: OSError) -> str:
+    return f"cannot write the log {log}: {error.strerror}"
+
+
 # While it runs.
 
 
@@ -44,6 +60,10 @@ def peaked(peak: int | None, budget: int, is_over: bool) -> str:
             f"it ran, but peaked at {format_size(peak)}, over the budget of {format_size(budget)}"
         )
     return f"it peaked at {format_size(peak)}, within the budget of {format_size(budget)}"
+
+
+def failed_otherwise(outcome: str) -> str:
+    return f"the test-run failed for a reason other than memory, so nothing was written: {outcome}"
 
 
 def not_at_its_real_size(outcome: str) -> str:
@@ -183,7 +203,21 @@ def snapshots_overwritten(files: Sequence[Path]) -> Notice:
     )
 
 
-# What it showed of a Python layer.
+# What it showed of a Python layer, or why it showed nothing.
+
+OUT_OF_PROPORTION = "its tops are not in proportion to the batch"
+
+
+def bottoms_too_large(size: int) -> str:
+    return f"its bottoms would take {format_size(size)} on the host"
+
+
+def held_too_much(limit: int) -> str:
+    return f"it was stopped when it held {format_size(limit)} of the host's memory"
+
+
+def gave_nothing(seconds: float) -> str:
+    return f"it gave nothing within {seconds:g} s; --timeout allows more"
 
 
 def shapes_not_learned(layer: Layer, why: object) -> Notice:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from typing import Callable, Mapping, NamedTuple
 
 from protofit.layers import show
 from protofit.memory import Estimate
 from protofit.memory.caveats import listed
 from protofit.sizes import MIB, format_size
+from protofit.wording import shell
 from protofit.wording.phrases import Chosen
 
 _OTHER_BUILDS = {"cudnn": "a cuDNN build of Caffe", "caffe": "a Caffe built without cuDNN"}
@@ -48,7 +48,7 @@ def _a_batch(settings: Chosen) -> str:
 
 
 def _steady_batch(freeze_to: str, tests: int | None, crop: bool, engine: str | None) -> str:
-    ways = [f"--freeze-to {shlex.quote(freeze_to)}, if you fine-tune"]
+    ways = [f"--freeze-to {shell.quoted(freeze_to)}, if you fine-tune"]
     ways += [f"--tests skip, which frees {format_size(tests or 0)}"] * bool(tests)
     ways += ["--prefer crop with --min-crop N"] * crop
     ways += [f"{_OTHER_BUILDS[engine]}, which needs less"] if engine else []
@@ -111,8 +111,8 @@ _CURES: Mapping[str, Callable[..., str]] = {
         "That changes training."
     ),
     "freeze": lambda would, layer: (
-        f"It {would} fit with --freeze-to {shlex.quote(layer)}, if you fine-tune. The layers up to "
-        "there then do not learn."
+        f"It {would} fit with --freeze-to {shell.quoted(layer)}, if you fine-tune. The layers up "
+        "to there then do not learn."
     ),
     "no_headroom": lambda would, settings: (
         f"It {would} fit with --headroom 0{_at(settings)}, if nothing else uses the memory."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from fractions import Fraction
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from protofit.memory import Estimate
 from protofit.memory.caveats import listed
 from protofit.model import Layer
 from protofit.sizes import format_size
+from protofit.wording import shell
 from protofit.wording.phrases import Chosen, batch_sizes
 
 
@@ -146,11 +146,14 @@ def _squeezed_engine(settings: Chosen, saved: int, is_optional: bool) -> str:
     )
 
 
-def _tests_skipped(net: Path | None, program: Sequence[str], options: Sequence[str]) -> str:
+def _tests_skipped(
+    net: Path | None, program: Path, options: Sequence[str], modules: Sequence[Path]
+) -> str:
     if net is None:
         return "a test net was written inside the solver, so only the old solver can run it"
-    words = [*program, "test", "--model", str(net), "--weights", "SNAPSHOT.caffemodel", *options]
-    return f"training no longer runs the tests. To score a snapshot: `{shlex.join(words)}`"
+    words = [program, "test", "--model", net, "--weights", "SNAPSHOT.caffemodel", *options]
+    command = shell.importing_from(modules) + shell.quoted(*words)
+    return f"training no longer runs the tests. To score a snapshot: `{command}`"
 
 
 def _size(size: int | tuple[int, int]) -> str:

@@ -10,6 +10,7 @@ from PIL import Image
 
 import protofit
 from protofit import EditError, OptionError
+from protofit.run.process import environment
 from tests import nets
 from tests.nets import BODY, changed, classifier, codes, conv, dense, inputs, layer, message
 from tests.run import models
@@ -79,6 +80,21 @@ def test_skipped_tests_are_scored_by_the_printed_command(form, caffe_binary):
     batch = int(re.search(r"Top shape: (\d+)", scored.stderr)[1])
     assert batch * scored.stderr.count("Batch ") == (40 if form == "shared data" else 30)
     assert "tests_skipped" in codes(protofit.set(file, tests="skip"))
+
+
+def test_the_command_that_scores_finds_the_python_layers(caffe_binary):
+    data = "".join(models.dummy_data(2, phase, "dim: 4") for phase in ("TRAIN", "TEST"))
+    hook = models.hook("open('scored', 'w')", "TEST", folder="my nets")
+    write("my nets/net.prototxt", data + hook + models.HEAD)
+    file = models.solver("", max_iter=1, solver_mode="CPU")
+    write(file, file.read_text().replace("net.prototxt", "my nets/net.prototxt"))
+    written = protofit.set(file, tests="skip", caffe=caffe_binary).write("out")
+    subprocess.run([caffe_binary, "train", "--solver", written.paths[0]], check=True)
+    command = message(written, "tests_skipped").split("`")[1]
+    assert not Path("scored").exists()
+    command = command.replace("SNAPSHOT", "snap_iter_1").replace("--gpu 0", "")
+    subprocess.run(command, shell=True, check=True, env=environment(program=Path(caffe_binary)))
+    assert Path("scored").exists()
 
 
 def test_changes_are_told_against_the_files_as_they_were():

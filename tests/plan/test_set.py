@@ -4,6 +4,7 @@ import protofit
 from protofit import EditError, OptionError
 from tests import nets
 from tests.nets import BODY, changed, classifier, codes, database, inputs, layer, message, shape
+from tests.run import models
 from tests.support import write
 
 
@@ -20,6 +21,13 @@ def test_each_batch_takes_its_count_along():
         ("solver.prototxt", 7, "iter_size", None, 4),
     ]
     assert plan.after.total_bytes < plan.before.total_bytes
+
+
+def test_a_test_batch_that_another_test_net_rules_out_is_not_said_not_to_divide():
+    data = models.dummy_data(4, "TRAIN") + models.dummy_data(6, "TEST")
+    file = models.solver(data + models.HEAD, test_iter="2 test_iter: 1")
+    with pytest.raises(EditError, match=r"test batch of 4 .* shares its batch; .* are 3 and 6"):
+        set_(file, test_batch_size=4)
 
 
 def test_an_iter_size_is_multiplied_even_by_a_fraction():
