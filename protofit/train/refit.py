@@ -14,6 +14,7 @@ from protofit.plan import Plan
 from protofit.plan.fitting import fit_recipe
 from protofit.plan.search import Freedom
 from protofit.run.hazards import snapshot_prefix
+from protofit.run.python_shapes import with_learned_shapes
 from protofit.sizes import format_size
 from protofit.train.attempt import Attempt
 from protofit.train.neighbours import NOTABLE
@@ -36,6 +37,7 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
     Raises ProtofitError when nothing fits.
     """
     target = terms.target.as_it_is_now()
+    model = with_learned_shapes(model, target)
     memory = format_size(target.memory_bytes)
 
     def fitted(freedom: Freedom, verify: bool, failure: str) -> Plan:

@@ -13,6 +13,7 @@ from protofit.train.terms import Terms
 from tests.nets import dense, layer, shape, softmax_loss, solver
 from tests.plan.test_on_a_pretend_card import deep
 from tests.run.models import codes, dummy_data
+from tests.support import write
 
 SEQUENCES = (
     layer("Reshape", "steps", "data", f"reshape_param {{ {shape(-1, 1, 4)} }}")
@@ -53,3 +54,26 @@ def test_no_option_is_named_that_train_lacks(pretend_card):
     refit(model, terms, Attempt(RunLog(), None, False, False, None))
     assert "squeezed_engine" in codes(warned)
     assert not any("squeeze" in notice.message for notice in warned)
+
+
+ZOOM = """
+import caffe
+
+class Zoom(caffe.Layer):
+    def setup(self, bottom, top): pass
+    def reshape(self, bottom, top): top[0].reshape(bottom[0].shape[0], 1, 1024, 1024)
+    def forward(self, bottom, top): top[0].data[...] = 1
+    def backward(self, top, propagates, bottom): pass
+"""
+
+
+def test_a_refit_learns_the_shapes_of_python_layers_as_fit_does(caffe_python):
+    write("zoom.py", ZOOM)
+    zoom = layer("Python", "x", "data", 'python_param { module: "zoom" layer: "Zoom" }')
+    data = dummy_data(64, "TRAIN", "dim: 4")
+    model = protofit.load(solver(data + zoom + dense("score", "x") + softmax_loss()))
+    machine = {"device": "cpu", "memory": "250MiB", "caffe": caffe_python}
+    terms = Terms(find_target(model, **machine), None, Path("log"), print, print)
+    smaller, _ = refit(model, terms, Attempt(RunLog(), None, False, False, None))
+    assert smaller.solver.iter_size == protofit.fit(model, **machine).settings.iter_size > 1
+    assert protofit.estimate(smaller).nets[0].blobs["x"][1:] == (1, 1024, 1024)
