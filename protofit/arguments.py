@@ -91,6 +91,7 @@ def as_card_numbers(value: Any) -> tuple[int, ...]:
     if value is None:
         return ()
     parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    parts = parts.tolist() if hasattr(parts, "tolist") else parts  # NumPy's, of any rank.
     several = isinstance(parts, Iterable) and not isinstance(parts, bytes)
     texts = list(map(str, parts if several else [parts]))
     if not all(text.isdecimal() and len(text) < 5 for text in texts):

@@ -28,6 +28,8 @@ GRAVITIES: Mapping[str, Gravity] = {
     "batch_elsewhere": "danger",
     "varying_size": "danger",
     "stand_in_size": "danger",
+    "empty_input": "danger",
+    "unknown_solver": "danger",
     "shapes_not_learned": "action",
     "cached_data": "action",
     # What the estimate assumes
@@ -53,6 +55,7 @@ GRAVITIES: Mapping[str, Gravity] = {
     "not_calibrated": "note",
     "library_not_read": "action",
     "less_free": "danger",
+    "tiny_size": "action",
     "gpu_order": "action",
     "unknown_gpu": "action",
     "several_cards": "action",

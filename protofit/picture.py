@@ -15,8 +15,9 @@ from protofit.edit.proportions import LONGEST_GAP
 from protofit.errors import OptionError
 from protofit.machine import Cards, PathLike, find_target
 from protofit.memory import Device, Engine, Estimate, Profile
-from protofit.model import Input, Model, load
+from protofit.model import Input, Model, Tests, load
 from protofit.model.transaction import replace_files
+from protofit.plan.estimating import as_asked
 from protofit.plan.predictor import Predictor
 from protofit.sizes import MIB, Size, format_size
 from protofit.wording import phrases
@@ -55,9 +56,11 @@ def plot(
     gpu: Cards | None = None,
     device: Device = "gpu",
     caffe: PathLike | None = None,
+    tests: Tests | None = None,
+    freeze_to: str | None = None,
 ) -> None:
     """Draw a model's estimate into a PNG or SVG file, with the budget if there is one."""
-    model = load(model)
+    model = as_asked(load(model), tests, freeze_to)
     target = find_target(
         model,
         "estimate",

@@ -33,8 +33,7 @@ def parse_size(size: Size, argument: str = "") -> int:
 def parse_memory(size: Size, argument: str = "") -> int:
     """The size of a memory, which is neither zero nor a number that has lost its unit."""
     amount = parse_size(size, argument)
-    is_bare = isinstance(size, str) and size.strip().isdigit()
-    if amount == 0 or (is_bare and amount < _LARGEST_AMBIGUOUS):
+    if amount == 0 or (isinstance(size, str) and may_lack_its_unit(size)):
         raise _error(argument, f"a memory of {amount} bytes cannot be meant: {_ACCEPTED}")
     return amount
 
@@ -50,6 +49,12 @@ def parse_share(share: Size, whole: int, argument: str = "") -> int:
         raise _error(
             argument, f"{share!r} is not a percentage such as 10%, or a size such as 500MiB"
         ) from None
+
+
+def may_lack_its_unit(size: Size | None) -> bool:
+    """Of a size or a share that is known to be valid."""
+    is_plain = size is not None and str(size).strip().isdigit()
+    return is_plain and 0 < int(str(size)) < _LARGEST_AMBIGUOUS
 
 
 def format_size(amount: int) -> str:

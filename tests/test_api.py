@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import protofit
-from tests.nets import classifier
+from tests.nets import classifier, codes, message
 from tests.run.models import simple
 from tests.support import cli
 
@@ -58,7 +58,8 @@ def test_none_means_not_given(function, solver):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "cards"), [("0,1", 2), ("0, 1", 2), (1, 1), (0, 1), ("12", 1), (np.arange(4), 4)]
+    ("gpu", "cards"),
+    [("0,1", 2), ("0, 1", 2), (1, 1), (0, 1), ("12", 1), (np.arange(4), 4), (np.array(3), 1)],
 )
 def test_cards_are_named_as_on_the_command_line(gpu, cards):
     assert protofit.set(classifier(), gpu=gpu, trained_on=4).settings.iter_size == 4 // cards
@@ -74,6 +75,41 @@ def test_a_profile_is_named_or_checked(solver):
             found.under(wrong)
     with pytest.raises(protofit.OptionError, match="`context`"):
         protofit.estimate(solver, profile=dataclasses.replace(found.profile, context="x"))
+
+
+@pytest.mark.parametrize(
+    ("name", "tiny", "meant"),
+    [
+        ("overhead", "500", "500B"),
+        ("overhead", 500, 0),
+        ("headroom", 10, "10%"),
+        ("memory", 8, "8G"),
+    ],
+)
+def test_a_size_that_may_have_lost_its_unit_is_named(name, tiny, meant, solver):
+    warning = message(call(protofit.fit, solver, **{name: tiny}), "tiny_size")
+    assert f"--{name} {tiny} means only {tiny} bytes" in warning
+    assert "tiny_size" not in codes(call(protofit.fit, solver, **{name: meant}))
+
+
+@pytest.mark.parametrize("function", [*CALLS][:-1], ids=lambda function: function.__name__)
+@pytest.mark.parametrize("passes", [0, -2])
+def test_every_function_refuses_an_iter_size_below_one(function, passes, solver):
+    Path(solver).write_text(f"iter_size: {passes}\n{Path(solver).read_text()}")
+    with pytest.raises(protofit.NetError, match=f":1:1: iter_size cannot be {passes}"):
+        call(function, solver)
+
+
+def test_a_plot_takes_what_the_command_takes():
+    pytest.importorskip("matplotlib")
+    cli("estimate", classifier(), "--tests", "skip", "--freeze-to", "conv", "--plot", "cli.png")
+    protofit.plot(classifier(), "api.png", tests="skip", freeze_to="conv")
+    protofit.plot(classifier(), "plain.png")
+    assert (
+        Path("api.png").read_bytes()
+        == Path("cli.png").read_bytes()
+        != Path("plain.png").read_bytes()
+    )
 
 
 def test_numpys_numbers_will_do():

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, Callable, Sequence
 
 from protofit.errors import OptionError
-from protofit.layers.blob import Buffer
+from protofit.layers.blob import Buffer, show
 from protofit.layers.context import Context
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.rule import BUILT_IN, MANY, RULES, Rule, Slot
 from protofit.layers.unknown import UnknownData
 from protofit.model import Layer, Shape
+from protofit.sizes import parse_size
 
 _FIELD_PATH = re.compile(r"\w+(\.\w+)*")
 
@@ -57,13 +61,19 @@ def register_layer(
             found = needs(self.layer, [blob.shape for blob in self.bottom])
             if not isinstance(found, LayerNeeds):
                 raise OptionError(f"the rule for {name} must return a LayerNeeds, not {found!r}")
+            tops = _shapes(name, "tops", found.tops)
+            weights = _shapes(name, "weights", found.weights)
             self.require(
-                len(found.tops) == len(self.top),
-                f"has {len(self.top)} top(s), but its rule gives {len(found.tops)}",
+                len(tops) == len(self.top),
+                f"has {len(self.top)} top(s), but its rule gives {len(tops)}",
             )
-            self.add_weights(*map(tuple, found.weights))
-            self.buffers.append(Buffer("scratch", found.scratch_bytes, touched=True))
-            return [tuple(shape) for shape in found.tops]
+            for shape in (each for each in (*tops, *weights) if min(each, default=0) < 0):
+                self.reject(f"gets a shape of {show(shape)} from its rule")
+            if batch_field and not self.bottom and not self.batch_slots():
+                self.warn("batch_elsewhere", f"has no {batch_field}, so its batch cannot change")
+            self.add_weights(*weights)
+            self.buffers.append(Buffer("scratch", _bytes(name, found.scratch_bytes), touched=True))
+            return tops
 
         def dependence(self) -> Dependence | None:
             return None if independent_samples else NO_RULE
@@ -83,6 +93,24 @@ def register_layer(
             return "a registered rule"
 
     RULES[name] = Custom
+
+
+def _shapes(name: str, what: str, given: Any) -> list[Shape]:
+    """In Python's own integers, since NumPy's overflow without an error."""
+    with suppress(TypeError, ValueError, OverflowError):
+        written = [tuple(shape) for shape in (() if given is None else given)]
+        if written == (shapes := [tuple(map(int, shape)) for shape in written]):
+            return shapes
+    raise OptionError(
+        f"the rule for {name} must give `{what}` as a list of shapes in whole numbers, as in "
+        f"[(8, 3)], not {given!r}"
+    )
+
+
+def _bytes(name: str, given: Any) -> int:
+    is_finite = isinstance(given, Real) and isfinite(given)
+    size = ceil(given) if is_finite else 0 if given is None else given
+    return parse_size(size, f"the scratch_bytes of the rule for {name}")
 
 
 def _check_arguments(name: object, needs: object, independent: object, batch_field: object) -> None:

@@ -43,7 +43,12 @@ class Literal(Rule):
         shapes = [tuple(map(self.layer.read_integer, dims)) for dims in self.written_shapes()]
         self.require(len(shapes) in (1, len(self.top)), "needs one shape, or one for each top")
         self.require(all(dim >= 0 for shape in shapes for dim in shape), "has a negative dim")
-        return [_as_given(self, *top) for top in zip(self.layer.tops, cycle(shapes))]
+        tops = [_as_given(self, *top) for top in zip(self.layer.tops, cycle(shapes))]
+        for name, shape in zip(self.layer.tops, tops):
+            if shape and 0 in shape:
+                complaint = f"gives '{name}' a dim of 0, so it is counted as empty"
+                self.give_up("empty_input", f"{complaint}. Write the real size there")
+        return tops
 
     def forward(self) -> None:
         self.host_bytes = FLOAT * sum(top.count for top in self.top)

@@ -15,7 +15,7 @@ from protofit.machine.nvml import Gpu
 from protofit.machine.profile_choice import FoundProfile, find_profile, named_profile
 from protofit.memory import PROFILES, Device, Engine, Profile
 from protofit.model import Model
-from protofit.sizes import Size, parse_memory, parse_share, parse_size
+from protofit.sizes import Size, may_lack_its_unit, parse_memory, parse_share, parse_size
 from protofit.wording import machines, misuse
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -149,7 +149,11 @@ def find_target(
     device = "cpu" if as_choice("--device", device, get_args(Device)) == "cpu" else "gpu"
     engine = as_choice("--engine", engine, get_args(Engine))
     numbers = as_card_numbers(gpu)
-    for_a_gpu = {"--gpu": numbers, "--engine cudnn": engine == "cudnn", "--profile": profile}
+    for_a_gpu = {
+        "--gpu": numbers,
+        "--engine cudnn": engine == "cudnn",
+        "--profile": profile is not None,
+    }
     for option in (option for option, given in for_a_gpu.items() if given and device == "cpu"):
         raise OptionError(misuse.only_on_a_gpu(option))
     headroom = "10%" if headroom is None else headroom
@@ -179,9 +183,13 @@ def find_target(
         memory_bytes=size,
         memory_given=bool(given),
         headroom=headroom,
-        card_warnings=card_warnings,
-        profile_warnings=known.warnings,
+        card_warnings=(*card_warnings, *_without_units(memory=memory, headroom=headroom)),
+        profile_warnings=(*known.warnings, *_without_units(overhead=overhead)),
     )
+
+
+def _without_units(**sizes: Size | None) -> list[Notice]:
+    return [misuse.tiny_size(name, size) for name, size in sizes.items() if may_lack_its_unit(size)]
 
 
 def _cards(

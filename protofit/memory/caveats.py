@@ -10,6 +10,7 @@ from protofit.errors import Notice
 from protofit.layers import CUDNN_3D, INT_MAX, Rule
 from protofit.memory import forks
 from protofit.model import Layer, Model
+from protofit.model.solver import SOLVER_TYPES
 from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
@@ -68,6 +69,12 @@ def caveats(model: Model, nets: Sequence[Doubts], fork: str | None) -> Iterator[
             "no_solver",
             "there is no solver, so plain SGD is assumed; Adam and AdaDelta keep one more copy "
             "of the weights",
+        )
+    elif model.mode == "train" and model.solver and model.solver.type not in SOLVER_TYPES:
+        yield Notice(
+            "unknown_solver",
+            f"stock Caffe has no solver type {model.solver.type!r}, only {listed(SOLVER_TYPES)}. "
+            "It is counted as SGD, but it may keep more copies of the weights",
         )
 
 

@@ -96,6 +96,7 @@ def load(
     )
     if mode is None and not model.solver and not _trains(model.nets[0]):
         model = replace(model, mode="inference")
+    _check_iter_size(model)
     _check_layers(model)
     return _with_whole_numbers(model)
 
@@ -190,6 +191,13 @@ def _trains(net: Net) -> bool:
     rules = (rule for layer in net.layers for rule in layer.param.include)
     has_train_layer = any(rule.HasField("phase") for rule in rules)
     return bool(net.data_layers) and (has_train_layer or any(each.is_loss for each in net.layers))
+
+
+def _check_iter_size(model: Model) -> None:
+    """Caffe accepts an iter_size of 0 and trains to NaN, which no test-run would show."""
+    solver = model.solver if model.mode == "train" else None
+    if solver and (node := solver.find("iter_size")) not in solver.placeholders:
+        solver.count(node)
 
 
 def _check_layers(model: Model) -> None:

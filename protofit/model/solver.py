@@ -14,7 +14,7 @@ NET_PATHS = ("net", "train_net", "test_net")
 TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
 INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
 
-_LEGACY_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")  # As the old enum.
 
 
 def is_net(root: Node) -> bool:
@@ -34,7 +34,7 @@ class Solver(Section):
     @property
     def type(self) -> str:
         legacy = self.param.HasField("solver_type")
-        return _LEGACY_TYPES[self.param.solver_type] if legacy else str(self.param.type)
+        return SOLVER_TYPES[self.param.solver_type] if legacy else str(self.param.type)
 
     @property
     def iter_size(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from protofit.errors import ProtofitError
+from protofit.errors import Notice, ProtofitError
 from protofit.model import Layer
 from protofit.sizes import Size, format_size
 
@@ -26,6 +26,13 @@ def only_on_a_gpu(option: str) -> str:
 
 def all_headroom(headroom: Size, memory: int) -> str:
     return f"a headroom of {headroom} leaves nothing of {format_size(memory)}"
+
+
+def tiny_size(option: str, size: object) -> Notice:
+    examples = f"{size}MiB" + f" or {size}%" * (option == "headroom")
+    return Notice(
+        "tiny_size", f"--{option} {size} means only {size} bytes. For more, add a unit: {examples}"
+    )
 
 
 def least_above_most(what: str, least: int, most: int) -> str:

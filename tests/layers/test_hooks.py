@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import protofit
@@ -11,6 +12,7 @@ from protofit.layers.rule import BUILT_IN, RULES, Rule, rule
 from protofit.memory import build_nets, predict
 from tests import nets
 from tests.nets import conv, database, inputs, layer
+from tests.run import models
 from tests.support import PROJECT, write
 
 DATA = inputs("data", 2, 3, 6, 6)
@@ -124,6 +126,66 @@ def test_a_batch_of_zero_is_not_scaled():
         protofit.set(net, batch_size=2)
     with pytest.raises(protofit.EditError, match="batch of 0"):
         protofit.fit(net, memory="1GiB", max_batch=4, verify=False)
+
+
+@pytest.mark.parametrize("batches", [(0, 4), (4, 0)], ids=["training", "test"])
+def test_a_batch_of_zero_is_neither_said_to_fit_nor_not_to(batches):
+    data = "".join(map(models.dummy_data, batches, ("TRAIN", "TEST")))
+    solver = models.solver(data + models.HEAD)
+    found = protofit.estimate(solver)
+    assert "empty_input" in nets.codes(found) and not found.complete
+    with pytest.raises(protofit.EditError, match="batch of 0") as caught:
+        protofit.fit(solver, memory="8GiB", verify=False)
+    assert caught.value.location.line == 2 + 3 * batches.index(0)
+
+
+def test_an_input_with_no_values_is_not_said_to_fit_until_its_size_is_given():
+    net = inputs("data", 1, 3, 0, 0) + layer("ReLU", "relu", "data")
+    assert protofit.fit(net, memory="1GiB", verify=False).fits is None
+    assert protofit.fit(protofit.load(net, data_shape="3,8,8"), memory="1GiB", verify=False).fits
+
+
+def estimate_with(needs, monkeypatch):
+    monkeypatch.setitem(RULES, "Own", None)
+    protofit.register_layer("Own", lambda _layer, _bottoms: needs)
+    return protofit.estimate(DATA + layer("Own", "own", "data"), engine="caffe")
+
+
+@pytest.mark.parametrize(
+    ("needs", "plain"),
+    [
+        (LayerNeeds(np.full((1, 2), 40_000, np.int32)), LayerNeeds([(40_000, 40_000)])),
+        (LayerNeeds([(2, 6 / 2)], None, None), LayerNeeds([(2, 3)])),
+        (LayerNeeds([()], scratch_bytes="1KiB"), LayerNeeds([()], scratch_bytes=1024)),
+        (LayerNeeds([()], scratch_bytes=7.5), LayerNeeds([()], scratch_bytes=8)),
+    ],
+)
+def test_a_rules_numbers_may_be_of_any_kind(needs, plain, monkeypatch):
+    found = estimate_with(needs, monkeypatch)
+    assert found == estimate_with(plain, monkeypatch) and type(found.buffer_bytes) is int
+
+
+@pytest.mark.parametrize(
+    ("needs", "error"),
+    [
+        (LayerNeeds([(2, 10 / 3)]), OptionError),
+        (LayerNeeds([(None, 3)]), OptionError),
+        (LayerNeeds([(2, 3)], weights=(3, 3)), OptionError),
+        (LayerNeeds([(2, 3)], scratch_bytes=-1), OptionError),
+        (LayerNeeds([(-1, 3)]), protofit.NetError),
+        (LayerNeeds([(2, 3)], weights=[(3, -3)]), protofit.NetError),
+    ],
+)
+def test_a_rule_that_gives_no_sizes_is_refused(needs, error, monkeypatch):
+    with pytest.raises(error, match="rule"):
+        estimate_with(needs, monkeypatch)
+
+
+def test_a_batch_field_that_is_not_in_the_layer_is_named(monkeypatch):
+    monkeypatch.setitem(RULES, "Own", None)
+    protofit.register_layer("Own", lambda *_: LayerNeeds([(4, 3)]), batch_field="own.bach")
+    found = protofit.estimate(layer("Own", "own", settings="own { batch: 4 }"))
+    assert "own.bach" in nets.message(found, "batch_elsewhere")
 
 
 def test_memory_names_no_layer_type():

@@ -5,7 +5,7 @@ from protofit import LayerNeeds, NetError
 from protofit.layers.rule import RULES
 from protofit.sizes import MIB
 from tests import nets
-from tests.nets import BODY, codes, conv, database, dense, inputs, layer, message, shape
+from tests.nets import BODY, classifier, codes, conv, database, dense, inputs, layer, message, shape
 from tests.support import SAMPLES, write
 
 DATA = inputs("data", 2, 6, 8, 8)
@@ -164,3 +164,11 @@ def test_a_python_data_layer_needs_only_its_shapes():
     assert given.nets[0].batch_size is None
     assert "TRAIN.SCALES" not in message(given, "batch_elsewhere")
     assert "varying_size" in codes(given)
+
+
+def test_a_solver_type_that_is_not_known_is_named():
+    known, other = (
+        protofit.estimate(classifier(settings=f'type: "{kind}"')) for kind in ("Adam", "adam")
+    )
+    assert "unknown_solver" not in codes(known)
+    assert "'adam'" in message(other, "unknown_solver")
