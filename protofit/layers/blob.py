@@ -40,14 +40,12 @@ class Blob:
 
     __slots__ = ("count", "data", "diff", "known", "shape")
 
-    def __init__(
-        self, data: Buffer, diff: Buffer, shape: Shape | None = None, count: int = 0
-    ) -> None:
+    def __init__(self, data: Buffer, diff: Buffer) -> None:
         self.data = data
         self.diff = diff
-        self.known = shape is not None
-        self.shape = shape or ()
-        self.count = count
+        self.known = False
+        self.shape: Shape = ()
+        self.count = 0
 
     def reshape(self, shape: Shape, data_bytes: int = FLOAT, diff_bytes: int = FLOAT) -> None:
         """As in Caffe, the buffers only ever grow."""

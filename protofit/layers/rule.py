@@ -350,13 +350,9 @@ class Rule:
     def own_blob(self, shape: Shape, data: Kind, diff: Kind) -> Blob:
         if shape and min(shape) < 0:
             self.reject(f"needs a blob of {show(shape)}, but no size can be below zero")
-        count, (data_bytes, diff_bytes) = prod(shape), self.widths
-        blob = Blob(
-            Buffer(data, count * data_bytes), Buffer(diff, count * diff_bytes), shape, count
-        )
+        blob = Blob(Buffer(data), Buffer(diff))
         self.buffers += blob.data, blob.diff
-        if count > self.largest_count:
-            self.largest_count = count
+        self.reshape(blob, shape)
         return blob
 
     def add_weights(self, *shapes: Shape) -> None:
