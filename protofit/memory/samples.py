@@ -8,16 +8,7 @@ from math import prod
 from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import NetError, OptionError
-from protofit.layers import (
-    Blob,
-    Context,
-    Hint,
-    Rule,
-    forks,
-    learned,
-    rule_for,
-    show,
-)
+from protofit.layers import Blob, Context, Hint, Rule, forks, learned, rule_for, show
 from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
 from protofit.model.flavour import INTEL, fork_of

@@ -138,11 +138,10 @@ def _host_memory(estimate: Estimate, ram: int) -> str:
 
 def _squeezed_engine(settings: Chosen, saved: int, is_optional: bool) -> str:
     count = len(settings.plain_layers)
+    way_out = ". --no-squeeze forbids this" * is_optional
     return (
         f"engine: CAFFE in {count} layer{'s' * (count != 1)} saves {format_size(saved)}. Results "
-        "change only by rounding, and the speed may go up or down"
-        + ". --no-squeeze forbids this"
-        * is_optional
+        f"change only by rounding, and the speed may go up or down{way_out}"
     )
 
 
