@@ -4,9 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from protofit.calibration import Calibration, calibrate
-    from protofit.diagnose import Diagnosis
-    from protofit.diagnose import diagnose as diagnose_log
     from protofit.edit import Settings
     from protofit.edit.prototxt import Prototxt, read
     from protofit.errors import (
@@ -16,51 +13,57 @@ if TYPE_CHECKING:
         GpuError,
         Location,
         NetError,
-        Notice,
         OptionError,
         ParseError,
         ProtofitError,
     )
-    from protofit.hdf5 import Part, Split, split_hdf5
+    from protofit.files import Change, Written, load
     from protofit.layers import LayerNeeds, register_layer
     from protofit.machine import Gpu, GpuProcess, gpus
     from protofit.memory import Estimate, LayerEstimate, NetEstimate, Profile
-    from protofit.model import Change, File, Layer, Model, Written, load
-    from protofit.picture import plot
+    from protofit.model import File, Layer, Model
+    from protofit.notices import Notice
     from protofit.plan import Plan, estimate, fit, set_values
     from protofit.run import Trial, check, check_command
     from protofit.text import Word
-    from protofit.train import Progress, Score, TrainingRun
-    from protofit.train import train as run_training
+    from protofit.tools.calibrate import Calibration, calibrate
+    from protofit.tools.diagnose import Diagnosis
+    from protofit.tools.diagnose import diagnose as diagnose_log
+    from protofit.tools.hdf5 import Part, Split, split_hdf5
+    from protofit.tools.plot import plot
+    from protofit.tools.train import Progress, Score, TrainingRun
+    from protofit.tools.train import train as run_training
 
     set = set_values  # Not in __all__, where a star import would hide the built-in.
 else:
     # A package is imported when one of its names is first used, so a command loads only its own.
     _PACKAGES = {
-        "calibration": "Calibration calibrate",
-        "diagnose": "Diagnosis diagnose_log",
+        "tools.calibrate": "Calibration calibrate",
+        "tools.diagnose": "Diagnosis diagnose_log",
         "edit": "Settings",
         "edit.prototxt": "Prototxt read",
-        "errors": "CaffeError EditError FileError GpuError Location NetError Notice OptionError "
+        "errors": "CaffeError EditError FileError GpuError Location NetError OptionError "
         "ParseError ProtofitError",
-        "hdf5": "Part Split split_hdf5",
+        "tools.hdf5": "Part Split split_hdf5",
         "layers": "LayerNeeds register_layer",
         "machine": "Gpu GpuProcess gpus",
         "memory": "Estimate LayerEstimate NetEstimate Profile",
-        "model": "Change File Layer Model Written load",
-        "picture": "plot",
+        "files": "Change Written load",
+        "model": "File Layer Model",
+        "notices": "Notice",
+        "tools.plot": "plot",
         "plan": "Plan estimate fit set set_values",
         "run": "Trial check check_command",
         "text": "Word",
-        "train": "Progress Score TrainingRun run_training",
+        "tools.train": "Progress Score TrainingRun run_training",
     }
     _RENAMED = {"diagnose_log": "diagnose", "run_training": "train", "set": "set_values"}
 
     def __getattr__(name: str) -> object:
         for package, names in _PACKAGES.items():
-            if name == package or name in names.split():
+            if name in names.split():
                 module = import_module(f"protofit.{package}")
-                return module if name == package else getattr(module, _RENAMED.get(name, name))
+                return getattr(module, _RENAMED.get(name, name))
         raise AttributeError(f"module 'protofit' has no attribute {name!r}")
 
     def __dir__() -> "list[str]":

@@ -1,26 +1,11 @@
-"""What protofit raises, and what it warns of."""
+"""What protofit raises."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from protofit.notices import GRAVITIES, Gravity
-
 _EXCERPT_WIDTH = 72
 _LONGEST_MESSAGE = 4000
-
-
-@dataclass(frozen=True)
-class Notice:
-    """A warning. Scripts may rely on `code`; `message` is for people."""
-
-    code: str
-    message: str
-
-    @property
-    def gravity(self) -> Gravity:
-        """A code that a script made up counts as `action`, so that it is never hidden."""
-        return GRAVITIES.get(self.code, "action")
 
 
 @dataclass(frozen=True)

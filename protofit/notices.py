@@ -1,144 +1,182 @@
-"""Every warning code, and how grave it is.
+"""What the user should know, and the table of its codes.
 
-A new code needs a line here, a row in docs/warnings.md and a case in tests/test_notices.py.
+scripts/list_warnings.py makes docs/warnings.md from this table, with each comment as the meaning.
 """
 
 from __future__ import annotations
 
-from typing import Literal, Mapping
+import re
+from dataclasses import dataclass, field
+from typing import Iterable, Literal, Union, get_args
 
-# danger: the answer or the run may be wrong or lost unless the user acts.
-# action: the user should do or decide something.
-# note: a fact or an assumption that asks nothing.
+Danger = Literal[
+    "ambiguous_net",  # The solver's path leads to two different nets. The first is used
+    "batch_elsewhere",  # A data layer's batch is not in the files, so it is counted as 1
+    "blob_too_large",  # A blob has more values than Caffe allows, on any card
+    "cudnn_2d_only",  # Stock Caffe with cuDNN stops at a convolution that is not 2D
+    "deploy_not_given",  # A deploy net beside the solver keeps the old size
+    "diverged",  # The loss is no longer a number
+    "effective_batch",  # The effective batch changes, and so does training
+    "empty_input",  # An input has a dim of 0, so it is counted as empty
+    "fed_by_script",  # A script fills the input, and a step now has several passes
+    "headroom_taken",  # The card became nearly full during training
+    "host_memory",  # Caffe will need more RAM than this machine has
+    "less_free",  # Less than `--memory` is free on the card
+    "may_have_spilled",  # The card was full, and Windows may have lent host memory
+    "no_iter_size",  # This Caffe, or the net's fork, will refuse a solver with `iter_size`
+    "no_snapshot_on_stop",  # This Caffe cannot take a snapshot on Ctrl-C
+    "no_snapshots",  # The solver saves nothing on the way, so a crash loses all
+    "not_real_size",  # `check` ran the model at a size that it does not have in use
+    "one_share",  # NVCaffe's log shows one card's share of the batch, but not the cards
+    "overwritten_gradient",  # A fork's layer learns from only the last pass of a step
+    "parameter_layer",  # A Parameter layer learns from only the last pass of a step
+    "placeholder",  # A template's placeholder stands where a size belongs
+    "recurrent",  # Another batch cuts or mixes the sequences of an LSTM or RNN
+    "scale_batch_1",  # At a batch of 1, a bug in Caffe's Scale loses gradients
+    "scales_differ",  # One net cuts its images and another resizes them
+    "sibling_solver",  # Another solver uses a net that was changed in place
+    "small_batch_norm",  # Live BatchNorm has under 16 samples, so its statistics are noisy
+    "snapshot_folder_missing",  # Caffe will abort when it saves
+    "snapshot_folder_read_only",  # Caffe will abort when it saves
+    "snapshots_overwritten",  # Training replaces snapshots that are there now
+    "solver_cut",  # The log cuts off the solver, so `type` and `iter_size` are not known
+    "solver_factors",  # No solver was given, so `iter_size` and `test_iter` could not follow
+    "stand_in_size",  # The input's size in the file is only a stand-in
+    "test_net_missing",  # The log ends before the test net, so the settings may not fit
+    "unknown_layer",  # A layer has no rule, so the figures are lower bounds
+    "unknown_shape",  # A blob's size is not known, so the figures are lower bounds
+    "unknown_solver",  # Stock Caffe has no such solver type, so it is counted as SGD
+    "varying_size",  # Inputs differ in size, and the figures hold for one size
+    "weights_missing",  # `--weights` has none of the net's layers, or lacks a frozen one
+    "weights_reshaped",  # Some weights get another shape, so a `.caffemodel` will not load
+]
+Action = Literal[
+    "advice",  # A way to make the model fit, or to use the room that is left
+    "assumed_loss",  # A net without a loss is counted as if it had one
+    "batch_norm",  # Live BatchNorm takes its statistics from one pass
+    "cached_data",  # NVCaffe keeps the whole data set in RAM, which is not counted
+    "calibration_dropped",  # The driver or Caffe changed after `calibrate`
+    "counts_passes",  # A layer changes with each pass, and there are now more of them
+    "crashed",  # Caffe died, and `train` tries to go on
+    "crop_cuts",  # The net now sees another window of each image, at the same scale
+    "crop_impossible",  # `--min-crop` or `--max-crop` cannot change the size of an input
+    "crop_unchecked",  # The new size could not be followed through every layer
+    "deploy_kept",  # A deploy net keeps a size of its own
+    "file_per_batch",  # A layer writes one file for each batch, so the files change
+    "frozen",  # `--freeze-to` stopped some layers from learning
+    "gpu_order",  # Caffe may number the cards differently
+    "guessed_layers",  # The log lacks some layers, so they were guessed
+    "idle_test_net",  # The solver never runs a test net, but a script may
+    "ignore_label",  # The loss divides by the labels that count, which differ in each pass
+    "later_run",  # A later run in the log shows no failure
+    "learned_shapes",  # A Python layer's tops come from a CPU run, and hold for that sample
+    "library_not_read",  # `calibrate` cannot read Caffe's library, or notice a change in it
+    "log_lost",  # The log can no longer be written. Training goes on
+    "matched_priors",  # SSD's loss divides by the matched priors, which differ in each pass
+    "mended",  # Caffe would reject a file as it is. The written file is repaired
+    "mixes_samples",  # A layer works across the samples of a batch
+    "needs_fork",  # The layer, as written, needs a fork or another setting
+    "net_path",  # The solver's path leads nowhere, so a net beside the solver is used
+    "no_model",  # The log is not enough to work out settings
+    "old_dialect",  # The net is in an old format, so its Caffe may lack `iter_size`
+    "output_size",  # An output no longer has the input's height and width
+    "refitted",  # Memory ran out, so a copy of the files has a smaller batch
+    "replaced",  # `-o` replaced a different file, and kept it as a backup
+    "results_depend_on_batch",  # Scores and outputs change with a test or deploy batch
+    "several_cards",  # The figures are for one of several cards
+    "several_gpus",  # One card was tried. With several, each needs more
+    "shapes_not_learned",  # Caffe could not run a Python layer
+    "shuffle",  # `shuffle: true` never mixes the rows of different HDF5 parts
+    "snapshot_skipped",  # A snapshot is damaged, so training does not resume from it
+    "snapshots_kept",  # Another run's snapshots are there, so this one has another prefix
+    "squeezed_engine",  # Some layers got `engine: CAFFE`. They may be faster or slower
+    "squeezed_prefetch",  # `prefetch` was lowered, which needs a Caffe from 2017 or later
+    "stand_in_data",  # The data is not here, so zeros of the same shape stood in
+    "started_over",  # There was no snapshot to resume from
+    "stopped",  # The command was stopped when the time was up. Later needs were not seen
+    "stopping",  # Caffe will stop after this iteration, and save if it can
+    "test_coverage",  # A test scores only a part of its data, or goes round it many times
+    "tests_skipped",  # Training no longer runs the tests
+    "tiny_size",  # A size is under 50,000 bytes, and may lack its unit
+    "try_squeeze",  # `--squeeze` would allow a larger batch or input size
+    "unknown_gpu",  # The solver's card is not in this machine
+    "unknown_training",  # A layer with no rule may depend on the batch
+    "unscalable_loss",  # Another layer uses a summed loss, so no `loss_weight` is right
+    "went_on",  # Training seems to go on after the failure in the log
+]
+Note = Literal[
+    "assumed_bound",  # A number that depends on the data, such as of boxes, is assumed
+    "assumed_profile",  # Nothing is known of the card, so an old one is assumed
+    "assumed_shape",  # The data cannot be read, so its shape is assumed
+    "derived_rule",  # Some layers are counted from their source code, and not measured
+    "desktop_not_counted",  # `--memory` does not count what other programs hold
+    "foreign_fields",  # Stock Caffe lacks some fields. They are assumed to take no memory
+    "fork",  # The model is for a fork that uses memory in its own way
+    "given_shape",  # `--data-shape` replaces the shape of an input
+    "idle_not_measured",  # No idle Caffe was measured, so the peak is all the command holds
+    "loss_weight",  # A loss is a sum over the batch, so its `loss_weight` was scaled
+    "many_handles",  # cuDNN makes hundreds of handles, and each takes memory
+    "no_solver",  # There is no solver, so plain SGD is assumed
+    "not_calibrated",  # `calibrate` took a term from a built-in profile
+    "profile_from_log",  # The card or libraries in the log chose the profile
+    "renamed",  # Two files have one name, so one is written under another
+    "resized",  # The input has another size
+    "resumed",  # Training goes on from a snapshot. The data is read from its beginning
+    "survived",  # Training went on after an error in the log, so that is not counted
+    "takes_free_memory",  # NVCaffe takes some of the free memory, more than it needs
+    "test_net_not_run",  # The solver never runs a test net, so the test-run only set it up
+    "trial_failed",  # The settings of one test-run did not fit
+    "whole_card_measured",  # The peak is the growth of the whole card, with other programs
+]
+Code = Union[Danger, Action, Note]
+
 Gravity = Literal["danger", "action", "note"]
-GRAVEST_FIRST: tuple[Gravity, ...] = ("danger", "action", "note")
+Training = Literal["identical", "approximate", "unknown", "changed"]
+"""What an edit does to training, from the best to the worst."""
 
-GRAVITIES: Mapping[str, Gravity] = {
-    # Reading and writing files
-    "ambiguous_net": "danger",
-    "sibling_solver": "danger",
-    "mended": "action",
-    "net_path": "action",
-    "replaced": "action",
-    "renamed": "note",
-    # What the estimate cannot count
-    "unknown_layer": "danger",
-    "unknown_shape": "danger",
-    "placeholder": "danger",
-    "batch_elsewhere": "danger",
-    "varying_size": "danger",
-    "stand_in_size": "danger",
-    "empty_input": "danger",
-    "unknown_solver": "danger",
-    "shapes_not_learned": "action",
-    "cached_data": "action",
-    # What the estimate assumes
-    "assumed_loss": "action",
-    "idle_test_net": "action",
-    "learned_shapes": "action",
-    "assumed_shape": "note",
-    "given_shape": "note",
-    "assumed_bound": "note",
-    "no_solver": "note",
-    "foreign_fields": "note",
-    "derived_rule": "note",
-    "fork": "note",
-    # What no batch cures
-    "blob_too_large": "danger",
-    "host_memory": "danger",
-    "cudnn_2d_only": "danger",
-    "needs_fork": "action",
-    "many_handles": "note",
-    # Cards and their memory
-    "assumed_profile": "note",
-    "calibration_dropped": "action",
-    "not_calibrated": "note",
-    "library_not_read": "action",
-    "less_free": "danger",
-    "tiny_size": "action",
-    "gpu_order": "action",
-    "unknown_gpu": "action",
-    "several_cards": "action",
-    "desktop_not_counted": "note",
-    # What fit chose
-    "advice": "action",
-    "try_squeeze": "action",
-    "crop_impossible": "action",
-    "squeezed_prefetch": "action",
-    "squeezed_engine": "action",
-    "trial_failed": "note",
-    "frozen": "action",
-    "weights_missing": "danger",
-    "tests_skipped": "action",
-    "test_coverage": "action",
-    # What a new batch needs from you
-    "solver_factors": "danger",
-    "no_iter_size": "danger",
-    "fed_by_script": "danger",
-    "effective_batch": "danger",
-    "old_dialect": "action",
-    # What a new batch does to training
-    "recurrent": "danger",
-    "parameter_layer": "danger",
-    "overwritten_gradient": "danger",
-    "scale_batch_1": "danger",
-    "small_batch_norm": "danger",
-    "batch_norm": "action",
-    "unknown_training": "action",
-    "mixes_samples": "action",
-    "ignore_label": "action",
-    "matched_priors": "action",
-    "unscalable_loss": "action",
-    "counts_passes": "action",
-    "file_per_batch": "action",
-    "results_depend_on_batch": "action",
-    "loss_weight": "note",
-    # What a new crop does
-    "weights_reshaped": "danger",
-    "scales_differ": "danger",
-    "deploy_not_given": "danger",
-    "crop_cuts": "action",
-    "resized": "note",
-    "output_size": "action",
-    "crop_unchecked": "action",
-    "deploy_kept": "action",
-    # Test-runs
-    "may_have_spilled": "danger",
-    "not_real_size": "danger",
-    "several_gpus": "action",
-    "stopped": "action",
-    "stand_in_data": "action",
-    "takes_free_memory": "note",
-    "test_net_not_run": "note",
-    "whole_card_measured": "note",
-    "idle_not_measured": "note",
-    # Snapshots
-    "snapshot_folder_missing": "danger",
-    "snapshot_folder_read_only": "danger",
-    "snapshots_overwritten": "danger",
-    "no_snapshots": "danger",
-    "no_snapshot_on_stop": "danger",
-    "snapshots_kept": "action",
-    "snapshot_skipped": "action",
-    # During training
-    "diverged": "danger",
-    "headroom_taken": "danger",
-    "log_lost": "action",
-    "crashed": "action",
-    "refitted": "action",
-    "started_over": "action",
-    "stopping": "action",
-    "resumed": "note",
-    # Reading a log
-    "test_net_missing": "danger",
-    "solver_cut": "danger",
-    "one_share": "danger",
-    "guessed_layers": "action",
-    "no_model": "action",
-    "later_run": "action",
-    "went_on": "action",
-    "survived": "note",
-    "profile_from_log": "note",
-    # Splitting HDF5 data
-    "shuffle": "action",
-}
+_NAMES_SHOWN = 6
+_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning. Scripts may rely on `code`; `message` is for people.
+
+    Where it tells of an edit, `training` is the best that can be said of training in its light.
+    """
+
+    code: Code
+    message: str
+    training: Training = field(default="identical", repr=False, compare=False)
+
+    @property
+    def gravity(self) -> Gravity:
+        """A code that a script made up counts as `action`, so that it is never hidden."""
+        if self.code in get_args(Danger):
+            return "danger"
+        return "note" if self.code in get_args(Note) else "action"
+
+
+def gravest_first(notices: Iterable[Notice]) -> list[Notice]:
+    """Each of them once."""
+    return sorted(dict.fromkeys(notices), key=lambda each: get_args(Gravity).index(each.gravity))
+
+
+def training_after(notices: Iterable[Notice]) -> Training:
+    verdicts: list[Training] = ["identical", *(notice.training for notice in notices)]
+    return max(verdicts, key=get_args(Training).index)
+
+
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _NAMES_SHOWN
+    return ", ".join(distinct[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count} {thing}s"
+
+
+def printable(text: str) -> str:
+    """`text` with terminal codes spelled out."""
+    return re.sub(_UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text)

@@ -10,10 +10,10 @@ import pynvml
 import pytest
 from hypothesis import HealthCheck, settings
 
-from protofit.machine import find_target, installation
+from protofit.machine import installation
 from tests.pretend_fixture import pretend_card  # noqa: F401
 from tests.run.machine import Machine
-from tests.support import PUBLIC, write
+from tests.support import PUBLIC, find_target, write
 
 STAND_INS = Path(__file__).with_name("run")
 

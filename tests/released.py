@@ -48,9 +48,6 @@ DATACLASSES = {
     """,
     "Gpu": "number index name uuid? bus_id? total_bytes? used_bytes? free_bytes? processes?",
     "LayerNeeds": "tops weights? scratch_bytes?",
-    "Model": """
-        files net_files deploy_files mode data data_shapes? defines? stages? level? warnings?
-    """,
     "Notice": "code message",
     "Plan": """
         model settings changes before after training warnings fits? budget_bytes? verified?
@@ -79,6 +76,7 @@ ERRORS = [
 
 # Properties, and what belongs to types that reach users without being exported.
 ATTRIBUTES = {
+    "a model": "files root mode warnings",
     "an estimate": "buffer_bytes overhead_bytes total_bytes",
     "an estimate's net": "phase batch_size blobs",
     "a prototxt": "layer_names",

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from click.testing import CliRunner
 
+from protofit import machine
 from protofit.cli.app import app
+from protofit.options import Options
 
 PROJECT = Path(__file__).resolve().parent.parent
 SAMPLES = PROJECT / "sample_models"
@@ -39,6 +41,10 @@ def cli(*arguments, stdin=None):
         runner = CliRunner()
     result = runner.invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
     return Result(result.exit_code, result.stdout, result.stderr)
+
+
+def find_target(model, purpose="fit", **options):
+    return machine.find_target(Options.of(options), model, purpose)
 
 
 def write(name, text):

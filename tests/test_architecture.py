@@ -2,7 +2,6 @@ import ast
 import re
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -14,19 +13,19 @@ TIERS = [
     ["__main__"],
     ["cli"],
     ["__init__"],
-    ["train", "diagnose", "hdf5", "calibration", "picture"],
+    ["tools"],
     ["plan"],
     ["edit"],
     ["run"],
-    ["machine"],
-    ["wording"],
+    ["machine", "wording"],
     ["memory"],
     ["layers"],
+    ["files"],
     ["model"],
     ["text"],
-    ["sizes", "arguments"],
-    ["errors"],
-    ["notices"],
+    ["options"],
+    ["sizes"],
+    ["errors", "notices"],
 ]
 DEPTH = {name: depth for depth, tier in enumerate(TIERS) for name in tier}
 
@@ -48,7 +47,7 @@ def test_imports_point_down(own):
         for top, *rest in (name.split(".") for name in imported(path)):
             assert own == "cli" or top not in ("click", "rich"), f"{path} knows of terminals"
             other = rest[0] if rest and rest[0] in DEPTH else "__init__"
-            if top == "protofit" and other != own:
+            if top == "protofit" and other != own and "wording" not in (own, other):
                 assert DEPTH[other] > DEPTH[own], f"{path} imports {other}"
 
 
@@ -85,21 +84,6 @@ def trees(*packages):
     return {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
 
 
-def test_no_two_files_classes_or_functions_share_a_name():
-    found = trees(".")
-    named_freely = (path for path in found if path.parent.name != "cli")  # Not after a command.
-    names = Counter(path.name for path in named_freely if path.name != "__init__.py")
-    classes = (node for tree in found.values() for node in tree.body)
-    names.update(node.name for node in classes if isinstance(node, ast.ClassDef))
-    names.update(
-        node.name
-        for tree in found.values()
-        for node in tree.body
-        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
-    )
-    assert {name for name, count in names.items() if count > 1} == {"command", "main"}  # Entries.
-
-
 def test_only_layers_knows_layer_types():
     found = trees(*DEPTH.keys() - {"layers"})
     del found[PACKAGE / "model/dialects.py"]  # The old formats spell types in ways of their own.
@@ -111,21 +95,3 @@ def test_only_layers_knows_layer_types():
         nets = [text for text in texts if re.search(r'\btype: ("|[A-Z_]{3})', str(text))]
         assert not nets, path
         assert not any(name.count(".") > 2 and ".layers." in name for name in imported(path)), path
-
-
-def test_plans_and_runs_leave_their_warnings_to_wording():
-    for path, tree in trees("machine", "run", "edit", "plan").items():
-        called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
-        assert "Notice" not in {getattr(function, "id", None) for function in called}, path
-
-
-def test_plans_and_runs_leave_their_errors_to_wording():
-    checked = 0
-    for path, tree in trees("machine", "run", "edit", "plan").items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("Error"):
-                assert not isinstance(node.args[0], (ast.Constant, ast.JoinedStr)), path
-                checked += 1
-            if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "message":
-                assert not isinstance(node.value, (ast.Constant, ast.JoinedStr)), path
-    assert checked

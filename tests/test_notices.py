@@ -3,15 +3,16 @@
 import ast
 import re
 import sys
-from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from inspect import signature
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import protofit
-from protofit.notices import GRAVEST_FIRST, GRAVITIES
+from protofit.notices import Code
+from scripts import list_warnings
 from tests.nets import (
     BODY,
     classifier,
@@ -304,6 +305,7 @@ PROVOCATIONS = {
     "survived": lambda: protofit.diagnose_log(DEATH + STEP * 20 + "Optimization Done.\n"),
     "shuffle": shuffle,
 }
+CODES = {code for gravity in get_args(Code) for code in get_args(gravity)}
 RUN_HERE = {code: case for code, case in PROVOCATIONS.items() if callable(case)}
 
 
@@ -312,59 +314,19 @@ def nodes(paths, *kinds):
     return [node for tree in trees for node in ast.walk(tree) if isinstance(node, kinds)]
 
 
-def parameters(definition):
-    """Of a function, or of a class that is made from its fields."""
-    if isinstance(definition, ast.ClassDef):
-        return [each.target.id for each in definition.body if isinstance(each, ast.AnnAssign)]
-    return [each.arg for each in definition.args.args if each.arg not in ("self", "cls")]
-
-
-def spellings(value):
-    """The strings that an expression spells out. What an f-string fills in becomes `*`."""
-    if isinstance(value, ast.IfExp):
-        return spellings(value.body) + spellings(value.orelse)
-    if isinstance(value, ast.JoinedStr):
-        return ["".join(part.value if spellings(part) else "*" for part in value.values)]
-    return [value.value] if isinstance(value, ast.Constant) and isinstance(value.value, str) else []
-
-
-def codes_in_the_source():
-    """All that is spelled out for a parameter named `code`, of any function or class."""
-    found = nodes(PROJECT.glob("protofit/**/*.py"), ast.Call, ast.FunctionDef, ast.ClassDef)
-    places = {
-        (node.name, parameters(node).index("code"))
-        for node in found
-        if not isinstance(node, ast.Call) and "code" in parameters(node)
-    }
-    for call in (node for node in found if isinstance(node, ast.Call)):
-        name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-        given = [value for place, value in enumerate(call.args) if (name, place) in places]
-        given += [keyword.value for keyword in call.keywords if keyword.arg == "code"]
-        yield from (text for value in given for text in spellings(value))
-
-
-def test_the_table_has_the_codes_in_the_source_and_no_others():
-    used = set()
-    for spelling in codes_in_the_source():
-        used.update([code for code in GRAVITIES if fnmatchcase(code, spelling)] or [spelling])
-    assert used == set(GRAVITIES), "protofit/notices.py has one line for each code"
-
-
-def test_the_manual_has_a_row_for_each_code_with_its_gravity():
-    page = (PROJECT / "docs/warnings.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)` \| (\w+) \| \S.* \|(.*)\|$", page, re.M)
-    assert sorted(row[:2] for row in rows) == sorted(GRAVITIES.items())
-    for code, gravity, what_to_do in rows:
-        assert bool(what_to_do.strip()) == (gravity != "note"), f"only a note asks nothing: {code}"
+def test_the_manual_is_made_from_the_table():
+    page = list_warnings.PAGE.read_text(encoding="utf-8")
+    assert page == list_warnings.page(), "run scripts/list_warnings.py"
+    assert set(re.findall(r"^\| `(\w+)` \| \S", page, re.M)) == CODES
 
 
 def test_a_notice_has_the_gravity_of_its_code():
     notices = [protofit.Notice(code, "") for code in ("diverged", "my_own", "renamed")]
-    assert tuple(notice.gravity for notice in notices) == GRAVEST_FIRST
+    assert tuple(notice.gravity for notice in notices) == ("danger", "action", "note")
 
 
 def test_every_code_has_a_provocation():
-    assert set(PROVOCATIONS) == set(GRAVITIES)
+    assert set(PROVOCATIONS) == CODES
 
 
 @pytest.mark.parametrize("code", RUN_HERE)
@@ -376,7 +338,7 @@ def test_the_code_is_provoked(code, request):
     else:
         given = {notice.code for notice in result.warnings}
     assert code in given
-    assert given <= set(GRAVITIES)
+    assert given <= CODES
 
 
 def test_each_named_test_exists_and_mentions_its_code():

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import protofit
-from protofit.notices import GRAVITIES
 from tests import nets, released
 from tests.support import PROJECT, cli, write
+from tests.test_notices import CODES
 
 CALLABLES = {**released.FUNCTIONS, **released.METHODS}
 
@@ -37,7 +37,7 @@ def assert_accepts(function, arguments):
 
 
 def test_names_are_still_exported():
-    names = {*released.FUNCTIONS, *released.DATACLASSES, *released.ERRORS, "Word"}
+    names = {*released.FUNCTIONS, *released.DATACLASSES, *released.ERRORS, "Model", "Word"}
     assert names - {"set"} <= set(protofit.__all__)
     assert issubclass(protofit.Word, str)
 
@@ -72,6 +72,7 @@ def test_attributes(machine):
     with pytest.raises(protofit.ParseError) as raised:
         protofit.read("layer {\n")
     examples = {
+        "a model": protofit.load(net),
         "an estimate": estimate,
         "an estimate's net": estimate.nets[0],
         "a prototxt": protofit.read(net),
@@ -174,4 +175,4 @@ def test_exit_statuses_after_a_signal(name):
 
 def test_warning_codes():
     """tests/test_notices.py provokes each code in that table."""
-    assert set(released.WARNING_CODES.split()) - set(GRAVITIES) == set()
+    assert set(released.WARNING_CODES.split()) - CODES == set()

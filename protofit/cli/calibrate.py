@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from protofit.calibration import SIZES, Calibration, calibrate
 from protofit.cli import options, output
+from protofit.machine import shell
 from protofit.sizes import MIB
-from protofit.wording import shell
+from protofit.tools.calibrate import SIZES, Calibration, calibrate
 
 _MEANINGS = {
     "context": "CUDA's context",

@@ -10,12 +10,10 @@ from typing import Any
 import click
 
 from protofit.cli import options, output
-from protofit.diagnose import Diagnosis, diagnose
 from protofit.errors import FileError
 from protofit.memory import Profile
-from protofit.notices import GRAVEST_FIRST
 from protofit.sizes import format_size
-from protofit.wording import phrases
+from protofit.tools.diagnose import Diagnosis, diagnose
 
 _CAUSES = {
     "gpu_memory": "out of GPU memory",
@@ -68,7 +66,7 @@ def _show(diagnosis: Diagnosis, verbose: bool) -> None:
         "phase": _PHASES.get(diagnosis.phase or ""),
         "asked for": requested and format_size(requested),
         "line": diagnosis.line,
-        "profile": profile and phrases.profile(profile),
+        "profile": profile and str(profile),
     }
     for label, fact in facts.items():
         if fact:
@@ -86,7 +84,7 @@ def _show(diagnosis: Diagnosis, verbose: bool) -> None:
     warnings = [each for each in diagnosis.warnings if verbose or each.gravity != "note"]
     if warnings:
         output.line()
-    output.warnings(sorted(warnings, key=lambda each: GRAVEST_FIRST.index(each.gravity)))
+    output.warnings(warnings)
 
 
 def _profile(diagnosis: Diagnosis) -> Profile | None:

@@ -11,6 +11,7 @@ import protofit
 from protofit.cli import options, output, report
 from protofit.machine import find_target
 from protofit.model import Model
+from protofit.options import Options
 from protofit.plan.estimating import as_asked, estimate_on
 from protofit.sizes import format_size
 
@@ -49,9 +50,10 @@ def command(
     Example:
       protofit estimate solver.prototxt --engine cudnn --plot memory.png
     """
-    model = as_asked(model, how.pop("tests"), how.pop("freeze_to"))
-    target = find_target(model, "estimate", memory=memory, headroom=headroom, **how)
-    found = estimate_on(model, target)
+    given = Options.of({**how, "memory": memory, "headroom": headroom})
+    asked = as_asked(model, given)
+    target = find_target(given, asked, "estimate")
+    found = estimate_on(asked, target)
     if plot:
         protofit.plot(model, plot, memory=memory, headroom=headroom, **how)
     if as_json:

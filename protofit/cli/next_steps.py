@@ -8,14 +8,12 @@ from typing import Collection, Iterator, Sequence
 import click
 from click.core import ParameterSource
 
-from protofit.arguments import as_card_numbers, as_file
+from protofit.files import exists, short
 from protofit.layers import forks, frozen_at_zero, python_rules, rules_of
-from protofit.machine import Caffe, find_caffe
+from protofit.machine import Caffe, find_caffe, shell
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
-from protofit.model.files import exists
-from protofit.model.locating import short
-from protofit.wording import shell
+from protofit.options import Options
 
 # What a command needs to be told again. The written solver leads to its nets by itself.
 _READING = ("mode", "define", "stage", "level", "config")
@@ -43,7 +41,7 @@ def command_to_train(model: Model, solver: Path) -> str | None:
     """None for a model that only its own script can train."""
     given = click.get_current_context().params
     rules = rules_of(model, model.nets[0])
-    weights = as_file("--weights", given["weights"], model.root)
+    weights = Options.of({"weights": given["weights"]}, model.root).weights
     if any(rule.fed_by_script for rule in rules) or _needs_its_script(model):
         return None
     if model.solver is None or (any(frozen_at_zero(rules)) and not weights):
@@ -58,7 +56,7 @@ def command_to_train(model: Model, solver: Path) -> str | None:
         words = ["protofit", "train", solver, *_as_typed(names), *_root(model)]
         words += ["--device", "cpu"] * ("device" not in given and _device(model) == "cpu")
         command = python_path(model, solver) + shell.quoted(*words)
-    snapshots = model.data.path(model.solver.text("snapshot_prefix") + "_").parent
+    snapshots = model.path(model.solver.text("snapshot_prefix") + "_").parent
     return command if exists(snapshots) else f"{shell.making_folder(short(snapshots))} && {command}"
 
 
@@ -90,7 +88,7 @@ def _with_the_binary(
 ) -> Sequence[object] | None:
     """The words to run from the root. None if Caffe needs the help of `protofit train`."""
     given = click.get_current_context().params
-    on_cpu, gpus = _device(model) == "cpu", as_card_numbers(given["gpu"])
+    on_cpu, gpus = _device(model) == "cpu", Options.of({"gpu": given["gpu"]}).gpu
     caffe = _usable_caffe(model) or Caffe(Path("caffe"))
     # A script of another name may start either the binary or a Python.
     is_binary = caffe.binary and (caffe.build or caffe.binary.stem == "caffe")

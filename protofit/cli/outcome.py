@@ -11,9 +11,11 @@ import click
 
 from protofit.cli import next_steps, options, output, report
 from protofit.cli.report import Row
-from protofit.errors import Notice, OptionError
+from protofit.errors import OptionError
+from protofit.files import Written, changes
 from protofit.memory import Estimate
-from protofit.model import Model, Written, changes
+from protofit.model import Model
+from protofit.notices import Notice
 from protofit.plan import Plan
 from protofit.wording import machines, phrases
 

@@ -14,9 +14,7 @@ from unicodedata import east_asian_width
 
 import click
 
-from protofit.errors import Notice
-from protofit.notices import GRAVEST_FIRST
-from protofit.wording.phrases import printable
+from protofit.notices import Notice, gravest_first, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -113,8 +111,7 @@ def items(sentences: Iterable[str]) -> None:
 
 def warnings(notices: Iterable[Notice], verbose: bool = True) -> None:
     """The gravest first. Those that ask nothing of the user are only for `verbose`."""
-    distinct = dict.fromkeys(notices)
-    for notice in sorted(distinct, key=lambda notice: GRAVEST_FIRST.index(notice.gravity)):
+    for notice in gravest_first(notices):
         if notice.gravity != "note":
             _with_its_command(notice.message, "yellow", "warning: ")
         elif verbose and notice.code != "assumed_profile":  # That one stands under the bars.

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from protofit.cli import output
-from protofit.errors import Notice
 from protofit.memory import Estimate
+from protofit.notices import Notice, printable
 from protofit.sizes import MIB, format_size
-from protofit.wording import phrases
-from protofit.wording.phrases import BUILDS, at_its_batches, printable
+from protofit.wording.phrases import BUILDS, at_its_batches
 
 _NOTABLY_LESS = 0.95
 _BAR_WIDTH = 24
@@ -100,7 +99,7 @@ def is_worth_a_bar(estimate: Estimate) -> bool:
 def basis(estimate: Estimate, warnings: Iterable[Notice]) -> None:
     """The profile that the figures rest on."""
     if estimate.profile and "given" not in estimate.overhead_parts:
-        output.paragraph(f"{phrases.profile(estimate.profile)}.", label="Profile: ")
+        output.paragraph(f"{estimate.profile}.", label="Profile: ")
     for notice in warnings:
         if notice.code == "assumed_profile":
             output.paragraph(f"{notice.message.replace('the card is ', '')}.", label="Card: ")

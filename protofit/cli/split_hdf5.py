@@ -9,8 +9,8 @@ from typing import Callable, Iterator
 import click
 
 from protofit.cli import options, output
-from protofit.hdf5 import Split, split_hdf5
 from protofit.sizes import format_size
+from protofit.tools.hdf5 import Split, split_hdf5
 
 
 @click.command("split-hdf5", short_help="Cut HDF5 data into parts that fit host memory.")

@@ -17,13 +17,13 @@ import click
 
 from protofit.cli import next_steps, options, output
 from protofit.cli.output import Exit
-from protofit.errors import Notice
+from protofit.files import short
+from protofit.machine import shell
 from protofit.model import Model
-from protofit.model.locating import short
+from protofit.notices import Notice
 from protofit.sizes import format_size
-from protofit.train import Progress, Score, TrainingRun, train
-from protofit.train.results import STOPPED
-from protofit.wording import shell
+from protofit.tools.train import Progress, Score, TrainingRun, train
+from protofit.tools.train.results import STOPPED
 
 _ENDINGS = {
     "finished": ("Finished", "bold green", Exit.DONE),

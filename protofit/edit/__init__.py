@@ -1,17 +1,14 @@
 """The linked edits for given settings, and what they do to training. Nothing here searches."""
 
+from protofit.edit.asked import AskedEdits, make_asked_edits, write_given_size
+from protofit.edit.editor import Editor, Settings
 from protofit.edit.effects import effects_of
-from protofit.edit.groundwork import Groundwork, lay_groundwork, write_given_size
-from protofit.edit.learning import Effect, worst
-from protofit.edit.recipe import Recipe, Settings
 
 __all__ = [
-    "Effect",
-    "Groundwork",
-    "Recipe",
+    "AskedEdits",
+    "Editor",
     "Settings",
     "effects_of",
-    "lay_groundwork",
-    "worst",
+    "make_asked_edits",
     "write_given_size",
 ]

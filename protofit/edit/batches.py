@@ -67,7 +67,7 @@ class NetBatch:
         edits = distinct(edits)
         # No estimate builds the idle nets, so the search would not see them break.
         for net, tracking in self.idle:
-            if tracking.is_delicate:
+            if tracking.may_refuse_a_batch:
                 with net.blamed():
                     tracking.change_to(net.build(self._model.previewed(edits)))
         return edits

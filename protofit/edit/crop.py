@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence, Union
 
 from protofit.edit.alignment import must_line_up
-from protofit.edit.learning import Effect, effect
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides, in_proportion, reductions
+from protofit.edit.sensitivity import effect
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
+from protofit.files.weights import layer_names
 from protofit.layers import Blob, Rule, Slot, mixes_sizes, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
 from protofit.memory.samples import pins_size
 from protofit.model import Layer, Model, Net, Shape
-from protofit.model.weights import layer_names
+from protofit.notices import Notice
 from protofit.text import Edit, distinct
 from protofit.wording import refusals
 
@@ -134,7 +135,7 @@ class Cropping:
         reshaped = reshaped_weights(self.graphs[0], self.graph_at(size))
         return [name for name in reshaped if name in self.trained or not self.trained]
 
-    def weights_effect(self, size: NewSize) -> Effect | None:
+    def weights_effect(self, size: NewSize) -> Notice | None:
         lost = self.lost_weights(size)
         if not lost:
             return None
@@ -161,7 +162,7 @@ class Cropping:
                 return EditError(message, other.layer.location)
         return None
 
-    def effects(self, size: NewSize) -> Iterator[Effect]:
+    def notices(self, size: NewSize) -> Iterator[Notice]:
         lead = _resizable(self.graphs[0])[0]
         if lead.crops:
             yield effect("changed", "crop_cuts", size=size)
@@ -179,7 +180,7 @@ class Cropping:
                 yield effect("changed", "deploy_kept", file=graph.net.definition.node.source.name)
         yield from filter(None, [self.weights_effect(size)])
 
-    def effects_on_outputs(self, size: NewSize) -> Iterator[Effect]:
+    def effects_on_outputs(self, size: NewSize) -> Iterator[Notice]:
         kept = _outputs_of_input_size(self.graph_at(size))
         for name in _outputs_of_input_size(self._meant):
             if name not in kept:

@@ -5,51 +5,52 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Iterator
 
-from protofit.edit.learning import Effect, Learning, effect
-from protofit.edit.recipe import Recipe, Settings
+from protofit.edit.editor import Editor, Settings
+from protofit.edit.sensitivity import Sensitivity, effect
 from protofit.edit.tracking import ShapeChange
 from protofit.errors import EditError
 from protofit.layers import needs_trained_weights
 from protofit.machine import Caffe
 from protofit.memory import NetEstimate, build_net
-from protofit.memory.samples import training_hints
+from protofit.memory.samples import training_clues
 from protofit.model import Model
-from protofit.model.flavour import flavour_of
+from protofit.model.forks import fork_of
+from protofit.notices import Notice
 from protofit.text import distinct
 from protofit.wording import refusals
 
 
 def effects_of(
-    recipe: Recipe, settings: Settings, before: NetEstimate, after: NetEstimate, caffe: Caffe | None
-) -> list[Effect]:
+    editor: Editor, settings: Settings, before: NetEstimate, after: NetEstimate, caffe: Caffe | None
+) -> list[Notice]:
     """`before` and `after` are the first net at its old and new batch, both at the old crop."""
-    _require_same_weights(recipe, before, after)
+    _require_same_weights(editor, before, after)
     return [
-        *recipe.sharing.effects(),
-        *_of_the_batches(recipe, settings, before, after),
-        *_of_the_crop(recipe, settings),
-        *_of_iter_size(recipe, settings, caffe),
-        *_of_the_weights(recipe),
+        *editor.sharing.notices(),
+        *_of_the_batches(editor, settings, before, after),
+        *_of_the_crop(editor, settings),
+        *_of_iter_size(editor, settings, caffe),
+        *_of_the_weights(editor),
     ]
 
 
-def _require_same_weights(recipe: Recipe, before: NetEstimate, after: NetEstimate) -> None:
-    for layer, old, new in zip(recipe.model.nets[0].layers, before.layers, after.layers):
+def _require_same_weights(editor: Editor, before: NetEstimate, after: NetEstimate) -> None:
+    for layer, old, new in zip(editor.model.nets[0].layers, before.layers, after.layers):
         if old.parts.get("weights") != new.parts.get("weights"):
             raise EditError(refusals.weights_follow_the_batch(layer), layer.location)
 
 
 def _of_the_batches(
-    recipe: Recipe, settings: Settings, before: NetEstimate, after: NetEstimate
-) -> Iterator[Effect]:
-    current = recipe.current
+    editor: Editor, settings: Settings, before: NetEstimate, after: NetEstimate
+) -> Iterator[Notice]:
+    current = editor.current
     first = ShapeChange(before.batch_size, after.batch_size, before.blobs, after.blobs)
-    if recipe.trains:
-        yield from recipe.learning[0].effects(first, settings.iter_size != current.iter_size)
+    if editor.trains:
+        yield from editor.sensitivity[0].notices(first, settings.iter_size != current.iter_size)
     elif settings.batch_size != current.batch_size:
-        yield from recipe.learning[0].effects_on_results(first)
-    yield from _of_the_other_nets(recipe, settings)
-    if recipe.trains and not recipe.solver:
+        yield from editor.sensitivity[0].effects_on_results(first)
+    yield from _of_the_other_nets(editor, settings)
+    if editor.trains and not editor.solver:
         test_iters = [count for count in settings.test_iters if count != 1]
         if test_iters or settings.iter_size != 1:
             yield effect(
@@ -58,36 +59,36 @@ def _of_the_batches(
                 iter_size=settings.iter_size,
                 test_iters=test_iters,
             )
-    if not recipe.trains and before.batch_size != after.batch_size and _reads_data(recipe):
+    if not editor.trains and before.batch_size != after.batch_size and _reads_data(editor):
         factor = Fraction(before.batch_size or 1, after.batch_size or 1)
         yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
-    if recipe.effective != recipe.current_effective:
-        param = recipe.solver.param if recipe.solver else None
+    if editor.effective != editor.current_effective:
+        param = editor.solver.param if editor.solver else None
         yield effect(
             "changed",
             "effective_batch",
-            old=recipe.current_effective,
-            new=recipe.effective,
+            old=editor.current_effective,
+            new=editor.effective,
             base_lr=param and param.base_lr,
             max_iter=param and param.max_iter,
         )
 
 
-def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
+def _of_the_other_nets(editor: Editor, settings: Settings) -> Iterator[Notice]:
     """Builds the test nets, and those that the solver doesn't run, as they will be written."""
     changed = [
         (index, batch, size)
-        for index, (batch, size) in enumerate(zip(recipe.batches, settings.batch_sizes))
+        for index, (batch, size) in enumerate(zip(editor.batches, settings.batch_sizes))
         if size and size != batch.size
     ]
     edits = [edit for _, batch, size in changed for edit in batch.edits(size)]
-    model, hints = recipe.model.previewed(distinct(edits)), training_hints(recipe.graphs[0])
-    running = {layer for graph in recipe.graphs for layer in graph.net.data_layers}
+    model, clues = editor.model.previewed(distinct(edits)), training_clues(editor.graphs[0])
+    running = {layer for graph in editor.graphs for layer in graph.net.data_layers}
     for index, batch, size in changed:
         if index:
-            change = batch.tracking.change_to(build_net(model, index, False, hints))
-            yield from recipe.learning[index].effects_on_results(change)
-            yield from recipe.learning[index].effects_on(recipe.learning[0])
+            change = batch.tracking.change_to(build_net(model, index, False, clues))
+            yield from editor.sensitivity[index].effects_on_results(change)
+            yield from editor.sensitivity[index].effects_on(editor.sensitivity[0])
         tests = (each.graph.net for _, each in batch.idle if each.graph.net.phase == "test")
         scored = running.union(*(net.data_layers for net in tests))
         for net, tracking in batch.idle:
@@ -97,25 +98,25 @@ def _of_the_other_nets(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
             own = (rule for rule in tracking.graph.data_rules if rule.layer not in running)
             reads_own_data = not all(rule.fed_by_script for rule in own)
             if tracking.graph.net.phase == "test":
-                yield from Learning(tracking, trains=False).effects_on_results(change)
+                yield from Sensitivity(tracking, trains=False).effects_on_results(change)
                 if reads_own_data:
                     yield effect("identical", "solver_factors", iter_size=None, test_iters=[factor])
-            elif recipe.trains and scored.issuperset(tracking.graph.net.data_layers):
+            elif editor.trains and scored.issuperset(tracking.graph.net.data_layers):
                 continue  # A stage that names no phase is for testing, beside one that trains.
-            elif reads_own_data or index or not recipe.trains:
+            elif reads_own_data or index or not editor.trains:
                 yield effect("unknown", "solver_factors", iter_size=factor, test_iters=[])
-    if recipe.trains and settings.batch_size != recipe.current.batch_size:
-        tested = {layer for graph in recipe.graphs[1:] for layer in graph.net.layers}
-        yield from recipe.learning[0].effects_of_loss_edits(tested)
+    if editor.trains and settings.batch_size != editor.current.batch_size:
+        tested = {layer for graph in editor.graphs[1:] for layer in graph.net.layers}
+        yield from editor.sensitivity[0].effects_of_loss_edits(tested)
 
 
-def _of_the_crop(recipe: Recipe, settings: Settings) -> Iterator[Effect]:
-    if settings.crop_size and settings.crop_size != recipe.current.crop_size:
-        yield from recipe.crop.effects(settings.crop_size)
-        if forgotten := _deploys_beside(recipe.model):
+def _of_the_crop(editor: Editor, settings: Settings) -> Iterator[Notice]:
+    if settings.crop_size and settings.crop_size != editor.current.crop_size:
+        yield from editor.crop.notices(settings.crop_size)
+        if forgotten := _deploys_beside(editor.model):
             yield effect("changed", "deploy_not_given", files=forgotten)
-    elif settings.crop_size and recipe.groundwork.as_written:
-        yield from recipe.crop.effects_on_outputs(settings.crop_size)
+    elif settings.crop_size and editor.asked.as_written:
+        yield from editor.crop.effects_on_outputs(settings.crop_size)
 
 
 def _deploys_beside(model: Model) -> list[str]:
@@ -127,12 +128,12 @@ def _deploys_beside(model: Model) -> list[str]:
     return [str(path) for path in beside if path.resolve() not in own]
 
 
-def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> Iterator[Effect]:
-    if settings.iter_size == 1 or recipe.current.iter_size > 1:
+def _of_iter_size(editor: Editor, settings: Settings, caffe: Caffe | None) -> Iterator[Notice]:
+    if settings.iter_size == 1 or editor.current.iter_size > 1:
         return
-    dialect = recipe.model.nets[0].definition.dialect
-    without = (settings.batch_size or 1) * recipe.sharing.batches_after
-    known, fork = caffe.has_iter_size if caffe else None, flavour_of(recipe.model)
+    dialect = editor.model.nets[0].definition.dialect
+    without = (settings.batch_size or 1) * editor.sharing.batches_after
+    known, fork = caffe.has_iter_size if caffe else None, fork_of(editor.model)
     if caffe and known is False:
         yield effect("identical", "no_iter_size", caffe=caffe.path, effective=without)
     elif dialect != "current":
@@ -141,16 +142,16 @@ def _of_iter_size(recipe: Recipe, settings: Settings, caffe: Caffe | None) -> It
         yield effect(
             "identical", "no_iter_size", caffe=fork.name, effective=without, is_inferred=True
         )
-    if not _reads_data(recipe):
+    if not _reads_data(editor):
         yield effect("identical", "fed_by_script", passes=settings.iter_size)
 
 
-def _of_the_weights(recipe: Recipe) -> Iterator[Effect]:
+def _of_the_weights(editor: Editor) -> Iterator[Notice]:
     """Caffe says nothing of a layer that the file lacks, and leaves it as it was filled."""
-    file, stored = recipe.crop.weights, recipe.crop.trained
+    file, stored = editor.crop.weights, editor.crop.trained
     if not (file and stored):
         return
-    rules = [rule for rule in recipe.graphs[0].rules if rule.weights or rule.filler_block]
+    rules = [rule for rule in editor.graphs[0].rules if rule.weights or rule.filler_block]
     missing = [rule for rule in rules if rule.layer.name not in stored]
     if missing and len(missing) == len(rules):
         yield effect("identical", "weights_missing", file=file.name, layers=[])
@@ -158,5 +159,5 @@ def _of_the_weights(recipe: Recipe) -> Iterator[Effect]:
         yield effect("identical", "weights_missing", file=file.name, layers=stuck)
 
 
-def _reads_data(recipe: Recipe) -> bool:
-    return not all(rule.fed_by_script for rule in recipe.graphs[0].data_rules)
+def _reads_data(editor: Editor) -> bool:
+    return not all(rule.fed_by_script for rule in editor.graphs[0].data_rules)

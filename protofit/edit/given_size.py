@@ -9,14 +9,15 @@ from itertools import cycle
 from typing import Iterator, NamedTuple
 
 from protofit.edit.crop import Cropping, reshaped_weights
-from protofit.edit.learning import Effect, effect
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides
+from protofit.edit.sensitivity import effect
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import rules_of
 from protofit.machine.real_size import has_a_stand_in
 from protofit.memory import Graph, build_nets
 from protofit.memory.samples import given_shapes
 from protofit.model import Layer, Model, Shape
+from protofit.notices import Notice
 from protofit.text import Edit, Node, distinct
 from protofit.wording import misuse, refusals
 
@@ -88,7 +89,7 @@ class GivenSize:
             message = refusals.given_size_loses_weights(sized.sides, self.written, lost)
             raise EditError(message, self._images[0].layer.location)
 
-    def weights_effect(self) -> Effect | None:
+    def weights_effect(self) -> Notice | None:
         """Of the given size alone, which edits no layer. The net must accept that size."""
         with suppress(OptionError):  # It gives other channels too, and so is for other weights.
             if lost := self._lost_weights(build_nets(self._model)[0]):

@@ -10,7 +10,7 @@ from protofit.errors import EditError, NetError, ProtofitError
 from protofit.layers import Context
 from protofit.memory import Graph
 from protofit.memory.graph import Adapt
-from protofit.memory.samples import training_hints
+from protofit.memory.samples import training_clues
 from protofit.model import Layer, Model, Net
 from protofit.model.net import PHASES
 from protofit.model.schema import message_class
@@ -62,8 +62,8 @@ def idle_nets(
             states.values(), key=lambda it: PHASES[it.phase] == model.nets[0].phase
         ):
             context = graphs[index].context
-            hints = {**context.hints, **dict(training_hints(graphs[0]))}
-            net = IdleNet(index, state, replace(context, hints=hints))
+            clues = {**context.clues, **dict(training_clues(graphs[0]))}
+            net = IdleNet(index, state, replace(context, clues=clues))
             with suppress(NetError):
                 layers = net.select(model).layers
                 if not used.issuperset(layers):

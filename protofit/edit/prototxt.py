@@ -10,14 +10,13 @@ from typing import Any, Sequence
 
 from google.protobuf.message import Message
 
-from protofit.arguments import as_path
 from protofit.errors import EditError, NetError, OptionError, ParseError
+from protofit.files import Input, changes, load, read_file, replace_files
 from protofit.memory import build_nets
-from protofit.model import File, Input, Phase, Solver, changes, load, paths
-from protofit.model.load_options import wrong_type
+from protofit.model import File, Phase, Solver, paths
 from protofit.model.net import NetDefinition
 from protofit.model.solver import is_net, is_solver
-from protofit.model.transaction import replace_files
+from protofit.options import as_path, refuse
 from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, encode
 from protofit.wording import misuse
 
@@ -28,7 +27,7 @@ _FILLERS = {"param": b"{ }", "blobs_lr": b"1", "weight_decay": b"1"}
 
 def read(source: Input) -> Prototxt:
     """One solver or net: a path, prototxt text, a `caffe_pb2` message or a `NetSpec`."""
-    file = File.read(source)
+    file = read_file(source)
     return Prototxt(file.path, file.document, file.original, file.first_text)
 
 
@@ -123,9 +122,9 @@ class Prototxt(File):
         Text may have `layer { }` around it or not.
         """
         if not isinstance(layer, (str, Message)):
-            raise wrong_type("layer", "prototxt text or a message", layer)
+            refuse("layer", "prototxt text or a message", layer)
         if not isinstance(first, bool):
-            raise wrong_type("first", "True or False", first)
+            refuse("first", "True or False", first)
         if (after is not None) + (before is not None) + first > 1:
             raise OptionError(misuse.SEVERAL_PLACES)
         paths.check_phase(phase)
@@ -162,7 +161,7 @@ class Prototxt(File):
         target = Path(as_path("path", path))
         in_place = self.original is not None and target.resolve() == self.path.resolve()
         fault = _fault(self)
-        if fault and not _fault(File.read(self.first_text)):
+        if fault and not _fault(read_file(self.first_text)):
             raise EditError(misuse.edits_break_the_net(fault), fault.location)
         replace_files({target: self.document.mended().data}, based_on=[self] if in_place else [])
 

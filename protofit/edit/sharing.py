@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple, Sequence
 
-from protofit.edit.learning import Effect, effect
+from protofit.edit.sensitivity import effect
 from protofit.errors import OptionError
 from protofit.model import Model, Solver
-from protofit.model.flavour import flavour_of
+from protofit.model.forks import fork_of
+from protofit.notices import Notice
 from protofit.text import Add, Edit, Remove, encode
 from protofit.wording import misuse
 
@@ -32,8 +33,8 @@ class Sharing(NamedTuple):
         ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
         listed = len(written) > 1 and model.mode == "train"
         before = trained_on or (len(written) if listed else len(ids))
-        flavour = flavour_of(model)
-        return cls(before, ids, flavour.cards == "batch_divided", listed, flavour.divides_tests)
+        fork = fork_of(model)
+        return cls(before, ids, fork.cards == "batch_divided", listed, fork.divides_tests)
 
     @property
     def after(self) -> int:
@@ -56,7 +57,7 @@ class Sharing(NamedTuple):
         for number in self.ids[len(nodes) :] if nodes else ():
             yield Add(solver.node, "device_id", encode(number), nodes[-1])
 
-    def effects(self) -> Iterator[Effect]:
+    def notices(self) -> Iterator[Notice]:
         if (self.listed and self.before == self.after) or (self.divides and self.after > 1):
             yield effect("identical", "several_cards", cards=self.after, divided=self.divides)
         if self.divides and self.before != self.after:

@@ -8,11 +8,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Iterator
 
-from protofit.edit.learning import Effect, effect
-from protofit.edit.recipe import Recipe
+from protofit.edit.editor import Editor
+from protofit.edit.sensitivity import effect
 from protofit.errors import ProtofitError
-from protofit.model import Model, load
-from protofit.model.locating import short
+from protofit.files import load, short
+from protofit.model import Model
+from protofit.notices import Notice
 
 _LARGEST_SOLVER = 1 << 16
 _SUFFIXES = (".prototxt", ".pt", ".txt", ".pbtxt", ".solver")
@@ -25,11 +26,11 @@ class Siblings:
         self._model = model
         nets = model.files[1:] if model.solver else model.files
         self._changed = {file.path.resolve() for file in nets if file.data != file.original}
-        self._before = {path: self._recipe(path) for path in self._candidates()}
+        self._before = {path: self._editor(path) for path in self._candidates()}
 
-    def effects(self) -> Iterator[Effect]:
+    def notices(self) -> Iterator[Notice]:
         for path, before in self._before.items():
-            after = self._recipe(path) if before else None
+            after = self._editor(path) if before else None
             needs = list(_needs(before, after)) if before and after else []
             if needs:
                 yield effect("identical", "sibling_solver", file=short(path), needs=needs)
@@ -53,17 +54,17 @@ class Siblings:
                 return any(os.fsencode(net.name) in text for net in self._changed)
         return False
 
-    def _recipe(self, path: Path) -> Recipe | None:
+    def _editor(self, path: Path) -> Editor | None:
         for root in (self._model.root, None):
             with suppress(ProtofitError):
                 model = load(path, root=root, define=self._model.defines)
                 paths = {file.path.resolve() for file in model.files}
                 if model.solver and paths & self._changed:
-                    return Recipe(model)
+                    return Editor(model)
         return None
 
 
-def _needs(before: Recipe, after: Recipe) -> Iterator[tuple[str, Fraction | float]]:
+def _needs(before: Editor, after: Editor) -> Iterator[tuple[str, Fraction | float]]:
     old, new = before.current, after.current
     fields = [("iter_size", old.iter_size), *(("test_iter", count) for count in old.test_iters)]
     for (name, count), was, now in zip(fields, old.batch_sizes, new.batch_sizes):

@@ -61,7 +61,7 @@ class Tracking:
                 self.slots[rule.layer] = list(flow.slots)
 
     @property
-    def is_delicate(self) -> bool:
+    def may_refuse_a_batch(self) -> bool:
         """Whether a batch at which all its numbers are whole may still break the net."""
         return any(
             flow.dependence or (any(self.bottoms[rule]) and not all(self.bottoms[rule]))

@@ -19,9 +19,9 @@ from protofit.layers import (  # noqa: F401
     shaping,
 )
 from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
-from protofit.layers.context import Context, Hint
+from protofit.layers.context import Context, ShapeClue
 from protofit.layers.custom import LayerNeeds, register_layer
-from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence, Training
+from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
 from protofit.layers.net_inputs import staged_deploys
@@ -45,16 +45,15 @@ __all__ = [
     "Dependence",
     "EngineSlot",
     "Flow",
-    "Hint",
     "Kind",
     "LayerNeeds",
     "Layout",
     "Rule",
     "Samples",
+    "ShapeClue",
     "Sizes",
     "Slot",
     "Total",
-    "Training",
     "count_samples",
     "fork_reading",
     "freezing_edits",

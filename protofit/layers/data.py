@@ -7,11 +7,11 @@ from math import prod
 from typing import ClassVar, Sequence
 
 from protofit.errors import FileError
+from protofit.files.data_files import Sizes
 from protofit.layers.blob import FLOAT, Buffer, show, touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Shape
-from protofit.model.data_files import Sizes
 
 _CROP = "transform_param.crop_size"
 _MEAN = "transform_param.mean_file"
@@ -162,16 +162,16 @@ class Images(Prefetching):
 
     def _assumed_sample(self, why: str, crop: Shape | None) -> Shape | None:
         name, resized = self.layer.tops[0], self.resized()
-        mean, hint = self.mean_shape(), self.context.hints.get(name)
-        channels = self.channels() or (hint.shape[0] if hint else _USUAL_CHANNELS)
+        mean, clue = self.mean_shape(), self.context.clues.get(name)
+        channels = self.channels() or (clue.shape[0] if clue else _USUAL_CHANNELS)
         if mean:
             self.stored, origin = (mean[0], *(resized or mean[1:])), "its mean file"
         elif resized:
             self.stored, origin = (channels, *resized), f"its new size, with {channels} channels"
         elif crop:
             origin = f"its crop, with {channels} channels"
-        elif hint and hint.pins_size and len(hint.shape) == 3:
-            self.stored, origin = hint.shape, hint.origin
+        elif clue and clue.pins_size and len(clue.shape) == 3:
+            self.stored, origin = clue.shape, clue.origin
         else:
             self.ask_for_shape(name, why)
             return None
@@ -337,7 +337,7 @@ class Hdf5(DataLayer):
 
     def set_up(self) -> Sequence[Shape | None]:
         names, why = self.layer.tops, ""
-        samples = {name: hint.shape for name, hint in self.context.hints.items() if hint.pins_size}
+        samples = {name: clue.shape for name, clue in self.context.clues.items() if clue.pins_size}
         try:
             file = self.context.data.largest_hdf5(self.source, names)
         except FileError as error:
@@ -354,7 +354,7 @@ class Hdf5(DataLayer):
                 self.warn(
                     "assumed_shape",
                     f"is assumed to give {show(samples[name])} samples, based on "
-                    f"{self.context.hints[name].origin}: {why}",
+                    f"{self.context.clues[name].origin}: {why}",
                 )
         return [(self.batch, *samples[name]) if name in samples else None for name in names]
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Training = Literal["identical", "approximate", "changed", "unknown"]
+from protofit.notices import Code, Training
 
 
 class Dependence(NamedTuple):
@@ -16,7 +16,7 @@ class Dependence(NamedTuple):
     """
 
     training: Training
-    code: str
+    code: Code
     reason: str
     least_batch: int = 1
     only_below_least: bool = False

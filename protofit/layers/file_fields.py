@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Iterator, NamedTuple
 
+from protofit.files import exists
 from protofit.layers.rule import Rule
-from protofit.model.files import exists
 from protofit.text import Node
 
 _DATA_FIELDS = ("source", "mean_file")

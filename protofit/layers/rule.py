@@ -7,14 +7,15 @@ from math import prod
 from pathlib import Path
 from typing import Callable, ClassVar, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from protofit.errors import NetError, Notice
+from protofit.errors import NetError
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
 from protofit.layers.sample_axes import Layout, Samples, Total
 from protofit.layers.storage import layer_widths
 from protofit.model import Layer, Shape
-from protofit.model.flavour import NVCAFFE
+from protofit.model.forks import NVCAFFE
+from protofit.notices import Code, Notice
 from protofit.text import Edit, Node, Word
 
 Sizes = Mapping[Shape, Shape]
@@ -402,10 +403,10 @@ class Rule:
         involved = f" ({', '.join(shapes)})" if shapes else ""
         raise NetError(f"{self.layer} {complaint}{involved}", self.layer.location)
 
-    def warn(self, code: str, message: str) -> None:
+    def warn(self, code: Code, message: str) -> None:
         self.warnings.append(Notice(code, f"{self.layer} {message}"))
 
-    def give_up(self, code: str, message: str) -> None:
+    def give_up(self, code: Code, message: str) -> None:
         """Say what is not known, which makes the estimate a lower bound."""
         self.complete = False
         self.warn(code, f"({self.layer.location}) {message}")

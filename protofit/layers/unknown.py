@@ -6,6 +6,7 @@ from functools import partial
 from typing import Iterable, Sequence
 
 from protofit.errors import EditError, ParseError
+from protofit.files import DataFiles
 from protofit.layers import param_str
 from protofit.layers.blob import FLOAT, Blob, Buffer, touch
 from protofit.layers.context import Context
@@ -13,7 +14,7 @@ from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.learned import layer_key, tops_for, unpacked
 from protofit.layers.rule import MANY, RULES, VARIANTS, Rule, Slot
 from protofit.model import Layer, Model, Net, Shape
-from protofit.model.flavour import fork_of
+from protofit.model.forks import family_of
 from protofit.text import Edit, Node, Replace
 
 _STOCK_PREFETCH = 4
@@ -33,7 +34,7 @@ def rule_for(layer: Layer, context: Context, bottoms: Sequence[Blob] = ()) -> Ru
 
 def rules_of(model: Model, net: Net, layers: Iterable[Layer] | None = None) -> list[Rule]:
     """A rule for each layer, or each of these, cheaply: they are not set up, and have no blobs."""
-    context = Context(net, model.data, fork=fork_of(model))
+    context = Context(net, DataFiles(model), fork=family_of(model))
     return [rule_for(layer, context) for layer in (net.layers if layers is None else layers)]
 
 

@@ -3,14 +3,12 @@
 from protofit.machine.cards import gpus
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.nvml import Gpu, GpuProcess
-from protofit.machine.target import Cards, PathLike, Target, find_target
+from protofit.machine.target import Target, find_target
 
 __all__ = [
     "Caffe",
-    "Cards",
     "Gpu",
     "GpuProcess",
-    "PathLike",
     "Target",
     "find_caffe",
     "find_target",

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from protofit.errors import OptionError
-from protofit.memory import Engine, Workspace
-from protofit.model.flavour import FLAVOURS, flavour_in_log
+from protofit.memory import Workspace
+from protofit.model.forks import FORKS, fork_in_log
+from protofit.options import Engine
 from protofit.wording import machines
 
 # Text that only such a build holds: the messages of its checks, and the names in its code.
@@ -44,7 +45,7 @@ _ASK_PYCAFFE = (
 
 
 class Build(NamedTuple):
-    """What its `library` does not tell is None. `fork` names a row in the table of flavours."""
+    """What its `library` does not tell is None. `fork` names a row in the table of forks."""
 
     is_python: bool
     cpu_only: bool
@@ -76,8 +77,8 @@ def ask_build(program: Path, python_first: bool) -> Build:
         said = _output_of([str(program), *query])
         if any(re.match(_ANSWER, line) for line in said):
             text = "\n".join(said)
-            flavour = flavour_in_log(text)
-            return Build(is_python, "CPU-only" in text, fork=flavour.name if flavour else None)
+            fork = fork_in_log(text)
+            return Build(is_python, "CPU-only" in text, fork=fork.name if fork else None)
         last_lines.append(said[-1] if said else "")
     raise OptionError(machines.is_not_caffe(program, python_first, last_lines[0]))
 
@@ -115,10 +116,10 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
 
     if not holds(_ANY_CAFFE):
         return None
-    flavour = next((each for each in FLAVOURS if any(map(holds, each.library_marks))), None)
-    fork = flavour.name if flavour else None
+    fork = next((each for each in FORKS if any(map(holds, each.library_marks))), None)
+    name = fork.name if fork else None
     if holds(_CPU_ONLY):
-        return Build(is_python, True, library, has_iter_size=holds(_ITER_SIZE), fork=fork)
+        return Build(is_python, True, library, has_iter_size=holds(_ITER_SIZE), fork=name)
     engine: Engine | None = "cudnn" if holds(_CUDNN) else "caffe" if holds(_CUDA) else None
     cuda, cudnn = (re.search(pattern, data) for pattern in (_LINKED_CUDA, _LINKED_CUDNN))
     return Build(
@@ -129,8 +130,8 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
         has_iter_size=holds(_ITER_SIZE),
         cuda=(int(cuda[1]), int(cuda[2] or 0)) if cuda else None,
         cudnn=int(cudnn[1]) if cudnn else None,
-        workspace=(flavour and flavour.workspace) or ("uncapped" if holds(_UNCAPPED) else "capped"),
-        fork=fork,
+        workspace=(fork and fork.workspace) or ("uncapped" if holds(_UNCAPPED) else "capped"),
+        fork=name,
     )
 
 

@@ -10,9 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from protofit.errors import GpuError, Notice
+from protofit.errors import GpuError
+from protofit.files import exists
 from protofit.machine.nvml import JETSON, Gpu, open_driver
-from protofit.model.files import exists
+from protofit.notices import Notice
 from protofit.wording import machines
 
 _JETSON_MARK = Path("/etc/nv_tegra_release")

@@ -11,11 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from protofit.arguments import as_path
 from protofit.errors import OptionError
+from protofit.files import exists
 from protofit.machine.build import Build, ask_build, linked_python, read_build
-from protofit.memory import Engine
-from protofit.model.files import exists
+from protofit.options import Engine, as_path
 from protofit.wording import machines
 
 _IN_CHECKOUT = ("build/tools/caffe", "build/tools/Release/caffe.exe")

@@ -8,14 +8,14 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, get_args
 
-from protofit.arguments import as_path
-from protofit.errors import FileError, Location, Notice, OptionError
+from protofit.errors import FileError, Location, OptionError
+from protofit.files import exists, replace_files
 from protofit.machine.build import Build
 from protofit.machine.installation import Caffe
 from protofit.machine.nvml import Gpu
 from protofit.memory import PROFILES, Algorithm, Basis, Profile, Workspace
-from protofit.model.files import exists
-from protofit.model.transaction import replace_files
+from protofit.notices import Notice
+from protofit.options import as_path
 from protofit.sizes import TIB
 from protofit.wording import machines
 

@@ -1,54 +1,69 @@
-"""The target: all that is known of where a model is to run, checked once and passed whole."""
+"""The target: a call's options, with all that was found out about where the model is to run."""
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Iterator, Literal, Sequence, Union, get_args
+from typing import Iterator, Literal, Sequence, get_args
 
-from protofit.arguments import as_card_numbers, as_choice
-from protofit.errors import GpuError, Notice, OptionError
+from protofit.errors import GpuError, OptionError
 from protofit.machine.cards import gpus, numbered, numbering_warnings
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.nvml import Gpu
 from protofit.machine.profile_choice import FoundProfile, find_profile, named_profile
-from protofit.memory import PROFILES, Device, Engine, Profile
+from protofit.memory import PROFILES, Profile
 from protofit.model import Model
-from protofit.sizes import Size, may_lack_its_unit, parse_memory, parse_share, parse_size
-from protofit.wording import machines, misuse
+from protofit.notices import Notice
+from protofit.options import Device, Engine, Options
+from protofit.sizes import format_size, parse_memory, parse_share, parse_size
 
-PathLike = Union[str, "os.PathLike[str]"]
-Cards = Union[int, str, Sequence[int]]
 Purpose = Literal["estimate", "fit", "run"]
 """An estimate needs nothing, fitting needs a budget, and a run needs its cards to be here."""
+
+_HOLDERS_SHOWN = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Target:
-    """`gpu` has the numbers that the user gave, and `cards` the chosen cards, if they are here.
+    """`cards` has the chosen cards, if they are here.
 
     `memory_bytes` was given, or else was free when the target was made; it is 0 if not known.
     `profile` is `assumed` when nothing is known of the card and its libraries.
     """
 
-    device: Device
-    gpu: tuple[int, ...]
+    options: Options
     cards: tuple[Gpu, ...]
     caffe: Caffe | None
-    engine: Engine | None
     profile: Profile
     assumed: bool
-    overhead: int | None
     memory_bytes: int
-    memory_given: bool
-    headroom: Size
     card_warnings: tuple[Notice, ...] = ()
     profile_warnings: tuple[Notice, ...] = ()
 
     @property
+    def device(self) -> Device:
+        return self.options.device
+
+    @property
+    def gpu(self) -> tuple[int, ...]:
+        """The numbers that the user gave."""
+        return self.options.gpu
+
+    @property
+    def engine(self) -> Engine | None:
+        return self.options.engine or (self.caffe.engine if self.caffe else None)
+
+    @property
+    def overhead(self) -> int | None:
+        return None if self.options.overhead is None else parse_size(self.options.overhead)
+
+    @property
+    def memory_given(self) -> bool:
+        return self.options.memory is not None
+
+    @property
     def budget_bytes(self) -> int:
-        return self.memory_bytes - parse_share(self.headroom, self.memory_bytes)
+        return self.memory_bytes - parse_share(self.options.headroom, self.memory_bytes)
 
     @property
     def card(self) -> Gpu | None:
@@ -84,32 +99,36 @@ class Target:
 
     @property
     def budget_warnings(self) -> tuple[Notice, ...]:
-        return (*self.card_warnings, *self._against_what_is_free())
+        return (*self.card_warnings, *self.options.tiny_sizes(), *self._against_what_is_free())
 
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
         build = self.caffe.build if self.caffe else None
-        return replace(model, fork=build.fork) if build and build.fork else model
+        fork = build.fork if build and build.fork else model.fork
+        return replace(model, fork=fork, weights=self.options.weights)
 
     def running(self, model: Model) -> Model:
         """As `reading`, but a Caffe whose library is not found is started and asked what it is."""
         fork = self.require_caffe().identity.fork
-        return replace(model, fork=fork) if fork else model
+        return self.reading(replace(model, fork=fork or model.fork))
 
     def why_not_runnable(self) -> str | None:
         """Raises OptionError for a `caffe` that turns out not to be Caffe."""
         if self.caffe is None:
-            return machines.NO_CAFFE
+            return "no Caffe was found"
         if self.caffe.identity.cpu_only and self.device == "gpu":
-            return machines.cpu_only(self.caffe.path)
-        return machines.NO_GPU if self.device == "gpu" and not self.cards else None
+            return f"{self.caffe.path} is a CPU-only build of Caffe"
+        return "no GPU was found" if self.device == "gpu" and not self.cards else None
 
     def require_caffe(self) -> Caffe:
         """For the commands that have no answer without a run."""
         if self.caffe is None:
-            raise OptionError(machines.NEEDS_A_CAFFE)
-        if obstacle := self.why_not_runnable():
-            raise GpuError(machines.needs_a_gpu_build(obstacle))
+            raise OptionError(
+                "no Caffe was found; name a Python that has pycaffe, or a caffe binary, with "
+                "--caffe or PROTOFIT_CAFFE"
+            )
+        if why := self.why_not_runnable():
+            raise GpuError(f"{why}; give --caffe a GPU build, or run on the CPU with --device cpu")
         return self.caffe
 
     def as_it_is_now(self) -> Target:
@@ -125,97 +144,82 @@ class Target:
         if self.device == "cpu" or not self.memory_given:
             return
         if self.card and self.room_bytes < self.memory_bytes:
-            yield machines.less_free(
-                self.memory_bytes, self.room_bytes, self.card, self.card.processes
+            holders = ", ".join(map(str, self.card.processes[:_HOLDERS_SHOWN]))
+            in_use = f", which is in use by {holders}" if holders else ""
+            yield Notice(
+                "less_free",
+                f"--memory is {format_size(self.memory_bytes)}, but only "
+                f"{format_size(self.room_bytes)} is free on {self.card}{in_use}; leave --memory "
+                "out to fit what is free",
             )
         else:
-            yield machines.DESKTOP_NOT_COUNTED
+            yield Notice(
+                "desktop_not_counted",
+                "--memory does not count what a desktop or another program already holds on the "
+                "card; --headroom keeps room for that",
+            )
 
 
-def find_target(
-    model: Model | None,
-    purpose: Purpose = "fit",
-    *,
-    memory: Size | None = None,
-    headroom: Size | None = None,
-    gpu: Cards | None = None,
-    device: Device | None = None,
-    caffe: PathLike | None = None,
-    engine: Engine | None = None,
-    profile: Profile | PathLike | None = None,
-    overhead: Size | None = None,
-) -> Target:
-    """The arguments mean what the command line's options of the same names do."""
-    device = "cpu" if as_choice("--device", device, get_args(Device)) == "cpu" else "gpu"
-    engine = as_choice("--engine", engine, get_args(Engine))
-    numbers = as_card_numbers(gpu)
-    for_a_gpu = {
-        "--gpu": numbers,
-        "--engine cudnn": engine == "cudnn",
-        "--profile": profile is not None,
-    }
-    for option in (option for option, given in for_a_gpu.items() if given and device == "cpu"):
-        raise OptionError(misuse.only_on_a_gpu(option))
-    headroom = "10%" if headroom is None else headroom
-    parse_share(headroom, 0, "--headroom")  # A bad option comes before a missing driver.
-    given = 0 if memory is None else parse_memory(memory, "--memory")
-    allowance = None if overhead is None else parse_size(overhead, "--overhead")
-    named = None if profile is None else named_profile(profile)
-    found = find_caffe(caffe, model.root if model else Path.cwd())
-
-    cards, card_warnings = _cards(model, numbers, purpose, given) if device == "gpu" else ((), ())
-    card = _tightest(cards)
-    if purpose != "estimate" and not given and card and card.free_bytes is None:
-        raise GpuError(machines.free_not_known(card))
-    size = given or (_available_on_host() if device == "cpu" else card and card.free_bytes) or 0
-    if (given or purpose != "estimate") and parse_share(headroom, size) >= max(size, 1):
-        raise OptionError(misuse.all_headroom(headroom, size))
-    known = FoundProfile(named) if named else find_profile(card, found)
+def find_target(options: Options, model: Model | None = None, purpose: Purpose = "fit") -> Target:
+    named = None if options.profile is None else named_profile(options.profile)
+    caffe = find_caffe(options.caffe, model.root if model else Path.cwd())
+    cards, card_warnings = _cards(options, model, purpose)
+    known = FoundProfile(named) if named else find_profile(_tightest(cards), caffe)
     return Target(
-        device=device,
-        gpu=numbers,
+        options=options,
         cards=cards,
-        caffe=found,
-        engine=engine or (found.engine if found else None),
+        caffe=caffe,
         profile=known.profile or PROFILES["pascal"],
         assumed=known.profile is None,
-        overhead=allowance,
-        memory_bytes=size,
-        memory_given=bool(given),
-        headroom=headroom,
-        card_warnings=(*card_warnings, *_without_units(memory=memory, headroom=headroom)),
-        profile_warnings=(*known.warnings, *_without_units(overhead=overhead)),
+        memory_bytes=_memory(options, _tightest(cards), purpose),
+        card_warnings=card_warnings,
+        profile_warnings=known.warnings,
     )
 
 
-def _without_units(**sizes: Size | None) -> list[Notice]:
-    return [misuse.tiny_size(name, size) for name, size in sizes.items() if may_lack_its_unit(size)]
-
-
 def _cards(
-    model: Model | None, numbers: Sequence[int], purpose: Purpose, memory: int
+    options: Options, model: Model | None, purpose: Purpose
 ) -> tuple[tuple[Gpu, ...], tuple[Notice, ...]]:
     """With --memory, the model may be meant for another machine, so its card need not be here."""
-    required = purpose == "run" or (purpose == "fit" and not memory)
+    if options.device == "cpu":
+        return (), ()
     try:
         cards = gpus()
     except GpuError as error:
-        if required:
-            raise GpuError(machines.needs_a_card(error, to_run=purpose == "run")) from None
+        if purpose == "run":
+            raise GpuError(f"{error}; to run on the CPU, give --device cpu") from None
+        if purpose == "fit" and not options.memory:
+            raise GpuError(f"{error}; give the card's size with --memory, as in 2GiB") from None
         return (), ()
-    solver = model.solver if model else None
     try:
-        if numbers:
-            chosen = numbered(cards, numbers, "--gpu")
-        elif solver and solver.find("device_id"):
-            chosen = numbered(cards, solver.device_ids[:1], machines.BY_THE_SOLVER)
-        else:
-            chosen = numbered(cards, [0], machines.BY_DEFAULT)
+        return _chosen(cards, options, model), numbering_warnings(cards)
     except GpuError as error:
-        if required or (numbers and memory):
+        if purpose == "run" or (options.gpu if options.memory else purpose == "fit"):
             raise
-        return (), (machines.unknown_gpu(error),)
-    return chosen, numbering_warnings(cards)
+        return (), (Notice("unknown_gpu", str(error)),)
+
+
+def _chosen(cards: Sequence[Gpu], options: Options, model: Model | None) -> tuple[Gpu, ...]:
+    if options.gpu:
+        return numbered(cards, options.gpu, "--gpu")
+    if model and model.solver and model.solver.find("device_id"):
+        return numbered(cards, model.solver.device_ids[:1], "the solver's device_id")
+    return numbered(cards, [0], "the default")
+
+
+def _memory(options: Options, card: Gpu | None, purpose: Purpose) -> int:
+    if options.memory is not None:
+        size = parse_memory(options.memory)
+    else:
+        free = _available_on_host() if options.device == "cpu" else card.free_bytes if card else 0
+        if purpose == "estimate":
+            return free or 0
+        if free is None:
+            raise GpuError(f"the driver does not say what is free on {card}; give --memory SIZE")
+        size = free
+    if parse_share(options.headroom, size) >= max(size, 1):
+        raise OptionError(f"a headroom of {options.headroom} leaves nothing of {format_size(size)}")
+    return size
 
 
 def _tightest(cards: Sequence[Gpu]) -> Gpu | None:

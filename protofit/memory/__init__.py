@@ -1,8 +1,6 @@
 """What Caffe allocates for a net and a solver."""
 
 from protofit.memory.estimate import (
-    Device,
-    Engine,
     Estimate,
     add_up,
     is_priced,
@@ -21,8 +19,6 @@ __all__ = [
     "Algorithm",
     "Basis",
     "Builder",
-    "Device",
-    "Engine",
     "Estimate",
     "Graph",
     "LayerEstimate",

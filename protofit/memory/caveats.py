@@ -6,15 +6,14 @@ import re
 from operator import attrgetter
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
-from protofit.errors import Notice
 from protofit.layers import CUDNN_3D, INT_MAX, Rule
 from protofit.memory import forks
 from protofit.model import Layer, Model
 from protofit.model.solver import SOLVER_TYPES
+from protofit.notices import Notice, listed
 from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
-_NAMES_SHOWN = 6
 _PLACE = r"^\(.*?:\d+\) "
 _CLAUSE_END = r"[,:.] "
 _ASKED_SHAPE = r"--data-shape (\S+)="
@@ -76,12 +75,6 @@ def caveats(model: Model, nets: Sequence[Doubts], fork: str | None) -> Iterator[
             f"stock Caffe has no solver type {model.solver.type!r}, only {listed(SOLVER_TYPES)}. "
             "It is counted as SGD, but it may keep more copies of the weights",
         )
-
-
-def listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _NAMES_SHOWN
-    return ", ".join(distinct[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def many_handles(handles: int, size: int) -> Iterator[Notice]:

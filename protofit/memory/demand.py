@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 from protofit.layers import Convolved, Rule
 from protofit.memory.profile import Profile, Workspace
 from protofit.model import Model
-from protofit.model.flavour import flavour_named
+from protofit.model.forks import fork_named
 from protofit.sizes import MIB
 
 _STOCK_CAP = 8 * MIB
@@ -51,7 +51,7 @@ class Demand(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, nets: Sequence[NetDemand], fork: str | None) -> Demand:
-        workspace = flavour_named(fork).workspace
+        workspace = fork_named(fork).workspace
         richness = model.solver.integer("richness") if model.solver and workspace == "pooled" else 0
         sizes = [size for net in nets for size in net.sizes]
         return cls(
@@ -94,7 +94,7 @@ def own_cost(rule: Rule, profile: Profile) -> int:
     """What goes if this one layer does. What it shares with the others stays."""
     if not (rule.handles or rule.prefetches):
         return 0
-    kind = flavour_named(rule.context.fork).workspace or profile.workspace
+    kind = fork_named(rule.context.fork).workspace or profile.workspace
     cost = profile.thread * rule.prefetches
     if kind == "shared":
         return cost

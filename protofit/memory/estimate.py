@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Mapping, Sequence, get_args
+from typing import Mapping, Sequence, get_args
 
-from protofit.errors import Notice, OptionError
+from protofit.errors import OptionError
 from protofit.memory import allowance, schedule
 from protofit.memory.caveats import caveats, many_handles
 from protofit.memory.demand import Demand
@@ -16,9 +16,8 @@ from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import build_nets
 from protofit.memory.tally import NetEstimate, NetTally, tally
 from protofit.model import Model
-
-Engine = Literal["caffe", "cudnn"]
-Device = Literal["gpu", "cpu"]
+from protofit.notices import Notice
+from protofit.options import Device, Engine
 
 
 @dataclass(frozen=True)

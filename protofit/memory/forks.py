@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from typing import Iterator
 
-from protofit.errors import Notice
 from protofit.layers import Buffer
 from protofit.memory.graph import Graph
-from protofit.model.flavour import INTEL, NVCAFFE, TSN
+from protofit.model.forks import INTEL, NVCAFFE, TSN
+from protofit.notices import Notice
 
 _REUSE = "mem_param.optimize_train"
 _NOTICES = {

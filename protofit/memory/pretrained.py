@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Iterator
 
 from protofit.errors import EditError, NetError, ParseError
+from protofit.files.weights import loads_into, weight_shapes
 from protofit.layers import Rule, show
 from protofit.memory.graph import Graph
 from protofit.memory.samples import build_nets
 from protofit.model import Model, Shape
-from protofit.model.weights import loads_into, weight_shapes
 
 
 def require_weights_to_match(model: Model, weights: Path | None) -> None:

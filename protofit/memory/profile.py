@@ -12,6 +12,13 @@ Basis = Literal["calibrated", "measured", "fitted", "reported"]
 Workspace = Literal["capped", "uncapped", "pooled", "shared"]
 Algorithm = Literal["copies", "winograd"]
 
+_BASES = {
+    "calibrated": "measured on this machine",
+    "measured": "measured on another machine",
+    "fitted": "fitted to figures measured on other machines",
+    "reported": "only reported by users, and not measured",
+}
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -34,6 +41,9 @@ class Profile:
     stream: int
     workspace: Workspace
     algorithm: Algorithm
+
+    def __str__(self) -> str:
+        return f"{self.name}, {_BASES[self.basis]}"
 
 
 class Figure(NamedTuple):

@@ -8,34 +8,35 @@ from math import prod
 from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import NetError, OptionError
-from protofit.layers import Blob, Context, Hint, Rule, forks, learned, rule_for, show
+from protofit.files import DataFiles
+from protofit.layers import Blob, Context, Rule, ShapeClue, forks, learned, rule_for, show
 from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
-from protofit.model.flavour import INTEL, fork_of
+from protofit.model.forks import INTEL, family_of
 
-Hints = Tuple[Tuple[str, Hint], ...]
+ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
 
 
 class Builder:
     """Builds any of a model's nets. What they have in common is worked out once."""
 
     def __init__(self, model: Model, cudnn: bool) -> None:
-        hints = dict(hint for deploy in model.deploys for hint in _deploy_hints(model, deploy))
-        fork = fork_of(model)
+        clues = dict(clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
+        fork = family_of(model)
         cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
         self._model = model
         self._shared = Context(
-            model.nets[0], model.data, cudnn, hints=hints, fork=fork, config=model.config
+            model.nets[0], DataFiles(model), cudnn, clues=clues, fork=fork, config=model.config
         )
 
-    def build(self, index: int, hints: Hints = (), adapt: Adapt | None = None) -> Graph:
-        """A test net takes the `training_hints` of the first."""
+    def build(self, index: int, clues: ShapeClues = (), adapt: Adapt | None = None) -> Graph:
+        """A test net takes the `training_clues` of the first."""
         model, net = self._model, self._model.nets[index]
         context = replace(
             self._shared,
             net=net,
             given=given_shapes(model, net),
-            hints={**self._shared.hints, **dict(hints)},
+            clues={**self._shared.clues, **dict(clues)},
             learned={
                 layer: shapes
                 for (of_net, layer), shapes in model.learned.items()
@@ -56,7 +57,7 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
     builder = Builder(model, cudnn)
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
-        graphs.append(builder.build(index, training_hints(graphs[0]) if graphs else (), adapt))
+        graphs.append(builder.build(index, training_clues(graphs[0]) if graphs else (), adapt))
     if not adapts:
         _check_that_shapes_are_used(model, graphs)
     if model.config and not any(forks.faster_rcnn.is_configured(it.rules) for it in graphs):
@@ -66,21 +67,21 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
     return graphs
 
 
-def build_net(model: Model, index: int, cudnn: bool, hints: Hints = ()) -> Graph:
+def build_net(model: Model, index: int, cudnn: bool, clues: ShapeClues = ()) -> Graph:
     """One of `build_nets`."""
-    return Builder(model, cudnn).build(index, hints)
+    return Builder(model, cudnn).build(index, clues)
 
 
-def training_hints(graph: Graph) -> Hints:
+def training_clues(graph: Graph) -> ShapeClues:
     return tuple(
-        (name, Hint(shape, "the training data"))
+        (name, ShapeClue(shape, "the training data"))
         for rule in graph.data_rules
         for name, shape in rule.stored_samples().items()
     )
 
 
 def build_deploy(model: Model, net: Net, adapt: Adapt | None = None) -> Graph:
-    return Graph(Context(net, model.data, fork=fork_of(model), config=model.config), adapt)
+    return Graph(Context(net, DataFiles(model), fork=family_of(model), config=model.config), adapt)
 
 
 def pins_size(deploy: Graph) -> bool:
@@ -107,7 +108,7 @@ def given_shapes(model: Model, net: Net) -> dict[str, Shape]:
 
 def _first_input(model: Model, net: Net) -> str:
     """Of the first layer that reads data, or else that a script fills, or else of any input."""
-    context = Context(net, model.data)
+    context = Context(net, DataFiles(model))
     rules = (rule_for(layer, context) for layer in net.data_layers)
     first = min(rules, key=lambda it: (it.is_written_out, it.is_written_out > it.fed_by_script))
     return first.layer.tops[0]
@@ -162,13 +163,13 @@ def _input_samples(graph: Graph) -> Iterator[tuple[str, Shape]]:
         )
 
 
-def _deploy_hints(model: Model, net: Net) -> Iterator[tuple[str, Hint]]:
+def _deploy_clues(model: Model, net: Net) -> Iterator[tuple[str, ShapeClue]]:
     graph = build_deploy(model, net)
     pinned, origin = pins_size(graph), net.definition.node.source.name
     trained = [top for layer in model.nets[0].data_layers for top in layer.tops]
     for index, (name, shape) in enumerate(_input_samples(graph)):
         renamed = index == 0 and trained and name not in trained
-        yield trained[0] if renamed else name, Hint(shape, origin, pinned)
+        yield trained[0] if renamed else name, ShapeClue(shape, origin, pinned)
 
 
 def _label_shapes(graph: Graph) -> Iterator[tuple[str, Shape]]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from protofit.errors import Notice
 from protofit.layers import python_rules, rules_of
 from protofit.model import Model, Net
-from protofit.model.flavour import is_nvcaffe
+from protofit.model.forks import is_nvcaffe
+from protofit.notices import Notice
 
 _SCHEDULE = ("max_iter", "test_interval", "test_initialization")
 

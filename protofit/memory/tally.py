@@ -14,7 +14,7 @@ from protofit.memory.demand import NetDemand, own_cost, rounding
 from protofit.memory.graph import Graph
 from protofit.memory.profile import Profile
 from protofit.memory.read_only import ReadOnlyDict
-from protofit.memory.samples import Hints, training_hints
+from protofit.memory.samples import ShapeClues, training_clues
 from protofit.memory.schedule import is_idle, lacks_loss
 from protofit.model import Layer, Model, Phase, Shape
 
@@ -50,7 +50,7 @@ class NetEstimate:
 class Trained(NamedTuple):
     """All that a test net's tally takes from the training net."""
 
-    hints: Hints
+    clues: ShapeClues
     weight_shapes: frozenset[tuple[str, tuple[Shape, ...]]]
 
 
@@ -129,7 +129,7 @@ def tally(
 
 def _trained(graph: Graph) -> Trained:
     shapes = graph.weight_shapes()
-    return Trained(training_hints(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
+    return Trained(training_clues(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
 
 
 class _Buffers(NamedTuple):

@@ -5,20 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Literal, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence, Tuple
 
-from protofit.errors import Notice
-from protofit.model.data_files import DataFiles, Shape
-from protofit.model.files import File
+from protofit.model.file import File, portable_path
 from protofit.model.net import PHASES, LayerCache, Net, NetDefinition
 from protofit.model.schema import message_class
 from protofit.model.section import Section
 from protofit.model.solver import Solver, is_solver
 from protofit.model.templates import Defines, value_of
+from protofit.notices import Notice
+from protofit.options import Mode, Tests
 from protofit.text import Document, Edit, Node, Replace, Source, decode, encode
 
-Mode = Literal["train", "inference"]
-Tests = Literal["run", "skip"]
+Shape = Tuple[int, ...]
 
 
 class _Known:
@@ -50,14 +49,15 @@ class Model:
     in that tuple. `net_files` has one for each path in the solver, or without a solver, for each
     test net. `tests` is what the user wants of the test nets, and `fork` the Caffe that will read
     the files, where its library says so. `config` has the settings of py-faster-rcnn, and
-    `learned` the tops that Caffe gave Python layers, by phase and name.
+    `learned` the tops that Caffe gave Python layers, by phase and name. `weights` is the
+    `.caffemodel` that it will be run with.
     """
 
     files: tuple[File, ...]
     net_files: tuple[int, ...]
     deploy_files: tuple[int, ...]
     mode: Mode
-    data: DataFiles
+    root: Path
     data_shapes: Mapping[str, Shape] = field(default_factory=dict)
     defines: Defines = field(default_factory=dict)
     stages: tuple[str, ...] = ()
@@ -68,6 +68,8 @@ class Model:
     fork: str | None = None
     config: Mapping[str, object] = field(default_factory=dict)
     learned: Mapping[tuple[str, str], tuple[Shape, ...]] = field(default_factory=dict)
+    weights: Path | None = None
+    data_read: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # Its edits share this.
 
     def __repr__(self) -> str:
         return f"<Model {', '.join(str(file.path) for file in self.files)}>"
@@ -76,10 +78,9 @@ class Model:
         """Without the cached properties: protobuf cannot pickle messages from a private pool."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
-    @property
-    def root(self) -> Path:
-        """The folder that Caffe is started in."""
-        return self.data.root
+    def path(self, written: str) -> Path:
+        """Where a path in these files leads from `root`, the folder that Caffe is started in."""
+        return self.root / portable_path(written)
 
     @cached_property
     def solver(self) -> Solver | None:

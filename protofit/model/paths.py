@@ -6,10 +6,10 @@ import re
 from typing import Iterator
 
 from protofit.errors import EditError, OptionError
-from protofit.model.load_options import wrong_type
 from protofit.model.net import PHASES, Phase
 from protofit.model.schema import fields_of
 from protofit.model.solver import INLINE_NETS
+from protofit.options import refuse
 from protofit.text import Node, Value, decode
 
 LAYER_FIELDS = ("layer", "layers")
@@ -20,7 +20,7 @@ _STEP = re.compile(r"([A-Za-z_]\w*)(?:\[(-?\d{1,9})\])?")
 def steps_of(path: str) -> list[tuple[str, int | None]]:
     """Each name on the path, with its index if it has one."""
     if not isinstance(path, str):
-        raise wrong_type("field", "a path such as input_param.shape.dim[0]", path)
+        refuse("field", "a path such as input_param.shape.dim[0]", path)
     matches = [_STEP.fullmatch(step) for step in path.split(".")]
     if not all(matches):
         raise OptionError(f"{path!r} is not a path such as input_param.shape.dim[0]")
@@ -71,7 +71,7 @@ def check_phase(phase: object) -> None:
 
 def find_layer(root: Node, name: str, phase: Phase | None) -> tuple[Node, Node]:
     if not isinstance(name, str):
-        raise wrong_type("layer", "a layer's name", name)
+        refuse("layer", "a layer's name", name)
     found = [pair for pair in layers_in(root) if name_of(pair[0]) == name]
     if phase:
         found = [pair for pair in found if phase.upper() in _phases_of(pair[0])]

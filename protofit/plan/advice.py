@@ -7,8 +7,8 @@ from math import ceil, sqrt
 from typing import Iterator
 
 from protofit.edit import Settings
-from protofit.errors import Notice
 from protofit.machine.real_size import why_no_run_would_prove_it
+from protofit.notices import Notice
 from protofit.plan.cures import ways_to_a_steady_batch, ways_to_fit
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
@@ -30,7 +30,7 @@ def about(search: Search, chosen: Settings | None) -> list[Advice]:
         return [*found, *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
     found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search, chosen)]
     found += _about_the_limits(search, chosen)
-    if not predictor.fits(search.recipe.current):
+    if not predictor.fits(search.editor.current):
         found += _card_for_unchanged(predictor)
     elif search.freedom.grow and predictor.before.complete:
         found += _room_to_grow(search, chosen)
@@ -60,7 +60,7 @@ def long_shot(search: Search) -> Settings | None:
 
 
 def _what_holds_the_crop(search: Search, chosen: Settings | None) -> Iterator[Notice]:
-    crop, crops = search.recipe.crop, search.crop_range
+    crop, crops = search.editor.crop, search.crop_range
     other = next((size for size in (crops.sizes[-1], crops.sizes[0]) if size != crop.size), None)
     if crop.obstacle or not crop.size:
         yield notice("crop_impossible", obstacle=crop.obstacle)
@@ -85,9 +85,9 @@ def _why_nothing_fits(search: Search) -> Iterator[Advice]:
         exact = predictor.before.complete or any(run.peak for run in predictor.runs)
         memory = predictor.memory_for(need)
         yield tip("least", settings=smallest, need=need, exact=exact, memory=memory)
-    for rule, dependence in search.recipe.learning[0].fixed_by[:1]:
+    for rule, dependence in search.editor.sensitivity[0].fixed_by[:1]:
         yield tip("fixed_batch", layer=rule.layer, reason=dependence.reason)
-    if not (predictor.runs or why_no_run_would_prove_it(search.recipe.graphs)) and long_shot(
+    if not (predictor.runs or why_no_run_would_prove_it(search.editor.graphs)) and long_shot(
         search
     ):
         yield tip("long_shot")
@@ -95,20 +95,20 @@ def _why_nothing_fits(search: Search) -> Iterator[Advice]:
 
 
 def _about_the_size(search: Search, chosen: Settings) -> Iterator[Advice]:
-    recipe, freedom = search.recipe, search.freedom
-    if recipe.trains or not recipe.crop.is_an_example:
+    editor, freedom = search.editor, search.freedom
+    if editor.trains or not editor.crop.is_an_example:
         return
-    if (chosen.crop_size or 0) < (recipe.current.crop_size or 0):
+    if (chosen.crop_size or 0) < (editor.current.crop_size or 0):
         yield tip("tiles")
-    elif not (recipe.model.data_shapes or freedom.min_crop or freedom.max_crop):
-        yield tip("example_size", shape=recipe.graphs[0].data_rules[0].top[0].shape[1:])
+    elif not (editor.model.data_shapes or freedom.min_crop or freedom.max_crop):
+        yield tip("example_size", shape=editor.graphs[0].data_rules[0].top[0].shape[1:])
 
 
 def _about_the_limits(search: Search, chosen: Settings | None) -> Iterator[Advice]:
     if stop := search.crop_range.stopped_by_weights(chosen):
         yield tip("weights_limit", crop=stop[0], names=stop[1])
     if chosen is None or search.freedom.max_batch or search.freedom.grow:
-        for layer in dict.fromkeys(search.recipe.known_at_one_batch.values()):
+        for layer in dict.fromkeys(search.editor.known_at_one_batch.values()):
             yield tip("fixed_batch", layer=layer, reason=reasons.KNOWN_AT_ONE_BATCH)
 
 
@@ -126,7 +126,7 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
     worth_it = ceil(batch * _WORTH_A_WORD)
     if search.freedom.grow or not 0 < worth_it <= search.batches[-1]:
         return
-    if search.recipe.prefetch_slots or not chosen.plain_layers:
+    if search.editor.prefetch_slots or not chosen.plain_layers:
         # A new fit starts from the profile, whatever the runs of this one have shown.
         searches = [search, _afresh(search)] if search.predictor.runs else [search]
         picks = [each.freer(squeeze=True).best(least_batch=worth_it)[1] for each in searches]
@@ -153,27 +153,27 @@ def _afresh(search: Search) -> Search:
 
 def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
     """Only reported, because going further changes training."""
-    predictor, recipe = search.predictor, search.recipe
+    predictor, editor = search.predictor, search.editor
     batch, crop = chosen.batch_size, chosen.crop_size
     tests = {
-        group: size for group in list(recipe.groups)[1:] if (size := chosen.batch_sizes[group])
+        group: size for group in list(editor.groups)[1:] if (size := chosen.batch_sizes[group])
     }
-    if recipe.may_mix_sizes:
+    if editor.may_mix_sizes:
         yield tip("mixed_sizes")
-    elif batch and not (recipe.learning[0].fixed_by or 0 in recipe.known_at_one_batch):
+    elif batch and not (editor.sensitivity[0].fixed_by or 0 in editor.known_at_one_batch):
         sizes = search.worth_trying(range(batch + 1, batch * _MOST_GROWTH))
-        if most := predictor.largest(sizes, lambda size: recipe.settings({**tests, 0: size})):
-            effective = most * recipe.sharing.batches_after if recipe.trains else None
+        if most := predictor.largest(sizes, lambda size: editor.settings({**tests, 0: size})):
+            effective = most * editor.sharing.batches_after if editor.trains else None
             yield tip("room_for_batch", batch=most, effective=effective)
-    if crop and not recipe.crop.obstacle:
+    if crop and not editor.crop.obstacle:
         most = predictor.largest(
-            range(crop + 1, search.crop_range.farthest(crop, max(recipe.crop.largest, crop)) + 1),
+            range(crop + 1, search.crop_range.farthest(crop, max(editor.crop.largest, crop)) + 1),
             lambda size: (
                 replace(chosen, crop_size=size) if search.crop_range.allows(size) else None
             ),
         )
         if most:
-            yield tip("room_for_crop", crop=most, trains=recipe.trains)
+            yield tip("room_for_crop", crop=most, trains=editor.trains)
 
 
 def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[Advice]:
@@ -183,8 +183,10 @@ def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[Advice]:
     predictor, on_card = search.predictor, search.predictor.target.uses_profile
     overhead = max(runs[0].peak - predictor.estimate(chosen).buffer_bytes, 0)
     if not on_card:  # The advice is to give that overhead, so it is tried as it would be followed.
-        target = replace(predictor.target, overhead=overhead)
-        search = Search(Predictor(search.recipe, target), search.freedom)
+        target = replace(
+            predictor.target, options=replace(predictor.target.options, overhead=overhead)
+        )
+        search = Search(Predictor(search.editor, target), search.freedom)
     larger = search.choose()
     if larger and (larger.batch_size or 0) > (chosen.batch_size or 0):
         yield tip("light_run", settings=larger, overhead=overhead, on_card=on_card)

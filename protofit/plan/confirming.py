@@ -48,11 +48,11 @@ def confirm(
 def _run(
     predictor: Predictor, settings: Settings, timeout: float | None, progress: Callable[[str], None]
 ) -> Trial:
-    recipe = predictor.recipe
+    editor = predictor.editor
     trial = run_trial(
-        recipe.model.edited(recipe.edits(recipe.per_card(settings))),
+        editor.model.edited(editor.edits(editor.per_card(settings))),
         predictor.target,
-        weights=recipe.crop.weights,
+        weights=editor.crop.weights,
         timeout=timeout,
         progress=lambda text: progress(f"batch {phrases.batch_sizes(settings)}, {text}"),
     )

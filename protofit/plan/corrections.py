@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
 from protofit.edit import Settings
 from protofit.machine import Target
-from protofit.memory import Algorithm, Engine, Estimate, Profile, Workspace
+from protofit.memory import Algorithm, Estimate, Profile, Workspace
+from protofit.options import Engine
 from protofit.sizes import MIB
 
 if TYPE_CHECKING:

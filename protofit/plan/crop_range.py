@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
-from protofit.edit import Recipe, Settings
+from protofit.edit import Editor, Settings
 from protofit.edit.proportions import LONGEST_GAP
 from protofit.errors import EditError, NetError
 from protofit.model import Layer
@@ -16,10 +16,10 @@ from protofit.wording import refusals
 class CropRange:
     """`least` and `most` are --min-crop and --max-crop. A crop is 0 where the files hold none."""
 
-    def __init__(self, recipe: Recipe, least: int | None, most: int | None) -> None:
-        self._recipe, self._crop = recipe, recipe.crop
+    def __init__(self, editor: Editor, least: int | None, most: int | None) -> None:
+        self._editor, self._crop = editor, editor.crop
         self._least, self._most = least, most
-        self._current = recipe.current.crop_size or 0
+        self._current = editor.current.crop_size or 0
 
     @cached_property
     def sizes(self) -> range:
@@ -61,7 +61,7 @@ class CropRange:
 
     def stopped_by_shapes(self, chosen: Settings | None) -> Layer | None:
         """The layer whose tops are not known past the crop at which the search had to end."""
-        size = self._first_beyond(chosen) if self._recipe.model.learned else None
+        size = self._first_beyond(chosen) if self._editor.model.learned else None
         return self._uncounted(size) if size else None
 
     def refusal(self) -> NetError | None:
@@ -108,4 +108,4 @@ class CropRange:
         return not (crop.must_load_weights and not is_free and crop.lost_weights(size))
 
     def _uncounted(self, size: int) -> Layer | None:
-        return self._recipe.uncounted(replace(self._recipe.current, crop_size=size))
+        return self._editor.uncounted(replace(self._editor.current, crop_size=size))

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Iterator, get_args
 
-from protofit.edit import Groundwork, Recipe, Settings, lay_groundwork, write_given_size
-from protofit.edit.learning import STEADY_STATISTICS
+from protofit.edit import AskedEdits, Editor, Settings, make_asked_edits, write_given_size
+from protofit.edit.sensitivity import STEADY_STATISTICS
 from protofit.errors import ProtofitError
 from protofit.layers import LIVE_STATISTICS
-from protofit.memory import Engine
 from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 from protofit.model import Model
+from protofit.options import Engine
 from protofit.plan import rcnn_cures
 from protofit.plan.bisecting import last_that
 from protofit.plan.predictor import Predictor
@@ -35,7 +35,7 @@ def ways_to_fit(search: Search) -> Iterator[Advice]:
 
 
 def _ways(search: Search, is_unsure: bool) -> Iterator[Advice]:
-    freedom, recipe = search.freedom, search.recipe
+    freedom, editor = search.freedom, search.editor
     others = {each: _on(search, engine=each) for each in _other_engines(search)}
     fitting = {engine: other.choose() for engine, other in others.items()}
     may_have_it = search.predictor.target.engine is None
@@ -47,8 +47,8 @@ def _ways(search: Search, is_unsure: bool) -> Iterator[Advice]:
     yield from builds if may_have_it else ()
     if not freedom.squeeze and (chosen := search.freer(squeeze=True, grow=False).choose()):
         yield tip("squeeze", settings=chosen)
-    if len(recipe.graphs) > 1 and (
-        chosen := _after(search, lay_groundwork(recipe.model, tests="skip")).choose()
+    if len(editor.graphs) > 1 and (
+        chosen := _after(search, make_asked_edits(editor.model, tests="skip")).choose()
     ):
         yield tip("skip_tests", settings=chosen)
     if chosen := _on(search, headroom=0).choose():
@@ -60,7 +60,7 @@ def _ways(search: Search, is_unsure: bool) -> Iterator[Advice]:
     if search.batches[:1] != [1] and (chosen := search.freer(min_batch=1).choose()):
         yield tip("min_batch", batch=chosen.batch_size)
     if not freedom.may_add_iter_size and (chosen := search.freer(may_add_iter_size=True).choose()):
-        effective = (chosen.batch_size or 1) * recipe.sharing.batches_after
+        effective = (chosen.batch_size or 1) * editor.sharing.batches_after
         yield tip("without_iter_size", effective=effective)
     else:
         yield from _nearby_effective_batch(search, 0)
@@ -68,17 +68,19 @@ def _ways(search: Search, is_unsure: bool) -> Iterator[Advice]:
     crop = _largest_crop(search)
     if crop:
         lowest = max(crop // 2, _SMALLEST_USEFUL_CROP) if is_unsure else crop
-        yield _smaller_crop(recipe, lowest, None)
+        yield _smaller_crop(editor, lowest, None)
     for engine in (engine for engine, chosen in fitting.items() if not chosen):
         yield from _less_with(others[engine], search, crop)
 
 
 def ways_to_a_steady_batch(search: Search, chosen: Settings) -> Iterator[Advice]:
     """These are named from the figures at hand, since a plan that fits should come quickly."""
-    recipe, predictor, batch = search.recipe, search.predictor, chosen.batch_size or 0
-    live = [rule for rule, it in recipe.learning[0].dependences if it.code == LIVE_STATISTICS.code]
-    lowered = batch < min(recipe.current.batch_size or 0, STEADY_STATISTICS)
-    if not (recipe.trains and live and lowered):
+    editor, predictor, batch = search.editor, search.predictor, chosen.batch_size or 0
+    live = [
+        rule for rule, it in editor.sensitivity[0].dependences if it.code == LIVE_STATISTICS.code
+    ]
+    lowered = batch < min(editor.current.batch_size or 0, STEADY_STATISTICS)
+    if not (editor.trains and live and lowered):
         return
     after = predictor.estimate(chosen)
     larger = max(batch + 1, round(batch * _WORTH_ANOTHER_BATCH))
@@ -90,49 +92,49 @@ def ways_to_a_steady_batch(search: Search, chosen: Settings) -> Iterator[Advice]
     smaller_build = predictor.target.engine and _on(search, engine=other).predictor.need(chosen)
     yield tip(
         "steady_batch",
-        freeze_to=_with_its_followers(recipe, live[-1].layer.name),
+        freeze_to=_with_its_followers(editor, live[-1].layer.name),
         tests=tests if tests >= _WORTH_SKIPPING * after.total_bytes else None,
-        crop=not (recipe.crop.obstacle or search.freedom.prefer == "crop"),
+        crop=not (editor.crop.obstacle or search.freedom.prefer == "crop"),
         engine=other if 0 < (smaller_build or 0) < _WORTH_A_REBUILD * after.total_bytes else None,
     )
 
 
 def _nearby_effective_batch(search: Search, least: int) -> Iterator[Advice]:
     """One with a divisor of `least` or more that fits. When nothing fits, it need not be near."""
-    recipe = search.recipe
-    if not recipe.trains or not recipe.current.batch_size:
+    editor = search.editor
+    if not editor.trains or not editor.current.batch_size:
         return
     free = search.freer(any_batch=True, grow=False)
     _, pick = free.best()
     sizes = range(pick.batch, max(least, free.batches[0]) - 1, -1) if pick else range(0)
 
     def nearest_multiple(batch: int) -> int:
-        step = batch * recipe.sharing.batches_after
-        return max((2 * recipe.effective + step) // (2 * step), 1) * step
+        step = batch * editor.sharing.batches_after
+        return max((2 * editor.effective + step) // (2 * step), 1) * step
 
     def distance(effective: int) -> float:
-        return max(abs(effective / recipe.effective - 1), _NEAR)
+        return max(abs(effective / editor.effective - 1), _NEAR)
 
-    effective = min(map(nearest_multiple, sizes), key=distance, default=recipe.effective)
-    if effective != recipe.effective and (not least or distance(effective) == _NEAR):
+    effective = min(map(nearest_multiple, sizes), key=distance, default=editor.effective)
+    if effective != editor.effective and (not least or distance(effective) == _NEAR):
         with suppress(ProtofitError):
-            chosen = _after(search, recipe.groundwork, effective).choose()
+            chosen = _after(search, editor.asked, effective).choose()
             if chosen and (chosen.batch_size or 0) >= least:
-                old = recipe.effective
+                old = editor.effective
                 yield tip("effective_batch", effective=effective, old=old, settings=chosen)
 
 
 def _freezing(search: Search) -> Iterator[Advice]:
     """The earliest layer that will do."""
-    recipe = search.recipe
-    if not (recipe.trains and recipe.graphs[0].complete):
+    editor = search.editor
+    if not (editor.trains and editor.graphs[0].complete):
         return
-    names = (rule.layer.name for rule in recipe.graphs[0].rules if rule.weights)
-    ends = list(dict.fromkeys(_with_its_followers(recipe, name) for name in names))[:-1]
+    names = (rule.layer.name for rule in editor.graphs[0].rules if rule.weights)
+    ends = list(dict.fromkeys(_with_its_followers(editor, name) for name in names))[:-1]
 
     def fits(name: str) -> bool | None:
         try:
-            frozen = _after(search, lay_groundwork(recipe.model, freeze_to=name))
+            frozen = _after(search, make_asked_edits(editor.model, freeze_to=name))
         except ProtofitError:
             return None
         smallest = frozen.smallest()
@@ -142,9 +144,9 @@ def _freezing(search: Search) -> Iterator[Advice]:
         yield tip("freeze", layer=last_that(fits, ends[::-1]))
 
 
-def _with_its_followers(recipe: Recipe, name: str) -> str:
+def _with_its_followers(editor: Editor, name: str) -> str:
     """The last layer that has weights, of this one and those that go on in place after it."""
-    rules = recipe.graphs[0].rules
+    rules = editor.graphs[0].rules
     for rule in rules[[rule.layer.name for rule in rules].index(name) + 1 :]:
         if not rule.in_place:
             break
@@ -165,7 +167,7 @@ def _less_with(other: Search, own: Search, own_crop: int) -> Iterator[Advice]:
         least = other.predictor.estimate(smallest)
         if least.total_bytes < own.predictor.need(own_smallest) * _WORTH_A_REBUILD:
             if (crop := _largest_crop(other)) > own_crop:
-                yield _smaller_crop(own.recipe, crop, engine)
+                yield _smaller_crop(own.editor, crop, engine)
             memory = own.predictor.memory_for(least.total_bytes)
             if not least.blob_too_large:  # No card would do.
                 yield tip("other_build_least", engine=engine, least=least, memory=memory)
@@ -174,40 +176,41 @@ def _less_with(other: Search, own: Search, own_crop: int) -> Iterator[Advice]:
 def _with_3d_cudnn(search: Search) -> Iterator[Advice]:
     target, smallest = search.predictor.target, search.smallest(lean=False)
     if target.device == "gpu" and smallest:
-        model = search.recipe.on_one_card(smallest)
+        model = search.editor.on_one_card(smallest)
         found = estimate_with_3d_cudnn(model, target.overhead, target.profile)
         if found and not found.blob_too_large:
             fits = found.total_bytes <= target.budget_bytes
             yield tip("cudnn_3d", settings=smallest, need=found.total_bytes, fits=fits)
 
 
-def _smaller_crop(recipe: Recipe, crop: int, engine: Engine | None) -> Advice:
-    tiles = not recipe.trains and recipe.crop.is_an_example
-    return tip("min_crop", crop=crop, trains=recipe.trains, tiles=tiles, engine=engine)
+def _smaller_crop(editor: Editor, crop: int, engine: Engine | None) -> Advice:
+    tiles = not editor.trains and editor.crop.is_an_example
+    return tip("min_crop", crop=crop, trains=editor.trains, tiles=tiles, engine=engine)
 
 
 def _largest_crop(search: Search) -> int:
     """That fits, or else 0."""
-    model = search.recipe.model
+    model = search.editor.model
     with suppress(ProtofitError):
         if model.mode == "inference" and model.data_shapes:
             search = _after(search, write_given_size(model))
         chosen = search.freer(min_crop=_SMALLEST_USEFUL_CROP, prefer="batch").choose()
-        size, crop = (chosen and chosen.crop_size) or 0, search.recipe.crop
+        size, crop = (chosen and chosen.crop_size) or 0, search.editor.crop
         return 0 if size and crop.must_load_weights and crop.lost_weights(size) else size
     return 0
 
 
 def _on(search: Search, **target: Any) -> Search:
     predictor = search.predictor
-    return replace(search, predictor=replace(predictor, target=replace(predictor.target, **target)))
+    changed = replace(predictor.target, options=replace(predictor.target.options, **target))
+    return replace(search, predictor=replace(predictor, target=changed))
 
 
-def _after(search: Search, start: Model | Groundwork, effective: int | None = None) -> Search:
+def _after(search: Search, start: Model | AskedEdits, effective: int | None = None) -> Search:
     """The same search, from other files or for another effective batch."""
-    recipe, target = search.recipe, search.predictor.target
-    trained_on = recipe.sharing.before if recipe.trains else None
-    if recipe.effective != recipe.current_effective:
-        effective = effective or recipe.effective
-    other = Recipe(start, target.gpu, trained_on, effective, recipe.crop.weights)
+    editor, target = search.editor, search.predictor.target
+    trained_on = editor.sharing.before if editor.trains else None
+    if editor.effective != editor.current_effective:
+        effective = effective or editor.effective
+    other = Editor(start, target.gpu, trained_on, effective, editor.crop.weights)
     return Search(Predictor(other, target, lessons=search.predictor.lessons), search.freedom)

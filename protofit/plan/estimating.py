@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterator, get_args
+from typing import Iterator
 
 from protofit import memory
-from protofit.arguments import as_choice, as_name
-from protofit.edit import Effect, Recipe, lay_groundwork
+from protofit.edit import Editor, make_asked_edits
 from protofit.edit.given_size import GivenSize, blaming_the_given_size
 from protofit.edit.sharing import Sharing
-from protofit.errors import Notice
+from protofit.files import Input, load
 from protofit.layers import count_samples, rules_of
-from protofit.machine import Cards, PathLike, Target, find_target
-from protofit.memory import PROFILES, Device, Engine, Estimate, Profile, is_idle
-from protofit.model import Input, Model, Tests, load
+from protofit.machine import Target, find_target
+from protofit.memory import PROFILES, Estimate, Profile, is_idle
+from protofit.model import Model
+from protofit.notices import Notice
+from protofit.options import Cards, Device, Engine, Options, PathLike, Tests
 from protofit.sizes import MIB, Size
 from protofit.wording.warnings import notice
 
@@ -35,50 +36,34 @@ def estimate(
     freeze_to: str | None = None,
 ) -> Estimate:
     """Predict the memory that the model needs as it is, on each card. Nothing is run."""
-    model = as_asked(load(model), tests, freeze_to)
-    target = find_target(
-        model,
-        "estimate",
-        gpu=gpu,
-        device=device,
-        caffe=caffe,
-        engine=engine,
-        profile=profile,
-        overhead=overhead,
-    )
-    return estimate_on(model, target)
+    options = Options.of(locals())
+    model = as_asked(load(model), options)
+    return estimate_on(model, find_target(options, model, "estimate"))
 
 
-def as_asked(model: Model, tests: Tests | None, freeze_to: str | None) -> Model:
-    return lay_groundwork(
-        model,
-        tests=as_choice("--tests", tests, get_args(Tests)),
-        freeze_to=as_name("--freeze-to", freeze_to),
-    ).model
+def as_asked(model: Model, options: Options) -> Model:
+    return make_asked_edits(model, tests=options.tests, freeze_to=options.freeze_to).model
 
 
 def estimate_on(model: Model, target: Target) -> Estimate:
     model = target.reading(model)
     sharing = Sharing.of(model, target.gpu, None)
     if sharing.divides and sharing.after > 1:
-        recipe = Recipe(model, target.gpu)
-        model = recipe.on_one_card(recipe.current)
+        editor = Editor(model, target.gpu)
+        model = editor.on_one_card(editor.current)
     with blaming_the_given_size(model):
         found = memory.predict(model, target.engine, target.device, target.overhead, target.profile)
     found = found.in_one_memory() if target.shares_host_memory else found
     warnings = (
         *found.warnings,
-        *map(told, sharing.effects()),
+        *sharing.notices(),
         *about_the_data(model, found),
         *about_the_machine(found, target),
         *about_the_given_size(model),
         *target.profile_warnings,
+        *target.options.tiny_sizes(),
     )
     return replace(found, warnings=warnings)
-
-
-def told(effect: Effect) -> Notice:
-    return notice(effect.code, **effect.facts)
 
 
 def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
@@ -99,7 +84,7 @@ def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
 def about_the_given_size(model: Model) -> list[Notice]:
     given = GivenSize.of(model) if model.mode == "inference" else None
     lost = given.weights_effect() if given else None
-    return [told(lost)] if lost else []
+    return [lost] if lost else []
 
 
 def about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:

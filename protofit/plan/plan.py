@@ -6,21 +6,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
-from protofit.arguments import as_path
-from protofit.edit import Effect, Recipe, Settings, effects_of, worst
+from protofit.edit import Editor, Settings, effects_of
 from protofit.edit.siblings import Siblings
-from protofit.errors import EditError, Notice
-from protofit.layers import Training
-from protofit.machine import PathLike, Target
-from protofit.memory import Device, Estimate, build_nets
-from protofit.model import Change, Model, Written, changes, writing
-from protofit.model.locating import short
+from protofit.errors import EditError
+from protofit.files import Change, Written, changes, short, writing
+from protofit.machine import Target
+from protofit.memory import Estimate, build_nets
+from protofit.model import Model
+from protofit.notices import Notice, Training, training_after
+from protofit.options import Device, PathLike, as_path
 from protofit.plan.estimating import (
     about_the_data,
     about_the_given_size,
     about_the_machine,
     estimate_on,
-    told,
 )
 from protofit.plan.predictor import Predictor
 from protofit.wording import refusals
@@ -83,7 +82,7 @@ class Plan:
         self._require_fit()
         siblings = Siblings(self.model)
         written = writing.write_in_place(self.model)
-        return self._with_warnings(written, *map(told, siblings.effects()))
+        return self._with_warnings(written, *siblings.notices())
 
     def _with_warnings(self, written: Written, *more: Notice) -> Written:
         scoring = _how_to_score(self._skipped, written.paths, self.model.root)
@@ -111,28 +110,29 @@ def make_plan(
     predictor: Predictor, settings: Settings | None, verdict: Verdict | None = None
 ) -> Plan:
     """`settings` is None when nothing fits."""
-    recipe, target, start = predictor.recipe, predictor.target, predictor.recipe.groundwork
+    editor, target, start = predictor.editor, predictor.target, predictor.editor.asked
     before = (
         estimate_on(start.before, target) if start.before and start.changes else predictor.before
     )
     after = predictor.estimate(settings) if settings else None
-    shown = after or predictor.estimate((verdict and verdict.nearest) or recipe.current)
-    effects = list(_effects(predictor, settings) if settings else recipe.sharing.effects())
-    edits = recipe.edits(settings) if settings else []
-    model = recipe.model.edited(edits) if settings else start.original
+    shown = after or predictor.estimate((verdict and verdict.nearest) or editor.current)
+    effects = list(_effects(predictor, settings) if settings else editor.sharing.notices())
+    edits = editor.edits(settings) if settings else []
+    model = editor.model.edited(edits) if settings else start.original
     passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
     warnings = [
         *shown.warnings,
-        *map(told, effects),
+        *effects,
         *(_savings(predictor, settings, verdict.has_options) if settings and verdict else ()),
-        *about_the_data(model if after else recipe.model, shown),
+        *about_the_data(model if after else editor.model, shown),
         *about_the_machine(shown, target),
-        *(() if recipe.crop.weights else about_the_given_size(recipe.model)),
+        *(() if editor.crop.weights else about_the_given_size(editor.model)),
         *target.profile_warnings,
+        *target.options.tiny_sizes(),
     ]
-    skipped = tuple(_skipped_tests(recipe, settings, target)) if settings else ()
+    skipped = tuple(_skipped_tests(editor, settings, target)) if settings else ()
     warnings += _how_to_score(
-        skipped, [file.path for file in recipe.model.files], recipe.model.root
+        skipped, [file.path for file in editor.model.files], editor.model.root
     )
     if verdict:
         warnings += (*verdict.warnings, *target.budget_warnings)
@@ -140,11 +140,11 @@ def make_plan(
     tips = verdict.advice if verdict else ()
     return Plan(
         model=model,
-        settings=settings or recipe.current,
+        settings=settings or editor.current,
         changes=start.followed_by(changes.describe(edits)) if settings else (),
         before=before if settings else shown,
         after=after,
-        training=worst(each.training for each in effects if settings),
+        training=training_after(effects if settings else ()),
         warnings=tuple(dict.fromkeys(warnings)),
         fits=verdict and (after is not None and (bool(passed) or after.complete or None)),
         budget_bytes=target.budget_bytes if verdict else None,
@@ -153,15 +153,15 @@ def make_plan(
         trials=len(predictor.runs),
         peak_bytes=passed.peak_bytes if passed else None,
         advice=tuple(map(str, tips)),
-        brief=_brief(recipe, settings) if settings else None,
+        brief=_brief(editor, settings) if settings else None,
         brief_advice=tuple(str(tip) for tip in tips if not tip.is_an_aside),
         _skipped=skipped,
     )
 
 
-def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterator[SkippedTest]:
-    original = recipe.groundwork.original
-    if recipe.model.tests != "skip" or not original.solver:
+def _skipped_tests(editor: Editor, settings: Settings, target: Target) -> Iterator[SkippedTest]:
+    original = editor.asked.original
+    if editor.model.tests != "skip" or not original.solver:
         return
     from protofit.run.process import module_folders
 
@@ -172,7 +172,7 @@ def _skipped_tests(recipe: Recipe, settings: Settings, target: Target) -> Iterat
         net, passes = graph.net, original.solver.count(graph.net.test_iter)
         same_file = net.definition is original.nets[0].definition
         if same_file and any(layer in original.nets[0].layers for layer in net.data_layers):
-            passes = -(-passes * (recipe.current.batch_size or 1) // (settings.batch_size or 1))
+            passes = -(-passes * (editor.current.batch_size or 1) // (settings.batch_size or 1))
         options = ["--iterations", str(passes)]
         options += ["--stage", ",".join(net.state.stage)] * bool(net.state.stage)
         options += ["--level", str(net.state.level)] * bool(net.state.level)
@@ -191,22 +191,22 @@ def _how_to_score(
     ]
 
 
-def _brief(recipe: Recipe, settings: Settings) -> Model | None:
+def _brief(editor: Editor, settings: Settings) -> Model | None:
     if len(settings.plain_layers) <= _ENGINE_EDITS_SHOWN:
         return None
-    return recipe.model.edited(recipe.edits(recipe.with_plain(settings, settings.plain_layers[:1])))
+    return editor.model.edited(editor.edits(editor.with_plain(settings, settings.plain_layers[:1])))
 
 
 def _of_the_last_run(predictor: Predictor) -> tuple[Notice, ...]:
     return predictor.runs[-1].trial.warnings if predictor.runs else ()
 
 
-def _effects(predictor: Predictor, settings: Settings) -> Iterator[Effect]:
-    recipe, before = predictor.recipe, predictor.before
-    uncropped = replace(settings, crop_size=recipe.current.crop_size)
+def _effects(predictor: Predictor, settings: Settings) -> Iterator[Notice]:
+    editor, before = predictor.editor, predictor.before
+    uncropped = replace(settings, crop_size=editor.current.crop_size)
     first_nets = before.nets[0], predictor.under(before.engine, uncropped).nets[0]
-    yield from recipe.groundwork.effects
-    yield from effects_of(recipe, settings, *first_nets, predictor.target.caffe)
+    yield from editor.asked.notices
+    yield from effects_of(editor, settings, *first_nets, predictor.target.caffe)
 
 
 def _savings(predictor: Predictor, settings: Settings, has_options: bool) -> Iterator[Notice]:
@@ -221,5 +221,5 @@ def _savings(predictor: Predictor, settings: Settings, has_options: bool) -> Ite
         saved = saving(replace(settings, prefetch=None))
         yield notice("squeezed_prefetch", prefetch=settings.prefetch, saved=saved)
     if settings.plain_layers:
-        saved = saving(predictor.recipe.with_plain(settings, ()))
-        yield notice("squeezed_engine", settings=settings, saved=saved, is_optional=has_options)
+        saved = saving(predictor.editor.with_plain(settings, ()))
+        yield notice("squeezed_engine", settings=settings, saved=saved)

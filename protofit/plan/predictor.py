@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Callable, FrozenSet, Optional, Sequence, Tuple, TypeVar
 
-from protofit.edit import Recipe, Settings
+from protofit.edit import Editor, Settings
 from protofit.errors import NetError
 from protofit.machine import Target
 from protofit.memory import (
     Builder,
-    Engine,
     Estimate,
     NetTally,
     Trained,
@@ -22,6 +21,7 @@ from protofit.memory import (
     larger_of,
     tally,
 )
+from protofit.options import Engine
 from protofit.plan.bisecting import last_that
 from protofit.plan.corrections import Correction, Run, corrections
 from protofit.sizes import MIB, parse_share
@@ -46,7 +46,7 @@ _REPACKING = 8 * MIB  # Other small buffers may pack into a few blocks less.
 class Predictor:
     """Its copies for other runs, budgets and builds share the estimates, so each is made once."""
 
-    recipe: Recipe
+    editor: Editor
     target: Target
     runs: tuple[Run, ...] = ()
     lessons: tuple[Correction, ...] = ()  # From runs that were made for another predictor.
@@ -56,7 +56,7 @@ class Predictor:
 
     @cached_property
     def before(self) -> Estimate:
-        return self.estimate(self.recipe.current)
+        return self.estimate(self.editor.current)
 
     def after(self, settings: Settings, trial: Trial) -> Predictor:
         return replace(self, runs=(*self.runs, Run(settings, trial, self._load(settings))))
@@ -85,21 +85,21 @@ class Predictor:
 
     def may_accept(self, settings: Settings) -> bool:
         """As `accepts`, but no net is built unless the first is delicate."""
-        if self.recipe.is_delicate:
+        if self.editor.may_refuse_a_batch:
             return self.accepts(settings)
-        return not self.recipe.unwritable_groups(settings)
+        return not self.editor.unwritable_groups(settings)
 
     def test_tallies(self, settings: Settings) -> dict[int, list[NetTally]]:
         """By the group of test nets. One that refuses its batch is left out."""
-        recipe, engine = self.recipe, self._engines[0]
-        groups = recipe.groups.keys() - {0} - recipe.unwritable_groups(settings)
-        nets = [net for group in groups for net in recipe.groups[group]]
+        editor, engine = self.editor, self._engines[0]
+        groups = editor.groups.keys() - {0} - editor.unwritable_groups(settings)
+        nets = [net for group in groups for net in editor.groups[group]]
         found: dict[int, list[NetTally]] = {group: [] for group in groups}
         for net, outcome in zip(nets, self._tally_tests(nets, engine, settings)):
             if not isinstance(outcome, NetError):
-                found[recipe.batches[net].group].append(outcome)
+                found[editor.batches[net].group].append(outcome)
         return {
-            group: each for group, each in found.items() if len(each) == len(recipe.groups[group])
+            group: each for group, each in found.items() if len(each) == len(editor.groups[group])
         }
 
     def need(self, settings: Settings) -> int:
@@ -110,7 +110,7 @@ class Predictor:
 
     def memory_for(self, need: int) -> int:
         """The least whole number of MiB that leaves `need` after the headroom."""
-        sizes, headroom = range(2**40 * MIB, 0, -MIB), self.target.headroom
+        sizes, headroom = range(2**40 * MIB, 0, -MIB), self.target.options.headroom
         return last_that(lambda size: size - parse_share(headroom, size) >= need, sizes) or sizes[0]
 
     def may_grow_without_cudnn(self, settings: Settings, batch: int) -> bool:
@@ -118,12 +118,12 @@ class Predictor:
 
         It builds no net: the blobs lie on the line from here to the current batch.
         """
-        start, end = settings.batch_size or 0, self.recipe.current.batch_size or 0
+        start, end = settings.batch_size or 0, self.editor.current.batch_size or 0
         if self._is_corrected or not start < batch <= end:
             return True
 
         def buffers(engine: Engine) -> int:
-            near, far = (self.under(engine, each) for each in (settings, self.recipe.current))
+            near, far = (self.under(engine, each) for each in (settings, self.editor.current))
             growth = sum(far.parts[kind] - near.parts[kind] for kind in ("activations", "scratch"))
             return near.buffer_bytes + growth * (batch - start) // (end - start)
 
@@ -150,7 +150,7 @@ class Predictor:
 
     def engine_savings(self, settings: Settings) -> dict[str, int]:
         """What `engine: CAFFE` saves in each layer where it saves anything, in the order of use."""
-        users, settings = self.recipe.cudnn_users, self.recipe.with_plain(settings, ())
+        users, settings = self.editor.cudnn_users, self.editor.with_plain(settings, ())
         saved = _cost_by_layer(self.under("cudnn", settings))
         saved.subtract(_cost_by_layer(self.under("caffe", settings)))
         dearer = max(0, *(round(each.per_handle) for each in self._corrections))
@@ -180,7 +180,7 @@ class Predictor:
 
     def largest_known(self) -> int:
         """The largest batch that has been seen to fit with no change but the batches. Or 0."""
-        known = self._known_fit(self._engines[0], self.recipe.current)
+        known = self._known_fit(self._engines[0], self.editor.current)
         return (known and known.batch_size) or 0
 
     @cached_property
@@ -220,7 +220,7 @@ class Predictor:
 
     def _sum(self, nets: Sequence[NetTally]) -> Estimate:
         target = self.target
-        found = add_up(self.recipe.model, nets, target.device, target.overhead, target.profile)
+        found = add_up(self.editor.model, nets, target.device, target.overhead, target.profile)
         return found.in_one_memory() if target.shares_host_memory else found
 
     def _tally_first(self, engine: Engine, settings: Settings) -> NetTally:
@@ -235,21 +235,21 @@ class Predictor:
         self, nets: Sequence[int], engine: Engine, settings: Settings, beside: Trained | None
     ) -> list[NetTally | NetError]:
         """Only the nets that are new at these settings are built, all from one preview."""
-        recipe, target, sizes = self.recipe, self.target, settings.batch_sizes
+        editor, target, sizes = self.editor, self.target, settings.batch_sizes
         plain = frozenset(settings.plain_layers)
         kept = self._tallies.setdefault(
             (engine, settings.crop_size, settings.prefetch, plain, beside), {}
         )
-        keys = {net: (net, sizes[net], sizes[recipe.batches[net].group]) for net in nets}
+        keys = {net: (net, sizes[net], sizes[editor.batches[net].group]) for net in nets}
         if new := [net for net in nets if keys[net] not in kept]:
-            model = recipe.on_one_card(recipe.only_for(new, settings))
-            builder, hints = Builder(model, engine == "cudnn"), beside.hints if beside else ()
-            unchanged = replace(recipe.current, iter_size=1, test_iters=())
-            is_built = model is recipe.model and (engine, settings) == ("caffe", unchanged)
+            model = editor.on_one_card(editor.only_for(new, settings))
+            builder, hints = Builder(model, engine == "cudnn"), beside.clues if beside else ()
+            unchanged = replace(editor.current, iter_size=1, test_iters=())
+            is_built = model is editor.model and (engine, settings) == ("caffe", unchanged)
             prices = target.profile if is_priced(target.device, target.overhead) else None
             for net in new:
                 try:
-                    graph = recipe.graphs[net] if is_built else builder.build(net, hints)
+                    graph = editor.graphs[net] if is_built else builder.build(net, hints)
                     kept[keys[net]] = tally(model, graph, prices, beside)
                 except NetError as error:
                     kept[keys[net]] = error.with_traceback(None)
@@ -293,19 +293,19 @@ class Predictor:
 
     def _lower_bound(self, engine: Engine, settings: Settings) -> int:
         """What a batch between two known ones needs at least, without building the first net."""
-        recipe, known = self.recipe, self._known_fit(engine, settings)
+        editor, known = self.editor, self._known_fit(engine, settings)
         if known is None or self._sheds_workspace(engine):
             return 0
         low, batch, high = (
-            recipe.per_card(each).batch_size or 0 for each in (known, settings, recipe.current)
+            editor.per_card(each).batch_size or 0 for each in (known, settings, editor.current)
         )
-        if not low < batch < high or recipe.is_delicate:
+        if not low < batch < high or editor.may_refuse_a_batch:
             return 0
         if (settings, engine) in self._bounds:
             return self._bounds[settings, engine]
-        near, far = (self._tally_first(engine, each) for each in (known, recipe.current))
-        own_group = set(recipe.groups[0])
-        others = [net for net in range(len(recipe.graphs)) if net not in own_group]
+        near, far = (self._tally_first(engine, each) for each in (known, editor.current))
+        own_group = set(editor.groups[0])
+        others = [net for net in range(len(editor.graphs)) if net not in own_group]
         try:
             tests = list(map(_unless_refused, self._tally(others, engine, settings, near.trained)))
         except NetError:
@@ -320,7 +320,7 @@ class Predictor:
         """
 
         def changes_only_batches(it: Settings) -> bool:
-            return it.crop_size == self.recipe.current.crop_size and not (
+            return it.crop_size == self.editor.current.crop_size and not (
                 it.prefetch or it.plain_layers
             )
 
@@ -349,7 +349,7 @@ class Predictor:
     def _cudnn_adds_buffers(self) -> bool:
         """In some layers it does, and there an engine edit saves more than what cuDNN holds."""
         own, plain = (
-            self.under(engine, self.recipe.current).layer_sizes() for engine in ("cudnn", "caffe")
+            self.under(engine, self.editor.current).layer_sizes() for engine in ("cudnn", "caffe")
         )
         return bool(own - plain)
 
@@ -379,7 +379,7 @@ class Predictor:
         return max(each.need(estimate, load) for each in self._corrections if each.engine == engine)
 
     def _load(self, settings: Settings) -> int:
-        nets = zip(settings.batch_sizes, self.recipe.graphs)
+        nets = zip(settings.batch_sizes, self.editor.graphs)
         samples = sum(
             size or 1 for size, graph in nets if self.before.complete or not graph.complete
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Dict, NamedTuple, Sequence
 
-from protofit.edit import Recipe
+from protofit.edit import Editor
 from protofit.errors import NetError
 from protofit.layers import forks
 from protofit.plan.bisecting import last_that
@@ -39,7 +39,7 @@ def cures(predictor: Predictor) -> list[Cure]:
 
     There are none for any other model, or where the weights alone are too much.
     """
-    used = forks.faster_rcnn.settings_used(predictor.recipe.graphs[0].rules)
+    used = forks.faster_rcnn.settings_used(predictor.editor.graphs[0].rules)
     images, scales, regions = _fewer_images(used), _smaller_scales(used), _fewer_regions(used)
     found = [cure for rising in (images, scales, regions) if (cure := _mildest(predictor, rising))]
     if found:
@@ -57,16 +57,16 @@ def cures(predictor: Predictor) -> list[Cure]:
 
 def _mildest(predictor: Predictor, rising: Sequence[Values]) -> Cure | None:
     def under(values: Values) -> Predictor:
-        model, target = predictor.recipe.model, predictor.target
+        model, target = predictor.editor.model, predictor.target
         configured = replace(model, config={**model.config, **values})
-        return Predictor(Recipe(configured, target.gpu), target)
+        return Predictor(Editor(configured, target.gpu), target)
 
     def fits(values: Values) -> bool | None:
         try:
             other = under(values)
         except NetError:
             return None
-        return other.fits(other.recipe.current)
+        return other.fits(other.editor.current)
 
     best = last_that(fits, rising)
     return Cure(best, under(best).before.total_bytes) if best else None

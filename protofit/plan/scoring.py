@@ -58,7 +58,7 @@ class ScoringSearch(NamedTuple):
         """The first of each group's sizes that it accepts, if any. The groups try side by side."""
         found: dict[int, int] = {}
         while tried := {group: each[0] for group, each in sizes.items() if each}:
-            accepted = self.predictor.test_tallies(self.predictor.recipe.settings(tried))
+            accepted = self.predictor.test_tallies(self.predictor.editor.settings(tried))
             found.update((group, size) for group, size in tried.items() if group in accepted)
             sizes = {group: sizes[group][1:] for group in tried if group not in accepted}
         return found

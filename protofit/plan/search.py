@@ -6,26 +6,35 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Literal, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
-from protofit.edit import Recipe, Settings
-from protofit.edit.learning import STEADY_STATISTICS
-from protofit.edit.recipe import divisors
+from protofit.edit import Editor, Settings
+from protofit.edit.editor import divisors
+from protofit.edit.sensitivity import STEADY_STATISTICS
 from protofit.errors import OptionError
 from protofit.layers import INT_MAX
+from protofit.options import Prefer
 from protofit.plan.bisecting import last_that
 from protofit.plan.crop_range import CropRange
 from protofit.plan.predictor import Predictor
 from protofit.plan.scoring import ScoringSearch
 from protofit.wording import misuse
 
-Prefer = Literal["batch", "crop"]
-
 _TEST_BATCH_SHARE = 8
 _MOST_PREFETCH_TRIED = 16
 _LONG_RUN = 64  # Of refused batches.
 _NEAR_CROPS = 33  # As far as the usual largest stride.
 _WORTH_ENGINE_EDITS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
+
+
+class Caps(NamedTuple):
+    """The largest batches to choose, where a real run has shown more than a prediction can."""
+
+    batch: int = INT_MAX
+    test_batch: int = INT_MAX
+
+
+NO_CAPS = Caps()
 
 
 class Freedom(NamedTuple):
@@ -44,21 +53,11 @@ class Freedom(NamedTuple):
     most_batch: int = INT_MAX
     most_test_batch: int = INT_MAX
 
-    def check(self, recipe: Recipe) -> None:
+    def check(self, editor: Editor) -> None:
         """Raise OptionError where these contradict each other, or the model."""
-        if recipe.trains and (self.max_batch or self.max_crop):
+        if editor.trains and (self.max_batch or self.max_crop):
             raise OptionError(misuse.ONLY_IN_INFERENCE)
-        for what, least, most in (
-            ("batch", self.min_batch, self.max_batch),
-            ("crop", self.min_crop, self.max_crop),
-        ):
-            if least and most and least > most:
-                raise OptionError(misuse.least_above_most(what, least, most))
-        if self.prefer == "crop" and not (self.min_crop or self.max_crop):
-            raise OptionError(misuse.NO_CROP_TO_PREFER)
-        if self.grow and (self.squeeze or self.prefer == "crop"):
-            raise OptionError(misuse.against_growing(bool(self.squeeze)))
-        batch, crop, most = recipe.current.batch_size, recipe.current.crop_size, recipe.samples(0)
+        batch, crop, most = editor.current.batch_size, editor.current.crop_size, editor.samples(0)
         if batch and not self.max_batch and (self.min_batch or 1) > most:
             raise OptionError(misuse.least_above_the_batch(self.min_batch, most))
         if self.min_crop and crop and not self.max_crop and self.min_crop > crop:
@@ -88,11 +87,11 @@ class Search:
     kept_tests: Mapping[int, int] = field(default_factory=dict)
 
     @property
-    def recipe(self) -> Recipe:
-        return self.predictor.recipe
+    def editor(self) -> Editor:
+        return self.predictor.editor
 
     def choose(self) -> Settings | None:
-        unchanged = self.recipe.settings({})
+        unchanged = self.editor.settings({})
         if self._may_stay(unchanged) and self.predictor.fits(unchanged):
             return unchanged
         search, pick = self.best()
@@ -132,7 +131,7 @@ class Search:
 
     @cached_property
     def crop_range(self) -> CropRange:
-        return CropRange(self.recipe, self.freedom.min_crop, self.freedom.max_crop)
+        return CropRange(self.editor, self.freedom.min_crop, self.freedom.max_crop)
 
     def nearest_allowed(self) -> Settings | None:
         """In inference, where the options rule out the file's batch or size: the nearest."""
@@ -149,26 +148,26 @@ class Search:
             self.freedom.squeeze is not False
             and target.uses_profile
             and "cudnn" in target.engines
-            and self.predictor.under("cudnn", self.recipe.current).cudnn_handles > 0
+            and self.predictor.under("cudnn", self.editor.current).cudnn_handles > 0
         )
 
     # What there is to choose from, in rising order.
 
     @cached_property
     def batches(self) -> Sequence[int]:
-        recipe, freedom, current = self.recipe, self.freedom, self.recipe.current.batch_size
+        editor, freedom, current = self.editor, self.freedom, self.editor.current.batch_size
         if current is None:
             return [0] if freedom.most_batch == INT_MAX else []
-        allowed, least = recipe.allowed_batches(0), freedom.min_batch or 1
+        allowed, least = editor.allowed_batches(0), freedom.min_batch or 1
         if self._is_fixed(0):
             return [current] if current in allowed and current <= freedom.most_batch else []
-        if recipe.trains:
-            least = freedom.min_batch or min(recipe.learning[0].least_batch, recipe.samples(0))
+        if editor.trains:
+            least = freedom.min_batch or min(editor.sensitivity[0].least_batch, editor.samples(0))
             if not freedom.may_add_iter_size:
-                allowed = [size for size in allowed if size == recipe.samples(0)]
+                allowed = [size for size in allowed if size == editor.samples(0)]
         if freedom.max_batch or freedom.any_batch:
             allowed = range(1, (freedom.max_batch or current) + 1)
-        may_rise = (freedom.grow or freedom.max_batch) and not recipe.may_mix_sizes
+        may_rise = (freedom.grow or freedom.max_batch) and not editor.may_mix_sizes
         most = min(freedom.most_batch, INT_MAX if may_rise else current)
         least = least if freedom.max_batch else min(least, current)
         return allowed[bisect_left(allowed, least) : bisect_right(allowed, most)]
@@ -179,16 +178,16 @@ class Search:
             return batches
         if step := self._batch_step:
             return batches[-batches[0] % step :: step]
-        return [size for size in [self.recipe.current.batch_size or 0] if size in batches]
+        return [size for size in [self.editor.current.batch_size or 0] if size in batches]
 
     @cached_property
     def _batch_step(self) -> int | None:
         """A net that takes no batch near the current one takes whole parts of it, or no other."""
-        current = self.recipe.current.batch_size or 0
+        current = self.editor.current.batch_size or 0
 
         def may_move_by(step: int) -> bool:
             sizes = (size for size in (current - step, current + step) if size > 0)
-            return any(self.predictor.may_accept(self.recipe.settings({0: it})) for it in sizes)
+            return any(self.predictor.may_accept(self.editor.settings({0: it})) for it in sizes)
 
         if any(map(may_move_by, range(1, _LONG_RUN + 1))):
             return 1
@@ -198,9 +197,9 @@ class Search:
     def _test_batches(self) -> dict[int, list[int]]:
         """By the group of test nets, for those that have a batch."""
         found = {}
-        for group in list(self.recipe.groups)[1:]:
-            if current := self.recipe.batches[group].size:
-                allowed = [] if self._is_fixed(group) else self.recipe.allowed_batches(group)
+        for group in list(self.editor.groups)[1:]:
+            if current := self.editor.batches[group].size:
+                allowed = [] if self._is_fixed(group) else self.editor.allowed_batches(group)
                 sizes = [*(size for size in allowed if size < current), current]
                 found[group] = [size for size in sizes if size <= self.freedom.most_test_batch]
         return found
@@ -212,7 +211,7 @@ class Search:
     @property
     def _home(self) -> Pick:
         """What is given up only for lack of memory. Going above it is a bonus."""
-        current, crops = self.recipe.current, self._crops
+        current, crops = self.editor.current, self._crops
         batch = self.batches[max(bisect_right(self.batches, current.batch_size or 0) - 1, 0)]
         return Pick(batch, min(max(current.crop_size or 0, crops[0]), crops[-1]))
 
@@ -223,9 +222,9 @@ class Search:
         return [*(size for size in smaller if size >= least), largest]
 
     def _is_fixed(self, group: int) -> bool:
-        recipe = self.recipe
-        is_bound = any(recipe.learning[net].fixed_by for net in recipe.groups[group])
-        return is_bound or group in recipe.known_at_one_batch
+        editor = self.editor
+        is_bound = any(editor.sensitivity[net].fixed_by for net in editor.groups[group])
+        return is_bound or group in editor.known_at_one_batch
 
     def _may_stay(self, settings: Settings) -> bool:
         return (
@@ -257,10 +256,10 @@ class Search:
         fixed = sum(before.parts[kind] for kind in ("weights", "gradients", "history"))
         known = [
             (0, fixed + before.overhead_bytes),
-            (self.recipe.current.batch_size or 0, before.total_bytes),
+            (self.editor.current.batch_size or 0, before.total_bytes),
         ]
         seen = Pick(self.predictor.largest_known(), crop)  # In an earlier search.
-        is_uncropped = crop == (self.recipe.current.crop_size or 0)
+        is_uncropped = crop == (self.editor.current.crop_size or 0)
         is_alike = is_uncropped and self.plain == () and self.prefetch is None
         if is_alike and seen.batch > least and seen.batch in self.batches:
             scoring = self._scoring(seen)
@@ -292,7 +291,7 @@ class Search:
             size
             for size in near
             if self.crop_range.allows(size)
-            and self.recipe.crop.keeps_proportions(size)
+            and self.editor.crop.keeps_proportions(size)
             and self.predictor.fits(self._with_least_tests(Pick(batch, size)))
         )
         return Pick(batch, next(better, crop))
@@ -310,13 +309,13 @@ class Search:
 
     def _keeping_scores(self, pick: Pick) -> tuple[Search, Pick]:
         """A test batch on which scores depend goes first, unless training would pay for that."""
-        recipe, first = self.recipe, self.recipe.learning[0]
+        editor, first = self.editor, self.editor.sensitivity[0]
         groups = [
             group
             for group in self._test_batches
-            if any(recipe.learning[net].scores_depend_on_batch for net in recipe.groups[group])
+            if any(editor.sensitivity[net].scores_depend_on_batch for net in editor.groups[group])
         ]
-        is_whole = pick.batch == recipe.current.batch_size
+        is_whole = pick.batch == editor.current.batch_size
         keeps_batch = first.has_live_statistics or (is_whole and first.is_changed_by_a_split)
         smallest = self._least_accepted(pick.crop) if groups else None
         if smallest is None:
@@ -340,19 +339,19 @@ class Search:
     def _settings(self, pick: Pick, tests: Mapping[int, int]) -> Settings:
         batches = {0: pick.batch, **tests} if pick.batch else tests
         settings = replace(
-            self.recipe.settings(batches), crop_size=pick.crop or None, prefetch=self.prefetch
+            self.editor.settings(batches), crop_size=pick.crop or None, prefetch=self.prefetch
         )
         if self.plain is not None:
-            return self.recipe.with_plain(settings, self.plain)
+            return self.editor.with_plain(settings, self.plain)
         accepted = self.predictor.accepts(settings)
         saving = list(self.predictor.engine_savings(settings)) if accepted else []
-        return self.recipe.with_plain(settings, saving)
+        return self.editor.with_plain(settings, saving)
 
     # The savings, each only as far as needed.
 
     @cached_property
     def _squeezed(self) -> Search:
-        lowers = self.freedom.squeeze and any(slot.value > 1 for slot in self.recipe.prefetch_slots)
+        lowers = self.freedom.squeeze and any(slot.value > 1 for slot in self.editor.prefetch_slots)
         return replace(self, prefetch=1) if lowers else self
 
     def _with_savings(self, least_batch: int) -> tuple[Search, Pick | None]:
@@ -373,7 +372,7 @@ class Search:
         """The least batch, or else the least crop, for whose sake engines are edited."""
         if pick is None:
             return Pick(0, 0)
-        noisy = self.recipe.trains and self.recipe.learning[0].has_live_statistics
+        noisy = self.editor.trains and self.editor.sensitivity[0].has_live_statistics
         factor = _WORTH_ENGINE_EDITS
         if noisy and pick.batch < STEADY_STATISTICS:
             factor = _WORTH_THEM_UNDER_BATCH_NORM
@@ -398,7 +397,7 @@ class Search:
         given_up = [0, *accumulate(reversed(list(savings.values())))]
 
         def settings_for(size: int) -> Settings:
-            return self.recipe.with_plain(lean, names[: len(names) - bisect_left(given_up, size)])
+            return self.editor.with_plain(lean, names[: len(names) - bisect_left(given_up, size)])
 
         need = self.predictor.need(lean)
         known = [(given_up[-1], need + given_up[-1]), (0, need)]
@@ -408,6 +407,6 @@ class Search:
     def _with_most_prefetch(self, settings: Settings) -> Settings:
         if settings.prefetch is None:
             return settings
-        most = min(max(slot.value for slot in self.recipe.prefetch_slots), _MOST_PREFETCH_TRIED)
+        most = min(max(slot.value for slot in self.editor.prefetch_slots), _MOST_PREFETCH_TRIED)
         looser = [replace(settings, prefetch=cap) for cap in (*range(1, most), None)]
         return last_that(self.predictor.fits, looser) or settings

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Sequence, get_args
+from typing import Callable, Iterable, Iterator, Sequence
 
-from protofit.arguments import as_choice, as_file, as_listener, as_path, as_seconds
-from protofit.errors import EditError, FileError, Notice, OptionError, ProtofitError
-from protofit.machine import Cards, PathLike, Target, find_target
+from protofit.errors import EditError, FileError, OptionError, ProtofitError
+from protofit.files import Input, load
+from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
-from protofit.memory import Device, Profile, build_nets
+from protofit.memory import Profile, build_nets
 from protofit.memory.pretrained import require_weights_to_match
-from protofit.model import Input, Model, load
-from protofit.model.flavour import flavour_of
-from protofit.model.model import Tests
+from protofit.model import Model
+from protofit.model.forks import fork_of
+from protofit.notices import Notice
+from protofit.options import Cards, Device, Options, PathLike, Tests, as_path
 from protofit.run.monitor import Watch, metering, over_the_cap
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
@@ -45,29 +46,23 @@ def check(
     the test nets out. A failure of Caffe's is an outcome. Having no Caffe or no GPU raises.
     """
     model = load(model)
-    if tests is not None:
-        model = replace(model, tests=as_choice("--tests", tests, get_args(Tests)))
-    target = find_target(
-        model,
-        "run",
-        memory=memory,
-        headroom=headroom,
-        gpu=gpu,
-        device=device,
-        caffe=caffe,
-        profile=profile,
-    )
-    model = target.running(model)
-    weights = as_file("--weights", weights, model.root)
-    timeout, progress = as_seconds("--timeout", timeout), as_listener("progress", progress)
+    options = Options.of(locals(), model.root)
+    target = find_target(options, model, "run")
+    model = target.running(replace(model, tests=options.tests or model.tests))
     try:
-        require_weights_to_match(model, weights)
+        require_weights_to_match(model, options.weights)
     except (EditError, FileError) as error:
         trial = Trial(
             "error", target.device, None, "setup", str(error), budget_bytes=target.budget_bytes
         )
     else:
-        trial = run_trial(model, target, weights=weights, timeout=timeout, progress=progress)
+        trial = run_trial(
+            model,
+            target,
+            weights=options.weights,
+            timeout=options.timeout,
+            progress=options.progress,
+        )
         trial = _with_what_it_does_not_prove(trial, model, target)
     warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
     flaws = [notice for notice in model.warnings if notice.code == "mended"]
@@ -79,7 +74,7 @@ def check(
 
 def _with_what_it_does_not_prove(trial: Trial, model: Model, target: Target) -> Trial:
     is_shared = model.mode == "train" and len(target.gpu) > 1
-    if is_shared and flavour_of(model).cards == "batch_divided":
+    if is_shared and fork_of(model).cards == "batch_divided":
         trial = replace(trial, warnings=(*trial.warnings, runs.batch_not_divided(len(target.gpu))))
     try:
         why = trial.outcome == "fits" and why_no_run_would_prove_it(build_nets(model))
@@ -111,11 +106,8 @@ def check_command(
     words = [as_path("each word of a command", word) for word in command] if is_list else []
     if not words:
         raise OptionError(misuse.NO_COMMAND)
-    seconds = as_seconds("--timeout", timeout) or COMMAND_TIMEOUT
-    tell = as_listener("progress", progress)
-    target = find_target(
-        None, "run", memory=memory, headroom=headroom, gpu=gpu, device=device, caffe=caffe
-    )
+    options = Options.of(locals())
+    target, seconds = find_target(options, purpose="run"), options.timeout or COMMAND_TIMEOUT
     with scratch_folder() as folder, metering(target, runs_a_job=False) as meter, Process(
         words, Path.cwd(), environment(), folder / "log"
     ) as process:
@@ -126,7 +118,7 @@ def check_command(
                 first_over = watch.log.phase
             if target.device == "cpu" and watch.exceeds(target.memory_bytes):
                 break
-            tell(runs.command_running(words[0], watch.log.phase))
+            options.progress(runs.command_running(words[0], watch.log.phase))
         outcome, message, survived = _judge(watch, target, seconds)
     return Trial(
         outcome=outcome,
@@ -167,6 +159,6 @@ def _limits(watch: Watch, target: Target, seconds: float, survived: bool) -> Ite
         yield runs.IDLE_NOT_MEASURED
     if survived and not watch.ended:
         yield runs.stopped(seconds, has_tested=watch.log.test_net is not None)
-    if target.device == "gpu" and watch.log.flavour and watch.log.flavour.takes_what_is_free:
+    if target.device == "gpu" and watch.log.fork and watch.log.fork.takes_what_is_free:
         yield runs.takes_free_memory()
     yield from watch.meter.warnings()

@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from protofit.errors import Notice
+from protofit.files import exists
 from protofit.machine import Gpu
 from protofit.model import Model, Solver
-from protofit.model.files import exists
+from protofit.notices import Notice
 from protofit.wording import runs
 
 _SNAPSHOT_NAME = re.compile(r"_iter_(\d+)\.(?:caffemodel|solverstate)(?:\.h5)?$")
@@ -67,7 +67,7 @@ def possible_prefixes(model: Model, solver: Solver) -> list[str]:
 
 
 def _whole_prefix(model: Model, written: str) -> str:
-    return str(model.data.path(written + "_"))[:-1]  # A Path would drop a last slash or dot.
+    return str(model.path(written + "_"))[:-1]  # A Path would drop a last slash or dot.
 
 
 def snapshot_files(*prefixes: str) -> dict[Path, int]:

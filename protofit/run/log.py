@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from protofit.model.flavour import FLAVOURS, Flavour, flavour_in_log
+from protofit.model.forks import FORKS, Fork, fork_in_log
 
 RunPhase = Literal["setup", "train", "test"]
 
@@ -23,8 +23,8 @@ _PHASE_STARTS: dict[RunPhase, re.Pattern[str]] = {
     ),
 }
 _GLOG_PREFIX = re.compile(r"[IWEF]\d{4,8} [\d:.]+ +\d+ \S+:\d+\] ")
-_TAG = re.compile("|".join(flavour.line_tag for flavour in FLAVOURS if flavour.line_tag))
-_LAST_LINE = re.compile("|".join(dict.fromkeys(flavour.last_line for flavour in FLAVOURS)))
+_TAG = re.compile("|".join(fork.line_tag for fork in FORKS if fork.line_tag))
+_LAST_LINE = re.compile("|".join(dict.fromkeys(fork.last_line for fork in FORKS)))
 _ITERATION = re.compile(r"Iteration (\d+)(?:.*\bloss = (\S+))?(?:, Testing net \(#(\d+)\))?")
 _INITIAL_TEST = re.compile(r"(?:\[MultiGPU\] )?Initial Test (started|completed)")
 _SCORE = re.compile(r" *Test net output (?:mAP )?#(\d+): (.*?) = (\S+)")
@@ -52,12 +52,12 @@ class Score:
 class RunLog:
     """`test_net` is the last one started; `snapshots` are the solver states that were begun.
 
-    `scores` has the latest of each test net. `flavour` is the fork that the log has shown.
+    `scores` has the latest of each test net. `fork` is the fork that the log has shown.
     """
 
     def __init__(self) -> None:
         self.phase: RunPhase = "setup"
-        self.flavour: Flavour | None = None
+        self.fork: Fork | None = None
         self.iteration: int | None = None
         self.loss: float | None = None
         self.test_net: int | None = None
@@ -76,8 +76,8 @@ class RunLog:
 
     def read(self, line: str) -> None:
         self.tail.append(line)
-        if self.loss is None and (shown := flavour_in_log(line)):
-            self.flavour = min(shown, self.flavour or shown, key=FLAVOURS.index)
+        if self.loss is None and (shown := fork_in_log(line)):
+            self.fork = min(shown, self.fork or shown, key=FORKS.index)
         text = without_prefix(line)
         text = text[tag.end() :] if (tag := _TAG.match(text)) else text
         for phase, start in _PHASE_STARTS.items():

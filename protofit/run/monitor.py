@@ -12,10 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
-from protofit.errors import Notice
 from protofit.machine import Caffe, Gpu, GpuProcess, Target
 from protofit.machine.cards import rereading
-from protofit.memory import Device
+from protofit.notices import Notice
+from protofit.options import Device
 from protofit.run.log import Idle, RunLog
 from protofit.run.process import Job, Process, environment, scratch_folder
 from protofit.run.rehearsal import idle_solver

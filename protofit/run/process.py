@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 
 from protofit.errors import FileError, OptionError
+from protofit.files import exists
 from protofit.layers import python_rules, trial_layers
 from protofit.machine import Caffe, Gpu
 from protofit.machine.build import forbid_core_dumps
 from protofit.model import Model
-from protofit.model.files import exists
 from protofit.wording import machines, runs
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from math import prod
 from typing import Callable, Iterator, Sequence
 
-from protofit.errors import CaffeError, Notice, ProtofitError
+from protofit.errors import CaffeError, ProtofitError
 from protofit.layers import Rule, blob, learned, python_rules, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Shape
+from protofit.notices import Notice
 from protofit.run.probing import probe
 from protofit.sizes import GIB, MIB
 from protofit.wording import runs

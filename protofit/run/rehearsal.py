@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple
 
-from protofit.errors import FileError, Notice
+from protofit.errors import FileError
+from protofit.files import exists
+from protofit.files.databases import shadow_database
 from protofit.layers import Rule, file_fields, rules_of, trial_layers
 from protofit.machine import Target
 from protofit.machine.real_size import given_size_edits
-from protofit.memory import Device, build_nets, is_idle, predict
+from protofit.memory import build_nets, is_idle, predict
 from protofit.model import Model, Net
-from protofit.model.databases import shadow_database
-from protofit.model.files import exists
-from protofit.model.flavour import flavour_of
+from protofit.model.forks import fork_of
 from protofit.model.solver import NET_PATHS, TRAIN_NETS
+from protofit.notices import Notice
+from protofit.options import Device
 from protofit.text import Edit, Remove, Value, Word, encode
 from protofit.wording import runs
 
@@ -49,11 +51,11 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, target: Target) -> Schedule:
-        flavour = flavour_of(model)
+        fork = fork_of(model)
         if model.mode != "train":
-            return cls(int(flavour.tests_first), (1,))
-        passes = (flavour.tests_first or not is_idle(model, net) for net in model.nets[1:])
-        steps = flavour.workspace_pass if "cudnn" in target.engines else 1
+            return cls(int(fork.tests_first), (1,))
+        passes = (fork.tests_first or not is_idle(model, net) for net in model.nets[1:])
+        steps = fork.workspace_pass if "cudnn" in target.engines else 1
         return cls(steps, tuple(map(int, passes)))
 
     @property

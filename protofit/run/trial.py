@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Callable, Literal
 
-from protofit.errors import FileError, Notice
+from protofit.errors import FileError
 from protofit.machine import Target
-from protofit.memory import Device
 from protofit.model import Model
-from protofit.model.flavour import Flavour, flavour_of
+from protofit.model.forks import Fork, fork_of
+from protofit.notices import Notice
+from protofit.options import Device
 from protofit.run.hazards import hazards
 from protofit.run.log import RunPhase
 from protofit.run.monitor import Death, Watch, metering, over_the_cap
@@ -65,7 +66,7 @@ def run_trial(
         planned, schedule = schedule, Schedule.of(model, target)
         if schedule != planned:
             trial, _ = run(model, schedule)
-    if not (trial.survived and schedule.steps > 1 and flavour_of(model).takes_what_is_free):
+    if not (trial.survived and schedule.steps > 1 and fork_of(model).takes_what_is_free):
         return trial
     taken = trial.peak_bytes
     if trial.outcome != "fits":  # With less memory free, it would have taken less.
@@ -81,7 +82,7 @@ def _run(
     progress: Callable[[str], None],
     model: Model,
     schedule: Schedule,
-) -> tuple[Trial, Flavour | None]:
+) -> tuple[Trial, Fork | None]:
     """One start of Caffe, and the fork that its log showed."""
     caffe = target.require_caffe()
     cards = [target.card] if target.card else []
@@ -104,7 +105,7 @@ def _run(
         }
         with Process(job.command(caffe), model.root, variables, folder / "log") as process:
             follower = _Follower(model, target, rehearsal, Watch(process, meter))
-            return follower.follow(job.cap_bytes, seconds, progress), follower.watch.log.flavour
+            return follower.follow(job.cap_bytes, seconds, progress), follower.watch.log.fork
 
 
 def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Iterable, Sequence
 
-from protofit.errors import GpuError, Notice
+from protofit.errors import GpuError
 from protofit.memory import PROFILES
+from protofit.notices import Notice
 from protofit.sizes import format_size
 
 _HOLDERS_SHOWN = 3

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from protofit.errors import Notice, ProtofitError
+from protofit.errors import ProtofitError
 from protofit.model import Layer
+from protofit.notices import Notice
 from protofit.sizes import Size, format_size
 
 # Options.

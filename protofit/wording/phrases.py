@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from typing import Iterable, Protocol, Sequence
 
-from protofit.memory import Estimate, Profile
-from protofit.model import Change
+from protofit.files import Change
+from protofit.memory import Estimate
 
 BUILDS = {"caffe": "without cuDNN", "cudnn": "with cuDNN"}
-
-_BASES = {
-    "calibrated": "measured on this machine",
-    "measured": "measured on another machine",
-    "fitted": "fitted to figures measured on other machines",
-    "reported": "only reported by users, and not measured",
-}
-_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 class Chosen(Protocol):
@@ -28,13 +19,6 @@ class Chosen(Protocol):
 
     @property
     def plain_layers(self) -> Sequence[str]: ...
-
-
-def printable(text: str) -> str:
-    """`text` with terminal codes spelled out."""
-    if text.isprintable():
-        return text
-    return re.sub(_UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text)
 
 
 def conditions(estimate: Estimate) -> str:
@@ -66,7 +50,3 @@ def changes(made: Iterable[Change]) -> str:
         for each in made
     )
     return ", ".join(text + f" ({count} times)" * (count > 1) for text, count in counts.items())
-
-
-def profile(used: Profile) -> str:
-    return f"{used.name}, {_BASES[used.basis]}"

@@ -6,10 +6,10 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Iterable, Sequence
 
-from protofit.errors import Notice, ProtofitError
+from protofit.errors import ProtofitError
 from protofit.layers import INT_MAX, Rule, show
-from protofit.memory.caveats import listed
 from protofit.model import Layer, Shape
+from protofit.notices import Notice, listed
 
 NOTHING_TO_WRITE = "the model does not fit, so there is nothing to write"
 

@@ -6,10 +6,10 @@ import signal
 from pathlib import Path
 from typing import Iterable, Sequence
 
-from protofit.errors import Notice
+from protofit.files import short
 from protofit.layers import show
 from protofit.model import Layer, Shape
-from protofit.model.locating import short
+from protofit.notices import Notice
 from protofit.sizes import format_size
 
 _ACTIVITIES = {"setup": "setting up", "train": "training", "test": "running a test net"}

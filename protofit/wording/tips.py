@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Callable, Mapping, NamedTuple
 
 from protofit.layers import show
+from protofit.machine import shell
 from protofit.memory import Estimate
-from protofit.memory.caveats import listed
+from protofit.notices import listed
 from protofit.sizes import MIB, format_size
-from protofit.wording import shell
 from protofit.wording.phrases import Chosen
 
 _OTHER_BUILDS = {"cudnn": "a cuDNN build of Caffe", "caffe": "a Caffe built without cuDNN"}

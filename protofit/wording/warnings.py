@@ -6,17 +6,17 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from protofit.errors import Notice, ProtofitError
+from protofit.errors import ProtofitError
 from protofit.layers import show
+from protofit.machine import shell
 from protofit.memory import Estimate
-from protofit.memory.caveats import listed
 from protofit.model import Layer
+from protofit.notices import Code, Notice, listed
 from protofit.sizes import format_size
-from protofit.wording import shell
 from protofit.wording.phrases import Chosen, batch_sizes
 
 
-def notice(code: str, **facts: object) -> Notice:
+def notice(code: Code, **facts: object) -> Notice:
     """A code without a sentence here is a layer's own, and comes with its reason."""
     return Notice(code, _WARNINGS.get(code, _layers_reason)(**facts))
 
@@ -136,12 +136,11 @@ def _host_memory(estimate: Estimate, ram: int) -> str:
     return text
 
 
-def _squeezed_engine(settings: Chosen, saved: int, is_optional: bool) -> str:
+def _squeezed_engine(settings: Chosen, saved: int) -> str:
     count = len(settings.plain_layers)
-    way_out = ". --no-squeeze forbids this" * is_optional
     return (
         f"engine: CAFFE in {count} layer{'s' * (count != 1)} saves {format_size(saved)}. Results "
-        f"change only by rounding, and the speed may go up or down{way_out}"
+        f"change only by rounding, and the speed may go up or down"
     )
 
 

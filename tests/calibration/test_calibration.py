@@ -8,17 +8,16 @@ from pathlib import Path
 import pytest
 
 import protofit
-from protofit.calibration import bench
 from protofit.errors import CaffeError, GpuError, OptionError
 from protofit.layers import small_nets
-from protofit.machine import find_target
 from protofit.machine.profile_choice import kept_path
 from protofit.memory import PROFILES
 from protofit.run import Trial
 from protofit.sizes import MIB
+from protofit.tools.calibrate import bench
 from tests.nets import codes, conv, database, dense, layer, softmax_loss, solver
 from tests.run.machine import Machine
-from tests.support import cli, write
+from tests.support import cli, find_target, write
 
 OLD = {"name": "GeForce GTX 970", "capability": (5, 2), "cuda": 8, "cudnn": 5}
 PLAIN = {"cudnn": 0, "context": 333, "thread": 21}
@@ -170,7 +169,7 @@ def test_other_memory_must_stay_still_if_the_whole_card_is_measured(
             tick()
         return 500
 
-    monkeypatch.setattr("protofit.calibration.quiet._PATIENCE", 0)
+    monkeypatch.setattr("protofit.tools.calibrate.quiet._PATIENCE", 0)
     card = pretend_card(PLAIN, 8192)
     Machine(card.folder).hold(11, 300, kind="G")
     scripted.warnings = (protofit.Notice("whole_card_measured", ""),)

@@ -3,9 +3,9 @@ import shlex
 
 import pytest
 
-from protofit.diagnose import diagnose
-from protofit.model import load
+from protofit.files import load
 from protofit.plan import fit
+from protofit.tools.diagnose import diagnose
 from tests.diagnose.support import PASTES, caffe_log
 from tests.support import cli, write
 

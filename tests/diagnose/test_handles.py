@@ -9,10 +9,10 @@ import re
 
 import pytest
 
-from protofit.diagnose import diagnose
 from protofit.errors import OptionError
-from protofit.model import load
+from protofit.files import load
 from protofit.plan import estimate
+from protofit.tools.diagnose import diagnose
 from tests.diagnose.support import PASTES, caffe_log
 from tests.support import cli, write
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from protofit.diagnose import diagnose
+from protofit.tools.diagnose import diagnose
 
 BANNER = ["This is NVCaffe 0.17.3 started at Mon Mar 14", "CuDNN version: 7605"]
 DEATH = "F0314 09:12:03.100000  4100 gpu_memory.hpp:28] Failed to allocate 4096 bytes on device 0\n"

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from protofit.diagnose import diagnose, reading
 from protofit.errors import OptionError
+from protofit.tools.diagnose import diagnose, reading
 from tests.diagnose.support import CASES, PASTES, caffe_log
 from tests.support import cli, write
 

@@ -7,10 +7,10 @@ import sys
 import h5py
 import pytest
 
-from protofit.diagnose import diagnose
-from protofit.diagnose.rebuilding import rebuild
-from protofit.model import load
+from protofit.files import load
 from protofit.plan import estimate
+from protofit.tools.diagnose import diagnose
+from protofit.tools.diagnose.rebuilding import rebuild
 from tests.support import write
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")

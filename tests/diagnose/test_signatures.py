@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from protofit.diagnose import diagnose
 from protofit.run.signatures import find_failure, signatures
+from protofit.tools.diagnose import diagnose
 from tests.diagnose.support import CASES, PASTES
 
 FAILURES = [case for case in CASES if not case.name.startswith("healthy")]
@@ -52,7 +52,7 @@ def test_a_warning_is_not_why_a_test_run_died():
 
 def test_the_table_is_read_only_when_it_is_needed():
     script = (
-        "import sys, protofit.diagnose, protofit.hdf5;"
+        "import sys, protofit.tools.diagnose, protofit.tools.hdf5;"
         "print({'yaml', 'h5py', 'numpy', 'rich'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

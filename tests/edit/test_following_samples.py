@@ -6,7 +6,7 @@ import pytest
 
 import protofit
 from protofit import EditError
-from protofit.edit import Recipe
+from protofit.edit import Editor
 from protofit.machine import Caffe
 from protofit.memory import build_nets
 from tests import nets
@@ -192,7 +192,7 @@ def test_a_batch_that_is_laid_against_an_unknown_axis_is_refused(it, good, bad):
 
 def test_the_least_batch_is_that_of_the_smallest_branch():
     model = protofit.load(nets.solver(LOST["one row in a second branch"][0]))
-    assert Recipe(model).learning[0].least_batch == 8
+    assert Editor(model).sensitivity[0].least_batch == 8
 
 
 def scorer(kind, settings="", tops=None, bottoms="score label"):
@@ -219,7 +219,7 @@ def test_a_score_stays_or_its_layer_is_named(it, depends):
     assert plan.training == "identical"
     assert ("results_depend_on_batch" in codes(plan)) == depends
     assert not depends or "'it'" in message(plan, "results_depend_on_batch")
-    assert Recipe(protofit.load("solver.prototxt")).learning[1].scores_depend_on_batch == depends
+    assert Editor(protofit.load("solver.prototxt")).sensitivity[1].scores_depend_on_batch == depends
 
 
 def test_a_scaled_loss_weight_changes_what_a_test_prints():

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from protofit.edit.learning import Learning
+from protofit.edit.sensitivity import Sensitivity
 from tests.support import PROJECT
 
 
@@ -24,8 +24,8 @@ def test_no_promise_is_broken_and_most_edits_stay_identical(fuzz):
 
 
 def test_it_finds_other_weights_and_other_scores(fuzz, monkeypatch):
-    for method in ("effects", "effects_on_results", "effects_of_loss_edits"):
-        monkeypatch.setattr(Learning, method, lambda *_: ())
+    for method in ("notices", "effects_on_results", "effects_of_loss_edits"):
+        monkeypatch.setattr(Sensitivity, method, lambda *_: ())
     found = " ".join(fuzz(12)[1].values())
     assert "the weights differ" in found
     assert "the scores" in found

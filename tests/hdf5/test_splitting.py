@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from protofit.errors import FileError, OptionError
-from protofit.hdf5 import contents, split_hdf5
+from protofit.tools.hdf5 import contents, split_hdf5
 from tests.support import cli, pycaffe, write
 
 LIMIT = 20 * 1024
@@ -240,7 +240,7 @@ def test_a_disk_that_takes_no_more_leaves_nothing(storage):
 def test_without_h5py_the_error_names_it(monkeypatch):
     make()
     monkeypatch.setitem(sys.modules, "h5py", None)
-    monkeypatch.delitem(sys.modules, "protofit.hdf5.contents")
+    monkeypatch.delitem(sys.modules, "protofit.tools.hdf5.contents")
     with pytest.raises(FileError, match="pip install h5py"):
         split()
 

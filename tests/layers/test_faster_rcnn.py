@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import protofit
-from protofit.edit import Recipe
+from protofit.edit import Editor
 from protofit.layers.forks.faster_rcnn import is_configured
-from protofit.machine import find_target
 from protofit.plan import rcnn_cures
 from protofit.plan.predictor import Predictor
 from protofit.sizes import GIB, MIB
 from tests import nets
 from tests.layers.fork_nets import Counted, inputs, layer, rejection
+from tests.support import find_target
 
 TARGETS = "rois labels targets inside outside"
 VGG16 = "rbgirshick__py-faster-rcnn/models/pascal_voc/VGG16"
@@ -68,7 +68,7 @@ def counted(net, text=None, **options):
 
 
 def predictor(model, memory):
-    return Predictor(Recipe(model), find_target(model, memory=memory, engine="cudnn", headroom=0))
+    return Predictor(Editor(model), find_target(model, memory=memory, engine="cudnn", headroom=0))
 
 
 def test_end_to_end_training_is_counted_at_the_largest_image():
@@ -162,7 +162,7 @@ def test_a_bad_configuration_is_shown_with_its_line(text, line, complaint):
 def test_a_configuration_that_cannot_be_used():
     with pytest.raises(protofit.FileError, match=r"absent\.yml"):
         protofit.load(FAST, config="absent.yml")
-    with pytest.raises(protofit.OptionError, match="a file's path"):
+    with pytest.raises(protofit.OptionError, match="a path"):
         protofit.load(FAST, config=3)
     with pytest.raises(protofit.OptionError, match="already loaded"):
         protofit.load(protofit.load(FAST), config=config(""))
@@ -209,8 +209,8 @@ def test_a_test_net_can_be_set_to_the_batch_that_it_has():
 
 def test_other_models_get_no_such_cure():
     other = predictor(protofit.load(nets.classifier()), MIB)
-    assert not is_configured(other.recipe.graphs[0].rules) and rcnn_cures.cures(other) == []
-    assert is_configured(Recipe(protofit.load(DEPLOY)).graphs[0].rules)
+    assert not is_configured(other.editor.graphs[0].rules) and rcnn_cures.cures(other) == []
+    assert is_configured(Editor(protofit.load(DEPLOY)).graphs[0].rules)
 
 
 def test_vgg16_end_to_end_takes_the_3_gb_of_its_readme(public):

@@ -4,7 +4,7 @@ import pytest
 
 import protofit
 from protofit.memory import predict
-from protofit.model.flavour import is_nvcaffe
+from protofit.model.forks import is_nvcaffe
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
 
 HALF = "default_forward_type: FLOAT16 default_backward_type: FLOAT16\n"

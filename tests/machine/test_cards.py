@@ -10,12 +10,12 @@ import pynvml
 import pytest
 
 from protofit.errors import GpuError, OptionError
-from protofit.machine import GpuProcess, cards, find_target, gpus
-from protofit.model import load
+from protofit.files import load
+from protofit.machine import GpuProcess, cards, gpus
 from protofit.sizes import GIB, MIB
 from tests.run import models
 from tests.run.models import codes, simple
-from tests.support import PROJECT, cli, write
+from tests.support import PROJECT, cli, find_target, write
 
 # CUDA's driver, with the card in slot 2 as its fastest.
 CUDA = """

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from protofit.errors import OptionError
-from protofit.machine import find_caffe, find_target
-from protofit.model import load
+from protofit.files import load
+from protofit.machine import find_caffe
 from protofit.run import check
 from tests.run.models import simple
-from tests.support import write
+from tests.support import find_target, write
 
 CORE = b"Solver scaffolding done\0"
 CUDA = b"Check failed: error == cudaSuccess\0"

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 
 import protofit
-from protofit.machine import find_target
 from protofit.machine.profile_choice import kept_path, profile_text
 from protofit.memory import PROFILES
 from protofit.sizes import MIB, format_size
 from tests.nets import codes, conv, inputs, message
-from tests.support import cli, write
+from tests.support import cli, find_target, write
 
 NET = inputs("data", 8, 3, 32, 32) + conv("conv", "data")
 CORE = "Solver scaffolding done\0error == cudaSuccess\0status == CUDNN_STATUS_SUCCESS\0"

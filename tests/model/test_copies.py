@@ -8,8 +8,8 @@ import pytest
 
 import protofit
 from protofit import Word
-from protofit.model import changes
-from protofit.model.writing import write_to
+from protofit.files import changes
+from protofit.files.writing import write_to
 from tests import nets
 from tests.support import PROJECT
 
@@ -70,7 +70,7 @@ def test_copies_work_beside_pycaffe(caffe_python):
     script = f"""
 import copy, dataclasses, pickle, sys
 sys.path.insert(0, {str(PROJECT)!r})
-from protofit.model import load
+from protofit.files import load
 model = load({str(nets.classifier())!r})
 dataclasses.asdict(model)
 for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):

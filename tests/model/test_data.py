@@ -10,7 +10,7 @@ from PIL import Image
 
 import protofit
 from protofit.errors import FileError
-from protofit.model import DataFiles, data_files, databases
+from protofit.files import DataFiles, data_files, databases
 from protofit.model.schema import message_class
 from tests.nets import BODY
 from tests.support import pycaffe
@@ -20,7 +20,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
 
 @pytest.fixture
 def files():
-    return DataFiles(Path.cwd())
+    return DataFiles(protofit.load(BODY))
 
 
 def opened_database(backend, sides):
@@ -135,7 +135,7 @@ def test_a_database_that_the_script_has_open_is_read_and_test_run(backend, files
 def test_the_first_records_of_an_lmdb_stand_in_where_links_fail(no_links, caffe_python):
     with closing(opened_database("lmdb", [12] * 3)):
         assert not databases.shadow_database(Path("db"), Path("shadow"))
-        assert DataFiles(Path.cwd()).count_records("shadow") == 1
+        assert DataFiles(protofit.load(BODY)).count_records("shadow") == 1
         assert protofit.check(
             protofit.load(net_on("lmdb")), caffe=caffe_python, device="cpu"
         ).survived

@@ -8,8 +8,8 @@ import pytest
 
 import protofit
 from protofit import Word
-from protofit.model import changes, diffs
-from protofit.model.diffs import unified_diff
+from protofit.files import changes, diffs
+from protofit.files.changes import unified_diff
 from tests.nets import inputs
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import protofit
 from protofit import FileError
-from protofit.model import journal, locks
+from protofit.files import journal, locks
 from tests import nets
 from tests.model.test_writing import contents
 from tests.support import write

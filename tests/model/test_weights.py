@@ -5,7 +5,7 @@ import h5py
 import pytest
 
 from protofit.errors import FileError
-from protofit.model.weights import LegacyShape, layer_names, loads_into, weight_shapes
+from protofit.files.weights import LegacyShape, layer_names, loads_into, weight_shapes
 
 
 def varint(value):

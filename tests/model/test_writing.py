@@ -7,7 +7,7 @@ import pytest
 
 import protofit
 from protofit import FileError
-from protofit.model.locating import Locator
+from protofit.files.locating import Locator
 from tests import nets
 from tests.nets import BODY, codes, database, message
 from tests.support import write

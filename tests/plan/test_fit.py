@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import protofit
 from protofit import OptionError
-from protofit.edit import Recipe
+from protofit.edit import Editor
+from protofit.files.writing import write_to
 from protofit.machine import Caffe
-from protofit.model.writing import write_to
 from protofit.sizes import MIB
 from tests import nets
 from tests.nets import BODY, changed, classifier, codes, conv, database, inputs, message
@@ -47,8 +47,8 @@ def recipes(draw):
 
 @settings(max_examples=40)
 @given(recipes(), st.floats(0.01, 1.5), st.booleans())
-def test_fit_chooses_what_trying_every_allowed_pair_would(recipe, share, grow):
-    model, batch, effective, test_batch, scored = recipe
+def test_fit_chooses_what_trying_every_allowed_pair_would(editor, share, grow):
+    model, batch, effective, test_batch, scored = editor
     budget = int(need(model) * share) + 1
     fitting = (
         (size, test)
@@ -99,15 +99,15 @@ def test_training_is_not_changed_for_the_sake_of_test_scores():
     recipes(),
     st.sampled_from([{}, {"squeeze": True}, {"min_crop": 4}, {"min_crop": 4, "prefer": "crop"}]),
 )
-def test_more_memory_never_gives_a_smaller_batch(recipe, options):
-    model = recipe[0]
+def test_more_memory_never_gives_a_smaller_batch(editor, options):
+    model = editor[0]
     plans = [
         fit(model, int(need(model) * share) + 1, **options)
         for share in (0.01, 0.03, 0.1, 0.3, 0.6, 1)
     ]
     sizes = [plan.settings.batch_size if plan.fits else 0 for plan in plans]
     assert sizes == sorted(sizes)
-    assert sizes[-1] == recipe[1]
+    assert sizes[-1] == editor[1]
     assert all(plan.after.total_bytes <= plan.budget_bytes for plan in plans if plan.fits)
 
 
@@ -241,9 +241,9 @@ def test_real_caffe_trains_a_squeezed_net(caffe_python):
             + nets.softmax_loss()
         )
     )
-    recipe = Recipe(model)
-    settings = recipe.with_plain(replace(recipe.current, prefetch=1), ["conv"])
-    squeezed = model.edited(recipe.edits(settings))
+    editor = Editor(model)
+    settings = editor.with_plain(replace(editor.current, prefetch=1), ["conv"])
+    squeezed = model.edited(editor.edits(settings))
     assert re.search(b"prefetch: 1.*engine: CAFFE", squeezed.files[1].data, re.DOTALL)
     script = """
         def trained(path):

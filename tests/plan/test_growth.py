@@ -6,16 +6,15 @@ import pytest
 
 import protofit
 from protofit import memory
-from protofit.edit import Recipe
+from protofit.edit import Editor
 from protofit.layers import recurrent
-from protofit.machine import find_target
 from protofit.memory import Graph
 from protofit.model import Layer
 from protofit.plan import predictor
 from protofit.plan.predictor import Predictor
 from protofit.sizes import MIB
 from protofit.text import document
-from tests.support import cli, write
+from tests.support import cli, find_target, write
 
 TAIL = """
 layer { name: "s" type: "Reduction" bottom: "x" top: "s" reduction_param { axis: 1 } }
@@ -54,7 +53,7 @@ def work(monkeypatch):
     count("layers read", Layer, "__init__")
     count("rules checked", Layer, "belongs_to")
     count("estimates", predictor, "add_up")
-    count("previews", Recipe, "on_one_card")
+    count("previews", Editor, "on_one_card")
     count("scans", document, "scan")
     return counts
 
@@ -130,24 +129,24 @@ def test_a_net_that_takes_one_batch_is_not_built_at_all_the_others(work):
 def test_a_batch_is_ruled_out_unbuilt_only_if_it_does_not_fit(work, options):
     model = protofit.load(CONVOLUTIONS)
     target = find_target(model, memory="700MiB", engine="caffe", **options)
-    searching, exact = (Predictor(Recipe(model), target) for _ in range(2))
+    searching, exact = (Predictor(Editor(model), target) for _ in range(2))
     sizes = range(1, 65)
-    fitting = [size for size in sizes if exact.fits(exact.recipe.settings({0: size}))]
-    assert searching.fits(searching.recipe.settings({0: fitting[-1]}))
+    fitting = [size for size in sizes if exact.fits(exact.editor.settings({0: size}))]
+    assert searching.fits(searching.editor.settings({0: fitting[-1]}))
     work.clear()
     assert (
-        searching.largest(sizes, lambda size: searching.recipe.settings({0: size})) == fitting[-1]
+        searching.largest(sizes, lambda size: searching.editor.settings({0: size})) == fitting[-1]
     )
     for size in range(fitting[-1] + 2, 64):
-        assert searching.largest([size], lambda it: searching.recipe.settings({0: it})) is None
+        assert searching.largest([size], lambda it: searching.editor.settings({0: it})) is None
     assert work["nets built"] < 8
 
 
 def test_an_edit_reads_only_the_layers_that_it_changes(work):
     model = protofit.load(CONVOLUTIONS)
-    recipe = Recipe(model)
+    editor = Editor(model)
     work.clear()
-    edited = model.edited(recipe.edits(recipe.settings({0: 8})))
+    edited = model.edited(editor.edits(editor.settings({0: 8})))
     layers = edited.nets[0].layers
     assert work["layers read"] == 1
     assert all(layer.node.source is edited.files[0].document.source for layer in layers)

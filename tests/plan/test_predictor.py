@@ -6,9 +6,9 @@ import pytest
 
 import protofit
 from protofit import memory
-from protofit.edit import Recipe
-from protofit.machine import find_target
+from protofit.edit import Editor
 from protofit.plan.predictor import Predictor
+from tests.support import find_target
 
 NET = """
 layer { name: "d" type: "DummyData" top: "x" top: "y" include { phase: TRAIN }
@@ -29,24 +29,24 @@ layer { name: "n" type: "DummyData" top: "n" dummy_data_param { shape { dim: [8,
 
 def predictor_of(text):
     model = protofit.load(text)
-    return Predictor(Recipe(model), find_target(model, memory="1GiB", profile="hopper"))
+    return Predictor(Editor(model), find_target(model, memory="1GiB", profile="hopper"))
 
 
 @pytest.mark.parametrize("text", [NET, NET + SHARED], ids=["apart", "shared layer"])
 def test_kept_tallies_give_what_a_fresh_estimate_does(text):
     predictor = predictor_of(text)
-    recipe, profile = predictor.recipe, predictor.target.profile
+    editor, profile = predictor.editor, predictor.target.profile
     cases = itertools.product((8, 4), (6, 3), ((), ("r",), ("r", "c")), ("caffe", "cudnn"))
     for batch, test_batch, plain, engine in cases:
-        settings = recipe.with_plain(recipe.settings({0: batch, 1: test_batch}), plain)
-        written = recipe.model.edited(recipe.edits(settings))
+        settings = editor.with_plain(editor.settings({0: batch, 1: test_batch}), plain)
+        written = editor.model.edited(editor.edits(settings))
         assert predictor.under(engine, settings) == memory.predict(written, engine, profile=profile)
 
 
 def test_a_net_is_not_counted_again_when_another_changes():
     predictor = predictor_of(NET)
     first, other_test, other_batch = (
-        predictor.under("cudnn", predictor.recipe.settings(batches)).nets
+        predictor.under("cudnn", predictor.editor.settings(batches)).nets
         for batches in ({}, {1: 3}, {0: 4})
     )
     assert other_test[0] is first[0]

@@ -7,14 +7,14 @@ import psutil
 import pytest
 
 from protofit import estimate, fit
-from protofit.machine import cards, find_target
-from protofit.model import load
+from protofit.files import load
+from protofit.machine import cards
 from protofit.run import check, check_command
 from protofit.run.log import RunLog
 from protofit.sizes import MIB
 from tests.run.forks import events, fork  # noqa: F401
 from tests.run.models import codes, simple
-from tests.support import SAMPLES, write
+from tests.support import SAMPLES, find_target, write
 
 # ruff: noqa: F811
 

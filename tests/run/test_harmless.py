@@ -8,14 +8,13 @@ from pathlib import Path
 import h5py
 import pytest
 
-from protofit.machine import find_target
-from protofit.model import load
+from protofit.files import load
 from protofit.run import check
 from protofit.run.hazards import hazards
 from protofit.run.rehearsal import write_rehearsal
 from tests.run import models
 from tests.run.models import HEAD, codes, fingerprint, hook, is_gone, simple, wait_until
-from tests.support import write
+from tests.support import find_target, write
 
 # It starts a child in a session of its own, says who they are, and hangs.
 HANG = (

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from protofit.errors import GpuError
-from protofit.machine import find_caffe, find_target
-from protofit.model import load
+from protofit.files import load
+from protofit.machine import find_caffe
 from protofit.run import check, check_command
 from protofit.sizes import MIB
 from tests.run.models import codes, simple
+from tests.support import find_target
 
 
 def test_the_peak_is_caffes_own_on_the_card_that_was_named(machine, pretend_caffe, monkeypatch):

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import protofit
-from protofit.machine import find_target
 from protofit.memory import predict
 from protofit.run import probing
 from protofit.run.python_shapes import with_learned_shapes
 from protofit.sizes import MIB
 from tests import nets
 from tests.nets import codes, message
+from tests.support import find_target
 
 LAYERS = """
 import ast, itertools, time

@@ -5,13 +5,12 @@ from pathlib import Path
 import pytest
 
 from protofit.errors import FileError, OptionError
-from protofit.machine import find_target
-from protofit.model import load
+from protofit.files import load
 from protofit.run import check, run_trial
 from protofit.sizes import MIB
 from tests.run import models
 from tests.run.models import HEAD, codes, hook, simple
-from tests.support import pycaffe, write
+from tests.support import find_target, pycaffe, write
 
 
 def on_cpu(file, caffe, memory="500MiB", loading=None, **options):

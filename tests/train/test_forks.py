@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from protofit.errors import OptionError
-from protofit.model import load
-from protofit.train import train
+from protofit.files import load
+from protofit.tools.train import train
 from tests.run.forks import events, fork  # noqa: F401
 from tests.run.models import codes, simple, wait_until
 from tests.support import cli

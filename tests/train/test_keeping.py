@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from protofit.errors import FileError
-from protofit.model import load
+from protofit.files import load
 from protofit.run.hazards import hazards
 from protofit.run.process import Process
-from protofit.train import kept_log, train
-from protofit.train.snapshots import read_snapshot
+from protofit.tools.train import kept_log, train
+from protofit.tools.train.snapshots import read_snapshot
 from tests.run import models
 from tests.run.models import codes, hook, simple, wait_until
 from tests.support import cli, write
@@ -94,7 +94,7 @@ def test_two_runs_at_once_save_apart(run, prefix, own):
 
 def test_a_claim_ends_with_its_process(run):
     code = (
-        "import os; from protofit.train.claims import claimed\n"
+        "import os; from protofit.tools.train.claims import claimed\n"
         "with claimed('snap', 'snap_run7'): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,9 +3,9 @@
 import pytest
 
 from protofit.errors import OptionError
-from protofit.model import load
+from protofit.files import load
 from protofit.sizes import MIB
-from protofit.train import train
+from protofit.tools.train import train
 from tests.run.models import codes, simple
 from tests.support import write
 

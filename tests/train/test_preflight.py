@@ -3,9 +3,9 @@
 import pytest
 
 from protofit.errors import NetError
-from protofit.model import load
+from protofit.files import load
 from protofit.model.schema import message_class
-from protofit.train.preflight import require_live_weights
+from protofit.tools.train.preflight import require_live_weights
 from tests.run import models
 from tests.run.models import simple
 from tests.support import cli, write

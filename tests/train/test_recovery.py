@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from protofit.machine import find_target
-from protofit.model import load
+from protofit.files import load
 from protofit.sizes import MIB
-from protofit.train import train
+from protofit.tools.train import train
 from tests.run import models
 from tests.run.models import codes, hook, is_gone, simple, wait_until
-from tests.support import cli, pycaffe, write
+from tests.support import cli, find_target, pycaffe, write
 
 COUNT = "open('passes', 'a').write('.'); "
 DIE = "os.kill(os.getpid(), 9)"

@@ -5,15 +5,14 @@ from pathlib import Path
 import pytest
 
 import protofit
-from protofit.machine import find_target
 from protofit.run.log import RunLog
-from protofit.train.attempt import Attempt
-from protofit.train.refit import refit
-from protofit.train.terms import Terms
+from protofit.tools.train.attempt import Attempt
+from protofit.tools.train.refit import refit
+from protofit.tools.train.terms import Terms
 from tests.nets import dense, layer, shape, softmax_loss, solver
 from tests.plan.test_on_a_pretend_card import deep
 from tests.run.models import codes, dummy_data
-from tests.support import write
+from tests.support import find_target, write
 
 SEQUENCES = (
     layer("Reshape", "steps", "data", f"reshape_param {{ {shape(-1, 1, 4)} }}")

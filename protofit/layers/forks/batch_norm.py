@@ -9,7 +9,7 @@ from protofit.layers.forks.deeplab import PSPNET
 from protofit.layers.forks.segnet import SEGNET
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
-from protofit.model.flavour import TSN
+from protofit.model.forks import TSN
 
 _OVERWRITES = (
     "has its gradient overwritten by each pass, so it learns from only the last part of a split "

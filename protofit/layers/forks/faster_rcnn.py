@@ -8,6 +8,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any, ClassVar, Iterable, Sequence
 
+from protofit.files.config import DEFAULTS, FILE
 from protofit.layers import param_str
 from protofit.layers.blob import FLOAT, Buffer, show
 from protofit.layers.context import Context
@@ -16,7 +17,6 @@ from protofit.layers.inputs import Input
 from protofit.layers.net_inputs import input_tops
 from protofit.layers.rule import Rule, Slot, rule, variant
 from protofit.model import Layer, Net, Shape
-from protofit.model.config import DEFAULTS, FILE
 
 REGION = 5  # The image, and four corners.
 

@@ -6,7 +6,7 @@ from protofit.layers.convolution import Window
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.pooling import Pooling
 from protofit.layers.rule import Rule, variant
-from protofit.model.flavour import INTEL
+from protofit.model.forks import INTEL
 
 _DEFAULTS = {"kernel_size": 0, "stride": 1, "pad": 0}
 

@@ -14,7 +14,7 @@ from protofit.layers.normalization import BatchNorm
 from protofit.layers.routing import Eltwise
 from protofit.layers.rule import Rule, Sizes, rule, variant
 from protofit.model import Shape
-from protofit.model.flavour import NVCAFFE
+from protofit.model.forks import NVCAFFE
 from protofit.text import Edit
 
 _AUTOMATIC_QUEUES = 8  # The most that it picks for itself.

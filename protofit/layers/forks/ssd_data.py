@@ -9,7 +9,7 @@ from protofit.layers.data import Database, ImageList, Images
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
-from protofit.model.flavour import NVCAFFE
+from protofit.model.forks import NVCAFFE
 
 SSD = "weiliu89/caffe"
 

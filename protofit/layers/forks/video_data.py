@@ -11,7 +11,7 @@ from protofit.layers.forks.ssd_data import Camera
 from protofit.layers.forks.volumes import C3D
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
-from protofit.model.flavour import TSN
+from protofit.model.forks import TSN
 
 
 class Frames(ForkRule, Images):

@@ -10,7 +10,7 @@ from protofit.layers.forks.segnet import Unpooling
 from protofit.layers.losses import Loss
 from protofit.layers.rule import Sizes, rule, variant
 from protofit.model import Shape
-from protofit.model.flavour import INTEL
+from protofit.model.forks import INTEL
 from protofit.text import Edit
 
 

@@ -1,0 +1,281 @@
+"""What splitting the batch does to training, and the edits that make up for it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Collection, Iterable, Iterator, Sequence
+
+from protofit.edit.batches import NetBatch
+from protofit.edit.tracking import ShapeChange, Tracking
+from protofit.layers import (
+    LIVE_STATISTICS,
+    MIXES_SAMPLES,
+    NO_RULE,
+    Blob,
+    Dependence,
+    Rule,
+    Samples,
+    Total,
+)
+from protofit.memory import Graph
+from protofit.model import Layer, Section
+from protofit.notices import Code, Notice, Training
+from protofit.text import Edit, Node, Word
+from protofit.wording import reasons
+from protofit.wording.warnings import notice
+
+STEADY_STATISTICS = 16
+_UNSCALABLE = Dependence("approximate", "unscalable_loss", reasons.UNSCALABLE, per_pass=True)
+_SPOILS = Dependence("approximate", "overwritten_gradient", reasons.SPOILS)
+_WEARS_OUT = Dependence("approximate", "counts_passes", reasons.WEARS_OUT, per_pass=True)
+
+
+def effect(training: Training, code: Code, **facts: object) -> Notice:
+    return replace(notice(code, **facts), training=training)
+
+
+class Sensitivity:
+    """How the layers on the way to a loss (all, in a net that doesn't train) meet the batch."""
+
+    def __init__(self, batch: NetBatch | Tracking, trains: bool) -> None:
+        self.batch = batch
+        self.trains = trains
+        self._graph = batch.graph
+        self._tracking = batch if isinstance(batch, Tracking) else batch.tracking
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        return _that_shape_weights(self._graph) if self.trains else self._graph.rules
+
+    @cached_property
+    def dependences(self) -> list[tuple[Rule, Dependence]]:
+        found = [(rule, each) for rule in self.rules for each in self._dependences_of(rule)]
+        if self.trains:
+            found += _misused_gradients(self._graph, set(self.rules), self.summed)
+            return found
+        # A fault in a gradient changes no output, and an unknown data layer only feeds the net.
+        return [
+            (rule, each)
+            for rule, each in found
+            if not each.per_pass
+            or each is _WEARS_OUT
+            or (each.training == "unknown" and rule.bottom)
+        ]
+
+    @cached_property
+    def summed(self) -> list[tuple[Rule, int]]:
+        """The losses that are sums over the batch, each as a rule and the place of its top."""
+        return [
+            (rule, place)
+            for rule in self.rules
+            for place, weight in enumerate(_written_loss_weights(rule))
+            if weight and self._tracking.top(rule, place) not in (None, Total.MEAN)
+            if not ((own := rule.dependence()) and own.training == "unknown")
+        ]
+
+    @property
+    def scores_depend_on_batch(self) -> bool:
+        """Of a net that doesn't train: whether another batch may give other scores or outputs."""
+        return not self.trains and bool(self._reasons_for_other_scores)
+
+    @property
+    def least_batch(self) -> int:
+        return max((self._least(rule, each) for rule, each in self.dependences), default=1)
+
+    @property
+    def is_changed_by_a_split(self) -> bool:
+        return not all(each.only_below_least for _, each in self.dependences)
+
+    @property
+    def has_live_statistics(self) -> bool:
+        return any(each.code == LIVE_STATISTICS.code for _, each in self.dependences)
+
+    @property
+    def fixed_by(self) -> list[tuple[Rule, Dependence]]:
+        """The layers for whose sake the batch is best left alone."""
+        return [(rule, each) for rule, each in self.dependences if each.training == "changed"]
+
+    def loss_edits(self, new_batch: int) -> Iterator[Edit]:
+        """A loss that sums over the batch shrinks with it, so its weight must grow."""
+        factor = Fraction(self.batch.size or new_batch, new_batch)
+        if factor == 1:
+            return
+        for rule, place in self.summed:
+            if written := rule.loss_weight_field(place):
+                yield from scaled(rule.layer, written, factor)
+            else:
+                yield from rule.add_loss_weight(float(factor))
+
+    def notices(self, change: ShapeChange, more_passes: bool) -> Iterator[Notice]:
+        old, new = change.old_batch or 1, change.new_batch or 1
+        found: dict[Dependence, list[Rule]] = {}
+        for rule, each in dict.fromkeys([*self.dependences, *self._misshapen(change)]):
+            touched = old != new or (more_passes and each.per_pass)
+            enough = min(old, new) >= self._least(rule, each)
+            harmless = each.only_below_least and enough and self._tracking.rows(rule)
+            if touched and not harmless:
+                found.setdefault(each, []).append(rule)
+        for each, rules in found.items():
+            yield effect(each.training, each.code, layers=_layers(rules), reason=each.reason)
+            if each.code == LIVE_STATISTICS.code and new < min(old, STEADY_STATISTICS):
+                yield effect(each.training, "small_batch_norm", batch=new, steady=STEADY_STATISTICS)
+        if self.summed and old != new:
+            layers = _layers(rule for rule, _ in self.summed)
+            yield effect("identical", "loss_weight", layers=layers)
+
+    def effects_of_loss_edits(self, tested: Collection[Layer]) -> Iterator[Notice]:
+        """On the test nets, whose layers are `tested`."""
+        if layers := _layers(rule for rule, _ in self.summed if rule.layer in tested):
+            yield effect(
+                "identical", "results_depend_on_batch", layers=layers, reason=reasons.REWEIGHTED
+            )
+
+    def effects_on_results(self, change: ShapeChange) -> Iterator[Notice]:
+        """What another batch does to a net that doesn't train, which leaves training as it is."""
+        for rule, each in self.fixed_by:
+            yield effect("identical", each.code, layers=[rule.layer], reason=each.reason)
+        misshapen = [(rule, each.reason) for rule, each in self._misshapen(change)]
+        found: dict[str, list[Rule]] = {}
+        for rule, reason in [*self._reasons_for_other_scores, *misshapen]:
+            found.setdefault(reason, []).append(rule)
+        for reason, rules in found.items():
+            yield effect(
+                "identical", "results_depend_on_batch", layers=_layers(rules), reason=reason
+            )
+
+    def effects_on(self, training: Sensitivity) -> Iterator[Notice]:
+        """Of another batch in a test net, which writes its live statistics into shared weights."""
+        live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
+        if layers := _layers(rule for rule in live if rule.layer.name in training._frozen_names):
+            yield effect(
+                "approximate", LIVE_STATISTICS.code, layers=layers, reason=reasons.FEEDS_BACK
+            )
+
+    @cached_property
+    def _frozen_names(self) -> set[str]:
+        return {rule.layer.name for rule in self.rules if not rule.dependence()}
+
+    def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
+        own, lost = rule.dependence(), self._tracking.lost_in(rule)
+        if own and own.only_below_least and self._tracking.groups_samples(rule):
+            yield own._replace(code=MIXES_SAMPLES.code, reason=reasons.sees_groups(own.reason))
+        elif own:
+            yield own
+        if lost and (not own or (own.training == "approximate" and own.code != lost.code)):
+            yield lost
+        if rule.in_place and rule.bottom[0] in self._filled_once:
+            yield _WEARS_OUT
+
+    @cached_property
+    def _filled_once(self) -> set[Blob]:
+        blobs: set[Blob] = set()
+        for rule in self._graph.steps:
+            is_filler = rule.is_written_out and not rule.fed_by_script
+            if is_filler or (rule.is_view and rule.bottom[0] in blobs):
+                blobs.update(rule.top)
+        return blobs
+
+    @cached_property
+    def _reasons_for_other_scores(self) -> list[tuple[Rule, str]]:
+        found = [(rule, each.reason) for rule, each in self.dependences]
+        found += ((rule, reasons.SUMS) for rule, _ in self.summed)
+        is_averaged = self._graph.net.test_iter is not None
+        for rule, place in _outputs(self._graph):
+            layout = self._tracking.top(rule, place)
+            if layout is Total.SUM:
+                found.append((rule, reasons.SUMS))
+            elif is_averaged and isinstance(layout, Samples) and rule.top[place].known:
+                found.append((rule, reasons.LISTS))
+        return found
+
+    def _least(self, rule: Rule, dependence: Dependence) -> int:
+        """The net's batch at which this layer gets the rows that it needs."""
+        least, size = dependence.least_batch, self.batch.size or 1
+        if least == 1:
+            return 1
+        rows = self._tracking.rows(rule)
+        if rows is None:
+            return least
+        return max(least, math.ceil(least * size / rows))
+
+    def _misshapen(self, change: ShapeChange) -> list[tuple[Rule, Dependence]]:
+        """A check on the rules, by the shapes that the edited net really has."""
+        rule = self._tracking.first_misshapen(change, self.rules)
+        return [(rule, MIXES_SAMPLES)] if rule and not self.is_changed_by_a_split else []
+
+
+def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:
+    value = section.read(node)
+    if isinstance(value, Word):
+        section.read_integer(node)  # Raises, saying how to fill the placeholder.
+    if not math.isfinite(float(value)):
+        return []
+    return section.replace(node, float(Fraction(str(value)) * factor))
+
+
+def _written_loss_weights(rule: Rule) -> Sequence[float]:
+    """Without the loss that a deploy net is counted with, which must never be written."""
+    is_loss = rule.is_loss or rule.layer.is_loss
+    return rule.layer.loss_weights or (rule.loss_weights if is_loss else ())
+
+
+def _that_shape_weights(graph: Graph) -> list[Rule]:
+    """The layers on the way to a loss, to saved statistics, or to weights of unknown shape."""
+    views = {top for rule in graph.steps if rule.is_view for top in rule.top}
+    wanted: set[Blob] = set()
+    rules = []
+    for rule in reversed(graph.steps):
+        is_unseen = rule not in graph.ready
+        own = rule.dependence() if rule.weights or is_unseen else None
+        if (
+            any(rule.loss_weights)
+            or not wanted.isdisjoint(rule.top)
+            or rule.may_be_a_loss()
+            or (is_unseen and (rule.has_weights or rule.filler_block))
+            or (own and own.code == LIVE_STATISTICS.code)
+            or (own is NO_RULE and rule.weights)  # They may be statistics too.
+            or (rule.in_place and rule.bottom[0] in views)  # It changes what other layers read.
+        ):
+            wanted.update(rule.bottom)
+            rules.append(rule)
+    return [rule for rule in reversed(rules) if not rule.is_implicit]
+
+
+def _misused_gradients(
+    graph: Graph, wanted: Collection[Rule], summed: Collection[tuple[Rule, int]]
+) -> Iterator[tuple[Rule, Dependence]]:
+    """Caffe keeps a loss's weight in its top's gradient, where another layer may overwrite it."""
+    overwritten: set[Blob] = set()
+    learned: set[Blob] = set()
+    for rule in graph.steps:
+        if rule.weights or not learned.isdisjoint(rule.bottom):
+            learned.update(rule.top)
+        shares = rule.is_view and len(rule.top) == 1 and rule.bottom[0] in overwritten
+        if rule.in_place or shares:
+            overwritten.add(rule.top[0])
+            if any(rule.layer.loss_weights) and not rule.is_implicit:
+                yield rule, _UNSCALABLE
+        runs = rule in wanted or not rule.in_place or graph.net.definition.param.force_backward
+        if rule.spoils_gradient() and runs and not learned.isdisjoint(rule.top):
+            yield rule, _SPOILS
+    for rule, place in summed:
+        if rule.top[place] in graph.read_blobs and not rule.layer.loss_weights:
+            yield rule, _UNSCALABLE
+
+
+def _outputs(graph: Graph) -> list[tuple[Rule, int]]:
+    """The tops that no layer reads, apart from a data layer's own."""
+    unread: dict[str, tuple[Rule, int]] = {}
+    for rule in graph.rules:
+        for name in rule.layer.bottoms:
+            unread.pop(name, None)
+        if rule.bottom:
+            unread.update((name, (rule, place)) for place, name in enumerate(rule.layer.tops))
+    return list(unread.values())
+
+
+def _layers(rules: Iterable[Rule]) -> list[Layer]:
+    return list(dict.fromkeys(rule.layer for rule in rules))

@@ -1,0 +1,236 @@
+"""Notes which files are about to be replaced, so that a killed run can be undone by the next.
+
+Each folder that is written to has a journal while the writing lasts, which is also its lock. It is
+JSON: `{"version": 1, "swaps": [...]}`, with the fields of `Swap` for every file of the run, and
+each `target` as a path from the journal's folder.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Collection, Iterator, NamedTuple, Sequence
+
+from protofit.errors import FileError
+
+NAME = ".protofit-journal"
+_VERSION = 1
+_LONGEST = 1 << 24
+_TEMPORARY = r"\.protofit-[0-9a-f]{12}"
+
+
+class Swap(NamedTuple):
+    """One file's replacement. `old` and `new` are fingerprints, and `old` is None for a new file.
+
+    `staged` and `backup` name the files beside `target` that hold the new and the old contents.
+    """
+
+    target: Path
+    old: str | None
+    new: str
+    staged: str
+    backup: str
+
+    def beside(self, name: str) -> Path:
+        return self.target.with_name(name)
+
+
+class Journal:
+    """The locked journals of some folders."""
+
+    def __init__(self, streams: dict[Path, IO[bytes]]) -> None:
+        self._streams = streams
+
+    @contextmanager
+    def noting(self, swaps: Sequence[Swap]) -> Iterator[None]:
+        """However the block ends, all the files are new afterwards or all are old."""
+        folders = {swap.target.parent for swap in swaps}
+        try:
+            for folder in folders:
+                stream, rest = self._streams[folder], _encoded(swaps, folder)
+                while rest:
+                    rest = rest[stream.write(rest) :]
+                os.fsync(stream.fileno())
+            yield
+        finally:
+            _settle(swaps)
+            for folder in folders:
+                self._streams[folder].truncate(0)
+
+
+@contextmanager
+def locked(folders: Collection[Path], only_read: Collection[Path] = ()) -> Iterator[Journal]:
+    """Wait for other runs, and settle what a killed one left. Raises FileError if that undid any.
+
+    The folders are real paths. Those in `only_read` are locked if they can be.
+    """
+    from protofit.files.locks import held
+
+    with ExitStack() as locks:
+        streams = {}
+        for folder in sorted({*folders, *only_read}):  # One order, so that no two runs block.
+            try:
+                streams[folder] = locks.enter_context(held(folder / NAME))
+            except OSError:
+                if folder in folders:
+                    raise
+        left = {folder: _decoded(stream, folder) for folder, stream in streams.items()}
+        more = {swap.target.parent for swaps in left.values() for swap in swaps} - set(streams)
+        if not more:
+            undone = [path for swaps in left.values() for path in _settle(swaps)]
+            for stream in streams.values():
+                stream.truncate(stream.seek(0))
+            if undone:
+                raise FileError(
+                    "an earlier run was stopped with only some of its files written. Now "
+                    f"{', '.join(map(str, undone))} is as it was before that run, and nothing is "
+                    "lost. Run the command again"
+                )
+            yield Journal(streams)
+            return
+    with locked({*folders, *more}, only_read) as journal:
+        yield journal
+
+
+def wait_for_writers(path: Path) -> None:
+    """Call before reading `path`. Only a journal with something in it makes this write at all."""
+    for folder in {Path(os.path.realpath(path)).parent, real_place(path).parent}:
+        try:
+            if not (folder / NAME).stat().st_size:
+                continue
+        except OSError:
+            continue
+        try:
+            with locked([folder]):
+                pass
+        except OSError as error:
+            raise FileError(
+                f"another run may have left the files in {folder} half written, and they cannot be "
+                f"put back ({error}). Run this as a user who may write there, or check the files "
+                f"and delete {folder / NAME}"
+            ) from None
+
+
+def real_place(path: Path) -> Path:
+    """With the links among its folders followed, but not the file's own."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def temporary_name() -> str:
+    return f".protofit-{os.urandom(6).hex()}"
+
+
+def fingerprint(data: bytes) -> str:
+    import hashlib
+
+    return hashlib.sha256(data).hexdigest()
+
+
+def fingerprint_at(path: Path) -> str | None:
+    """None if there is no file. A link's is that of the path in it."""
+    if is_too_long(path):
+        return None
+    if path.is_symlink():
+        return f"link to {fingerprint(os.readlink(os.fsencode(path)))}"
+    return fingerprint(path.read_bytes()) if path.is_file() else None
+
+
+def is_too_long(path: Path) -> bool:
+    try:
+        path.lstat()
+    except OSError as error:
+        return error.errno == errno.ENAMETOOLONG
+    return False
+
+
+def _settle(swaps: Sequence[Swap]) -> list[Path]:
+    """Unless every file was replaced, put back those that were, and return them.
+
+    It goes by what the files hold, so it can be interrupted and done again.
+    """
+    found = {swap: fingerprint_at(swap.target) for swap in swaps}
+    replaced = [
+        swap
+        for swap in swaps
+        if found[swap] != swap.old and not os.path.lexists(swap.beside(swap.staged))
+    ]
+    undone = replaced if len(replaced) < len(swaps) else []
+    for swap in undone:
+        if found[swap] != swap.new or fingerprint_at(swap.beside(swap.backup)) != swap.old:
+            raise _changed_since(swap, swaps)
+    for swap in undone:
+        if swap.old is None:
+            swap.target.unlink()
+        else:
+            swap.beside(swap.backup).replace(swap.target)
+    for swap in swaps:
+        backup = swap.beside(swap.backup)
+        _discard(swap.beside(swap.staged))
+        is_needless = found[swap] == swap.old and fingerprint_at(backup) in (
+            swap.old,
+            fingerprint(b""),
+        )
+        if is_needless or re.fullmatch(_TEMPORARY, swap.backup):
+            _discard(backup)
+    return [swap.target for swap in undone]
+
+
+def _changed_since(changed: Swap, swaps: Sequence[Swap]) -> FileError:
+    backups = (swap.beside(swap.backup) for swap in swaps)
+    journals = dict.fromkeys(str(swap.beside(NAME)) for swap in swaps)
+    return FileError(
+        f"an earlier run was stopped while it wrote {', '.join(str(swap.target) for swap in swaps)}"
+        f", so they may not belong together. {changed.target} or its backup has changed since, so "
+        "nothing is put back. Check the files (the backups: "
+        f"{', '.join(map(str, filter(os.path.lexists, backups))) or 'none'}), then delete "
+        f"{' and '.join(journals)}"
+    )
+
+
+def _discard(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _encoded(swaps: Sequence[Swap], folder: Path) -> bytes:
+    import json
+
+    entries = [{**swap._asdict(), "target": _from(folder, swap.target)} for swap in swaps]
+    return json.dumps({"version": _VERSION, "swaps": entries}, indent=2).encode()
+
+
+def _from(folder: Path, path: Path) -> str:
+    """Relative, so that the journal in a copied folder speaks of the copies."""
+    try:
+        return os.path.relpath(path, folder)
+    except ValueError:  # No path leads from one drive to another.
+        return str(path)
+
+
+def _decoded(stream: IO[bytes], folder: Path) -> list[Swap]:
+    import json
+
+    text = stream.read(_LONGEST)
+    if not text:
+        return []
+    with suppress(ValueError, TypeError, LookupError, RecursionError):
+        journal = json.loads(text)
+        swaps = [
+            Swap(**{**entry, "target": real_place(folder / entry["target"])})
+            for entry in journal["swaps"]
+        ]
+        if journal["version"] == _VERSION and all(map(_has_our_names, swaps)):
+            return swaps
+    raise FileError(
+        f"an earlier run may have left the files in {folder} half written, and this version of "
+        f"protofit cannot read its journal. Check the files, then delete {folder / NAME}"
+    )
+
+
+def _has_our_names(swap: Swap) -> bool:
+    """Files of these names get deleted, so a damaged journal must not name others."""
+    backup = rf"{_TEMPORARY}|{re.escape(swap.target.name)}\.bak\d*"
+    return bool(re.fullmatch(_TEMPORARY, swap.staged) and re.fullmatch(backup, swap.backup))

@@ -1,0 +1,206 @@
+"""From what the user names to a `Model`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Iterable, Mapping
+
+from protofit.errors import FileError, NetError, OptionError
+from protofit.files.config import read_config
+from protofit.files.locating import Locator
+from protofit.files.reading import Input, check_source, check_unchanged, read_file
+from protofit.model import portable_path
+from protofit.model.file import File
+from protofit.model.model import Model
+from protofit.model.net import Net
+from protofit.model.solver import TRAIN_NETS, Solver, is_net, is_solver
+from protofit.model.templates import Defines, value_of
+from protofit.notices import Notice
+from protofit.options import DataShape, Mode, Options
+from protofit.text import Add, distinct, encode
+
+_DATA_PATHS = ("source", "mean_file", "meanfile")
+
+
+def load(
+    source: Input | Model,
+    *,
+    deploy: Input | Iterable[Input] | None = (),
+    net: Input | None = None,
+    test_net: Input | Iterable[Input] | None = (),
+    root: str | os.PathLike[str] | None = None,
+    mode: Mode | None = None,
+    define: Mapping[str, object] | None = None,
+    data_shape: DataShape | None = (),
+    stage: str | Iterable[str] | None = (),
+    level: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Read a solver and the nets it names, or a net alone. A `Model` is returned as it is.
+
+    Each file may be a path, prototxt text, a `caffe_pb2` message or a `NetSpec`. The other
+    arguments mean what the command line's options of the same names do. None means not given.
+    """
+    options = Options.of(locals())
+    if isinstance(source, Model):
+        if net is not None or options != Options():
+            raise OptionError("this model is already loaded; give options to `load` with its file")
+        return source
+    if net is not None:
+        check_source(net, "--net")
+    deploys, tests = _sources(options.deploy, "--deploy"), _sources(options.test_net, "--test-net")
+    defines = options.define
+    first = read_file(source)
+    locator = Locator(first.path, None if options.root is None else Path(options.root))
+    files = _Files()
+    if is_solver(first.document.root):
+        if mode != "inference" and (options.stage or level is not None):
+            raise OptionError(
+                "--stage and --level are for a net alone; a solver sets them in train_state and "
+                "test_state"
+            )
+        net_files = _add_solver(files, first, net, tests, locator, defines)
+    elif net is not None:
+        raise OptionError(f"--net replaces a solver's net, but {first.path} is not a solver")
+    else:
+        files.add_net(first)
+        net_files = [files.add_net(read_file(test, "test.prototxt")) for test in tests]
+    deploy_files = [files.add_net(read_file(each, "deploy.prototxt")) for each in deploys]
+    if first is not source and first.original is not None and first.path.is_file():
+        check_unchanged(first)  # Another run may have rewritten it together with its nets.
+    model = Model(
+        files=tuple(files.files),
+        net_files=tuple(net_files),
+        deploy_files=tuple(deploy_files),
+        mode=mode or "train",
+        root=locator.root(_data_paths(files.files, defines)),
+        data_shapes=options.data_shape,
+        defines=defines,
+        stages=options.stage,
+        level=options.level,
+        config=read_config(options.config) if options.config is not None else {},
+        warnings=(*locator.warnings, *files.warnings),
+    )
+    if mode is None and not model.solver and not _trains(model.nets[0]):
+        model = replace(model, mode="inference")
+    _check_iter_size(model)
+    _check_layers(model)
+    return _with_whole_numbers(model)
+
+
+class _Files:
+    """Collects a model's files: each once, and without the flaws that Caffe would reject."""
+
+    def __init__(self) -> None:
+        self.files: list[File] = []
+        self.warnings: list[Notice] = []
+        self._places: dict[Path, int] = {}
+
+    def add(self, file: File) -> int:
+        if file.original is not None:
+            index = self._places.setdefault(file.path.resolve(), len(self.files))
+            if index < len(self.files):
+                return index
+        document = file.document
+        for what, flaw in {flaw.what: flaw for flaw in reversed(document.flaws)}.items():
+            place = document.source.locate(flaw.start)
+            self.warnings.append(
+                Notice(
+                    "mended",
+                    f"{place}: Caffe rejects {what}; the file is repaired when it is written",
+                )
+            )
+        self.files.append(replace(file, document=document.mended()))
+        return len(self.files) - 1
+
+    def add_net(self, file: File) -> int:
+        if is_solver(file.document.root):
+            raise FileError(f"{file.path} is a solver, not a net")
+        if not is_net(file.document.root):
+            raise FileError(f"{file.path} is neither a net nor a solver")
+        return self.add(file)
+
+
+def _add_solver(
+    files: _Files,
+    file: File,
+    net: Input | None,
+    tests: list[Input],
+    locator: Locator,
+    defines: Defines,
+) -> list[int]:
+    files.add(file if file.original is not None else replace(file, path=Path("solver.prototxt")))
+    files.files[0] = _with_net_fields(files.files[0], net is not None, len(tests))
+    solver = Solver(files.files[0].document.root, defines)
+    if net is not None and solver.train_net().is_block:
+        raise OptionError("--net cannot replace a net that is written inside the solver")
+    given = iter(tests)
+    indices = []
+    for node in solver.net_paths:
+        written = str(solver.read(node))
+        source = next(given, None) if node.name == "test_net" else net
+        if source is None:
+            source = locator.net(written, node.location)
+        indices.append(files.add_net(read_file(source, portable_path(written).name)))
+    return indices
+
+
+def _with_net_fields(file: File, has_net: bool, tests: int) -> File:
+    """A solver from a script may leave its nets out and have them handed over beside it."""
+    root = file.document.root
+    missing = [("test_net", "test.prototxt")] * (tests - len(root.find_all("test_net")))
+    if missing and file.original is not None:
+        raise OptionError(
+            f"--test-net replaces a test_net, but {file.path} has "
+            f"{len(root.find_all('test_net'))} of them"
+        )
+    if has_net and not any(node.name in TRAIN_NETS for node in root.children):
+        missing.insert(0, ("net", "net.prototxt"))
+    return file.edited([Add(root, name, encode(path)) for name, path in missing])
+
+
+def _with_whole_numbers(model: Model) -> Model:
+    mends = [edit for section in model.sections for edit in section.mends]
+    if not mends:
+        return model
+    warnings = dict.fromkeys(
+        Notice(
+            "mended",
+            f"{edit.node.location}: Caffe rejects a {edit.node.name} that is not written as a "
+            "whole number; the file is repaired when it is written",
+        )
+        for edit in mends
+    )
+    return replace(model.edited(distinct(mends)), warnings=(*model.warnings, *warnings))
+
+
+def _trains(net: Net) -> bool:
+    rules = (rule for layer in net.layers for rule in layer.param.include)
+    has_train_layer = any(rule.HasField("phase") for rule in rules)
+    return bool(net.data_layers) and (has_train_layer or any(each.is_loss for each in net.layers))
+
+
+def _check_iter_size(model: Model) -> None:
+    """Caffe accepts an iter_size of 0 and trains to NaN, which no test-run would show."""
+    solver = model.solver if model.mode == "train" else None
+    if solver and (node := solver.find("iter_size")) not in solver.placeholders:
+        solver.count(node)
+
+
+def _check_layers(model: Model) -> None:
+    for net in (*model.nets, *model.deploys):
+        if not net.layers:
+            message = f"this net has no layers in the {net.phase.upper()} phase"
+            raise NetError(message, net.definition.location)
+
+
+def _data_paths(files: list[File], defines: Defines) -> list[str]:
+    files = [file for file in files if any(name.encode() in file.data for name in _DATA_PATHS)]
+    nodes = (node for file in files for node in file.document.root.walk())
+    return [str(value_of(node, defines)) for node in nodes if node.name in _DATA_PATHS]
+
+
+def _sources(sources: Iterable[object], option: str) -> list[Input]:
+    return [check_source(source, option) for source in sources]

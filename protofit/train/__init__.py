@@ -1,7 +1,0 @@
-"""Runs the real training, and carries it through crashes."""
-
-from protofit.run.log import Score
-from protofit.train.results import Progress, TrainingRun
-from protofit.train.supervisor import train
-
-__all__ = ["Progress", "Score", "TrainingRun", "train"]
