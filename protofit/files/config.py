@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 
 from protofit.errors import FileError, ParseError
 from protofit.sizes import MIB
-from protofit.text.nodes import Source
+from protofit.text import Source, text_of
 
 FILE = "file"
 """The key under which a configuration names its own file."""
@@ -64,7 +64,7 @@ def _read_text(name: str) -> str:
         raise FileError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MIB:
         raise FileError(f"{name} is too large to be a configuration")
-    return data.decode("utf-8-sig", errors="replace")
+    return text_of(data).encode(errors="replace").decode()  # YAML takes no stray byte in a comment.
 
 
 def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, object]]:

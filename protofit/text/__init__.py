@@ -3,7 +3,7 @@
 from protofit.text.document import Document
 from protofit.text.edits import Add, Edit, Remove, Replace, distinct
 from protofit.text.nodes import Node, Source
-from protofit.text.values import Value, Word, decode, encode
+from protofit.text.values import Value, Word, decode, encode, text_of, texts_of
 
 __all__ = [
     "Add",
@@ -18,4 +18,6 @@ __all__ = [
     "decode",
     "distinct",
     "encode",
+    "text_of",
+    "texts_of",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 from typing import Sequence, Tuple
 
 from protofit.errors import EditError, ParseError
@@ -11,6 +10,7 @@ from protofit.text.edits import Edit, Replace, apply_to_tree, same_fields
 from protofit.text.layout import Splice, splice, splices_for
 from protofit.text.nodes import Flaw, Node, Source
 from protofit.text.scanner import MAX_VALUE_BYTES, scan
+from protofit.text.values import is_utf16, text_of
 
 _Scanned = Tuple[Node, Tuple[Flaw, ...]]
 
@@ -35,13 +35,9 @@ class Document:
             raise ParseError(
                 f"{name} is larger than {format_size(MAX_BYTES)}, which is protofit's limit"
             )
-        encoding = _utf16_encoding(data)
-        if encoding is None:
+        if not is_utf16(data):
             return cls._of(Source(name, data))
-        try:
-            source = Source(name, data.decode(encoding).encode())
-        except UnicodeError:
-            raise ParseError(f"{name} is not text, or is UTF-16 that has been cut short") from None
+        source = Source(name, text_of(data).encode())
         root, flaws = scan(source)
         return cls(source, (root, (Flaw(0, 0, b"", "UTF-16 text"), *flaws)))
 
@@ -105,11 +101,3 @@ def _only_swap_digits(edits: Sequence[Edit], source: Source) -> bool:
         if edit.raw.isdigit() and len(edit.raw) <= MAX_VALUE_BYTES
     }
     return len(swapped) == len(edits)
-
-
-def _utf16_encoding(data: bytes) -> str | None:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(data) < 2 or (data[0] == 0) == (data[1] == 0):
-        return None
-    return "utf-16-le" if data[0] else "utf-16-be"

@@ -201,6 +201,8 @@ class _Scanner:
                     f"more than {MAX_ESCAPES:,} escapes, which is protofit's limit", self.start
                 )
             self.fail("this string is not closed on its line", self.start)
+        if self.text == b"\0":
+            self.fail("this is not text, or is UTF-16 without a byte order mark", self.start)
         found = self.source.data[self.start : self.start + 4].decode(errors="replace")[:1]
         if self.kind != "other":
             found = self.text[:40].decode(errors="replace")

@@ -1,12 +1,14 @@
-"""Scalars: their text to Python values and back."""
+"""Bytes as text, and a scalar's text as a Python value and back."""
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import sys
 from functools import lru_cache
-from typing import Union
+from itertools import chain
+from typing import Iterable, Iterator, Union
 
 
 class Word(str):
@@ -35,6 +37,25 @@ _FLOAT = re.compile(
     re.IGNORECASE,
 )
 _BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
+
+
+def is_utf16(start: bytes) -> bool:
+    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def texts_of(chunks: Iterable[bytes]) -> Iterator[str]:
+    """The text of a stream, without the byte order mark that picks its codec.
+
+    It is UTF-8 unless the mark says UTF-16. Other bytes are kept, as they are in file names.
+    """
+    rest = iter(chunks)
+    first = next(rest, b"")
+    codec = ("utf-16", "replace") if is_utf16(first) else ("utf-8-sig", "surrogateescape")
+    return codecs.iterdecode(chain([first], rest), *codec)
+
+
+def text_of(data: bytes) -> str:
+    return "".join(texts_of([data]))
 
 
 @lru_cache(maxsize=256)  # Neighbouring layers repeat their names and numbers.

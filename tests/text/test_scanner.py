@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from protofit import ParseError
 from protofit.model.filling import Filling
 from protofit.model.schema import message_class
-from protofit.text import Document, Word, decode, document, encode, scanner
+from protofit.text import Document, Word, decode, document, encode, scanner, text_of, texts_of
 from protofit.text.edits import same_fields
 from tests.text.generated import texts
 
@@ -100,7 +100,7 @@ CLEAN = 'name: "a"  # \u3000“kept”\nlayer { top: "b" }\n'
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("layer {", "layer\u3000{").encode(),
         CLEAN.encode().replace(b"layer {", "layer\u3000{".encode("shift-jis")),
         CLEAN.replace("top: ", "top:\u00a0").encode(),
@@ -143,3 +143,21 @@ def test_damaged_text_is_read_whole_or_refused(case, place, junk, cut):
         assert "net" in str(error)
     else:
         assert same_fields(scanned.root, scanned.mended().root)
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+def test_utf16_needs_its_byte_order_mark(codec):
+    with pytest.raises(ParseError, match="UTF-16 without a byte order mark"):
+        Document.parse(CLEAN.encode(codec), "net")
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_stream_may_break_inside_a_character(codec):
+    data = "\ufeffa 画像\n".encode(codec)
+    chunks = [data[start : start + 3] for start in range(0, len(data), 3)]
+    assert "".join(texts_of(chunks)) == text_of(data) == "a 画像\n"
+
+
+def test_bytes_of_another_encoding_are_kept():
+    data = "画像.jpg".encode("cp932")
+    assert text_of(data).encode(errors="surrogateescape") == data
