@@ -14,11 +14,10 @@ from protofit.errors import EditError, NetError, OptionError, ParseError
 from protofit.files import Input, changes, load, read_file, replace_files
 from protofit.memory import build_nets
 from protofit.model import File, Phase, Solver, paths
-from protofit.model.net import NetDefinition
+from protofit.model.net import LayerCache, NetDefinition
 from protofit.model.solver import is_net, is_solver
 from protofit.options import as_path, refuse
 from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, encode
-from protofit.wording import misuse
 
 _MOST_PARAMS = 100
 # What changes nothing, for the places before an index. An empty `include` or `shape` would.
@@ -105,7 +104,7 @@ class Prototxt(File):
         start = self._start(layer, phase)
         nodes = paths.select(start, field)
         if not nodes:
-            raise EditError(misuse.nothing_to_remove(field), start.location)
+            raise EditError(f"there is no {field} to remove", start.location)
         return self._with([Remove(node) for node in nodes])
 
     def add_layer(
@@ -126,7 +125,7 @@ class Prototxt(File):
         if not isinstance(first, bool):
             refuse("first", "True or False", first)
         if (after is not None) + (before is not None) + first > 1:
-            raise OptionError(misuse.SEVERAL_PLACES)
+            raise OptionError("give only one of after, before and first")
         paths.check_phase(phase)
         root, named = self.document.root, after if before is None else before
         places = (
@@ -162,7 +161,7 @@ class Prototxt(File):
         in_place = self.original is not None and target.resolve() == self.path.resolve()
         fault = _fault(self)
         if fault and not _fault(read_file(self.first_text)):
-            raise EditError(misuse.edits_break_the_net(fault), fault.location)
+            raise EditError(f"the edits would break the net: {fault.message}", fault.location)
         replace_files({target: self.document.mended().data}, based_on=[self] if in_place else [])
 
     def _start(self, layer: str | None, phase: Phase | None) -> Node:
@@ -175,7 +174,7 @@ class Prototxt(File):
         root = edited.document.root
         try:
             for net in Solver(root, {}).inline_nets if is_solver(root) else [root]:
-                NetDefinition(net, {}, {})  # Reading it checks every field's type.
+                NetDefinition(net, {}, LayerCache())  # Reading it checks every field's type.
         except (ParseError, NetError) as error:
             raise EditError(error.message, error.location) from None
         return edited
@@ -194,7 +193,10 @@ def _additions(block: Node, field: str, raw: bytes) -> list[Edit]:
     """The new field, inside whichever of the blocks that lead to it are missing."""
     steps, written = paths.steps_of(field), field.split(".")
     if block.name == "layers" and steps[0][0] == "param" and len(steps) > 1:
-        raise EditError(misuse.not_in_v1(field), block.location)
+        raise EditError(
+            f"a V1 layer has no {field}; set blobs_lr[n] or weight_decay[n] in its place",
+            block.location,
+        )
     while len(steps) > 1 and (inner := paths.select_one(block, written[0])):
         block, steps, written = inner, steps[1:], written[1:]
     twins = block.find_all(steps[0][0])
@@ -204,7 +206,7 @@ def _additions(block: Node, field: str, raw: bytes) -> list[Edit]:
         filler = _FILLERS.get(name, b"")
         can_fill = filler and filler.startswith(b"{") == raws[0].startswith(b"{")
         if not block.is_block or not 0 <= skipped <= (_MOST_PARAMS if can_fill else 0):
-            raise EditError(misuse.cannot_be_added(field), block.location)
+            raise EditError(f"there is no {field}, and it cannot be added", block.location)
         raws = [filler] * skipped + raws
         if depth:
             colon = b"" if raws[0].startswith(b"{") else b":"
@@ -215,14 +217,14 @@ def _additions(block: Node, field: str, raw: bytes) -> list[Edit]:
 def _field_before(layer: Node, net: Node) -> Node | None:
     earlier = [node for node in net.children if node.value_start < layer.value_start]
     if earlier and earlier[-1].start == layer.start:
-        raise EditError(misuse.INSIDE_A_LIST, layer.location)
+        raise EditError("a layer cannot be added inside a list in [ ]", layer.location)
     return earlier[-1] if earlier else None
 
 
 def _plain(value: Any) -> Value | os.PathLike[str]:
     plain = value.item() if getattr(value, "size", None) == 1 else value  # NumPy's numbers.
     if not isinstance(plain, (bool, int, float, str, os.PathLike)):
-        raise OptionError(misuse.no_value_of_a_field(plain))
+        raise OptionError(f"a field takes a number, a bool, a string or a path, not {plain!r}")
     return plain
 
 

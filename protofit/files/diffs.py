@@ -14,7 +14,6 @@ from collections import Counter
 from typing import Iterator, NamedTuple, Sequence
 
 _CONTEXT = 2
-_KEPT_OF_THE_END = 100  # Lines, for the context, and for a block that could match further down.
 _LONGEST_LINE = 1 << 18
 _LONGEST_DIFF = 1 << 22
 _MOST_PAIRS = 1 << 22  # Of lines, for difflib to compare.
@@ -32,7 +31,7 @@ class _Gap(NamedTuple):
 def unified_diff(name: str, before: bytes, after: bytes) -> str:
     if before == after:
         return ""
-    old, new = _lines(*_without_the_same_end(before, after))
+    old, new = list(io.BytesIO(before)), list(io.BytesIO(after))
     hunks: list[list[_Gap]] = []
     for change in _changes(old, new):
         if not hunks or change.start - hunks[-1][-1].end > 2 * _CONTEXT:
@@ -46,22 +45,6 @@ def unified_diff(name: str, before: bytes, after: bytes) -> str:
             shown.append("\\ The diff is too long, and the rest is left out\n")
             break
     return "".join(shown)
-
-
-def _without_the_same_end(before: bytes, after: bytes) -> tuple[bytes, bytes]:
-    """Most edits are to the data layers, at the top of a long file."""
-    start = len(before) // 8
-    if not after.endswith(before[start:]):
-        return before, after
-    *kept, rest = before[start:].split(b"\n", _KEPT_OF_THE_END)
-    cut = len(rest) if len(kept) == _KEPT_OF_THE_END else 0
-    return before[: len(before) - cut], after[: len(after) - cut]
-
-
-def _lines(*texts: bytes) -> list[list[bytes]]:
-    """Equal lines are one object, which halves the memory of a large file."""
-    known: dict[bytes, bytes] = {}
-    return [[known.setdefault(line, line) for line in io.BytesIO(text)] for text in texts]
 
 
 def _shown(line: bytes) -> str:

@@ -197,7 +197,6 @@ def _check_layers(model: Model) -> None:
 
 
 def _data_paths(files: list[File], defines: Defines) -> list[str]:
-    files = [file for file in files if any(name.encode() in file.data for name in _DATA_PATHS)]
     nodes = (node for file in files for node in file.document.root.walk())
     return [str(value_of(node, defines)) for node in nodes if node.name in _DATA_PATHS]
 

@@ -29,10 +29,10 @@ class File:
         return [edit for edit in edits if edit.node.source is self.document.source]
 
     def edited(self, edits: Sequence[Edit]) -> File:
-        return replace(self, document=self.document.edited(self.own(edits)))
+        return replace(self, document=self.document.edited(edits))
 
     def previewed(self, edits: Sequence[Edit]) -> File:
-        return replace(self, document=self.document.previewed(self.own(edits)))
+        return replace(self, document=self.document.previewed(edits))
 
 
 def portable_path(written: str) -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from functools import lru_cache
 from typing import Any, Collection, NoReturn
 
 from protofit.errors import ParseError
@@ -14,9 +13,7 @@ from protofit.text import Node, Replace, Value, Word, decode, encode
 
 _RANGES = {"int32": range(-(2**31), 2**31), "uint32": range(2**32), "int64": range(-(2**63), 2**63)}
 _BOOLEANS: dict[Value, bool] = {0: False, 1: True, "f": False, "t": True}
-_FLAGS = {b"true": True, b"false": False}
 _OCTAL_OR_HEX = rb"(?<![^\s-])0[\dxX][\da-fA-F]*\Z"
-_NAME, _COUNT = re.compile(rb'"[\w/-]*"'), re.compile(rb"0|[1-9]\d{0,8}")
 _FLOAT32_MAX = 3.4e38
 _REPEATED_IN_FORKS = {
     ("SolverParameter", "device_id"),
@@ -80,7 +77,7 @@ class Filling:
                 raise ParseError(
                     f"{key} is already given on line {first}; keep one of them", node.location
                 )
-            if node.end != node.value_end:
+            if node.in_list:
                 _check_list(node, name, field)
             if (kind == "message") != (raw is None):
                 _reject(node, "a value" if raw is None else "a block in { }")
@@ -91,9 +88,7 @@ class Filling:
                 child.SetInParent()
                 self._fill(child, inner, node)
                 continue
-            value = None if self._defines or key in _PATHS else _usual_value(kind, raw)
-            if value is None:
-                value = self._convert(node, field, value_of(node, self._defines))
+            value = self._convert(node, field, value_of(node, self._defines))
             if value is not None and repeated:
                 getattr(message, key).append(value)
             elif value is not None:
@@ -141,16 +136,6 @@ class Filling:
         return _reject(node, f"one of {', '.join(field.choices)}")
 
 
-@lru_cache(maxsize=256)
-def _usual_value(kind: str, raw: bytes) -> Value | None:
-    """A name, a flag or a small count, which nearly all values are, and which needs no check."""
-    if kind == "bool":
-        return _FLAGS.get(raw)
-    if kind == "string":
-        return raw[1:-1].decode() if _NAME.fullmatch(raw) else None
-    return int(raw) if kind in _RANGES and _COUNT.fullmatch(raw) else None
-
-
 def _check_list(node: Node, message: str, field: Field) -> None:
     # A view of an old dialect renames a list's items, and gives each a block of its own.
     is_as_written = node.source.data.startswith(node.name.encode(), node.start)
@@ -179,8 +164,6 @@ def _string(node: Node, value: Value) -> str:
             "between the folders",
             node.location,
         )
-    if text.isascii():
-        return text
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 

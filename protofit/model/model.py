@@ -15,30 +15,9 @@ from protofit.model.solver import Solver, is_solver
 from protofit.model.templates import Defines, value_of
 from protofit.notices import Notice
 from protofit.options import Mode, Tests
-from protofit.text import Document, Edit, Node, Replace, Source, decode, encode
+from protofit.text import Edit, Node, Replace, decode, encode
 
 Shape = Tuple[int, ...]
-
-
-class _Known:
-    """The layers that an edited model takes over. Their keys are addresses, so a copy is empty."""
-
-    def __init__(self, earlier: _Known | None = None, edited: Sequence[Document] = ()) -> None:
-        self._earlier, self._edited = earlier.layers if earlier else {}, edited
-
-    @cached_property
-    def layers(self) -> LayerCache:
-        """In the `edited` files, a layer whose text is the same need not be read again."""
-        layers = dict(self._earlier)
-        by_text = {node.text: layer for node, layer in layers.values()} if self._edited else {}
-        for node in (node for each in self._edited for node in each.root.find_all("layer")):
-            known = by_text.get(node.text)
-            if twin := known and known.moved_to(node):
-                layers[id(node)] = node, twin
-        return layers
-
-    def __reduce__(self) -> tuple[type[_Known], tuple[()]]:
-        return _Known, ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,7 +42,7 @@ class Model:
     stages: tuple[str, ...] = ()
     level: int | None = None
     warnings: tuple[Notice, ...] = ()
-    _known: _Known = field(default_factory=_Known)
+    _layers: LayerCache = field(default_factory=LayerCache)
     tests: Tests | None = None
     fork: str | None = None
     config: Mapping[str, object] = field(default_factory=dict)
@@ -140,23 +119,14 @@ class Model:
     def _with(self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]) -> Model:
         if not edits:
             return self
-        by_source: dict[Source, list[Edit]] = {}
-        for edit in edits:
-            by_source.setdefault(edit.node.source, []).append(edit)
-        files = tuple(
-            apply(file, own) if (own := by_source.get(file.document.source)) else file
-            for file in self.files
-        )
-        # A preview keeps its source, so only a file with new text has a new one.
-        pairs = ((old.document, new.document) for old, new in zip(self.files, files))
-        edited = [new for old, new in pairs if new.source is not old.source]
-        return replace(self, files=files, _known=_Known(self._known, edited))
+        files = tuple(apply(file, own) if (own := file.own(edits)) else file for file in self.files)
+        return replace(self, files=files, _layers=LayerCache(self._layers))
 
     @cached_property
     def _in_files(self) -> dict[int, NetDefinition]:
         nets = list(enumerate(self.files))[1 if self.solver else 0 :]
         return {
-            index: NetDefinition(file.document.root, self.defines, self._known.layers)
+            index: NetDefinition(file.document.root, self.defines, self._layers)
             for index, file in nets
         }
 
@@ -164,8 +134,7 @@ class Model:
     def _in_solver(self) -> dict[int, NetDefinition]:
         inline = self.solver.inline_nets if self.solver else []
         return {
-            node.value_start: NetDefinition(node, self.defines, self._known.layers)
-            for node in inline
+            node.value_start: NetDefinition(node, self.defines, self._layers) for node in inline
         }
 
     def _nets_of(self, solver: Solver) -> tuple[Net, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Dict, Iterator, Literal, Sequence, Tuple
+from typing import Any, Dict, Iterator, Literal, Sequence
 
 from protofit.errors import EditError, NetError
 from protofit.model import dialects
@@ -16,31 +16,24 @@ from protofit.text import Edit, Node, Value
 from protofit.text.edits import apply_to_tree
 
 Phase = Literal["train", "test"]
-LayerCache = Dict[int, Tuple[Node, "Layer"]]
 
 PHASES: tuple[Phase, Phase] = ("train", "test")  # In the order of Caffe's enum.
 
 
 class Layer(Section):
-    loss_weights: tuple[float, ...] = ()
-    propagate_down: tuple[bool, ...] = ()
-    specs: tuple[Any, ...] = ()  # One for each of its weights.
-    has_rules = False
-
     def __init__(self, node: Node, view: Node, dialect: dialects.Dialect, defines: Defines) -> None:
         super().__init__("LayerParameter", node, view, defines)
+        param = self.param
         self.dialect = dialect
-        param, written = self.param, {child.name for child in view.children}
         self.name: str = param.name
         self.type: str = param.type
-        # A slice is quicker than iterating, which protobuf ends with an exception.
-        self.bottoms: tuple[str, ...] = tuple(param.bottom[:])
-        self.tops: tuple[str, ...] = tuple(param.top[:])
-        if not written.isdisjoint(("loss_weight", "propagate_down", "param", "include", "exclude")):
-            self.loss_weights = tuple(param.loss_weight[:])
-            self.propagate_down = tuple(param.propagate_down[:])
-            self.specs = tuple(param.param[:])
-            self.has_rules = bool(param.include or param.exclude)
+        self.bottoms: tuple[str, ...] = tuple(param.bottom)
+        self.tops: tuple[str, ...] = tuple(param.top)
+        self.loss_weights: tuple[float, ...] = tuple(param.loss_weight)
+        self.propagate_down: tuple[bool, ...] = tuple(param.propagate_down)
+        self.specs: tuple[Any, ...] = tuple(param.param)  # One for each of its weights.
+        self.includes: tuple[Any, ...] = tuple(param.include)
+        self.excludes: tuple[Any, ...] = tuple(param.exclude)
 
     def __str__(self) -> str:
         return f"{self.type} layer '{self.name}'"
@@ -65,21 +58,19 @@ class Layer(Section):
             )
         return Layer(node, view, self.dialect, self.defines)
 
-    def moved_to(self, node: Node) -> Layer | None:
-        """The layer at another node with the same text. None if it must be read again."""
-        if self.dialect != "current" or self.foreign or self.placeholders or self.mends:
-            return None
-        twin = object.__new__(Layer)
-        vars(twin).update(vars(self), node=node, view=node)
-        return twin
-
     def belongs_to(self, state: Any) -> bool:
-        include, exclude = self.param.include, self.param.exclude
-        if include and exclude:
+        if self.includes and self.excludes:
             raise NetError(f"{self} has both include and exclude rules", self.location)
-        if include:
-            return any(_meets(state, rule) for rule in include)
-        return not any(_meets(state, rule) for rule in exclude)
+        if self.includes:
+            return any(_meets(state, rule) for rule in self.includes)
+        return not self.excludes or not any(_meets(state, rule) for rule in self.excludes)
+
+
+class LayerCache(Dict[int, Layer]):
+    """Layers by the address of their node, so that a preview reads only those that it changes."""
+
+    def __reduce__(self) -> tuple[type[LayerCache], tuple[()]]:
+        return LayerCache, ()  # The nodes of a copy have other addresses.
 
 
 class NetDefinition(Section):
@@ -96,25 +87,8 @@ class NetDefinition(Section):
         merged.MergeFrom(self.param.state)
         if state is not None:
             merged.MergeFrom(state)
-        keys = (None, merged.level, *merged.stage)
-        places = {place for key in keys for place in self._places.get(key, ())}
-        chosen = [place for place in places if self.layers[place].belongs_to(merged)]
-        layers = tuple(map(self.layers.__getitem__, sorted(self._in_every_net + chosen)))
+        layers = tuple(layer for layer in self.layers if layer.belongs_to(merged))
         return Net(PHASES[merged.phase], layers, self, merged, test_iter)
-
-    @cached_property
-    def _in_every_net(self) -> list[int]:
-        return [place for place, layer in enumerate(self.layers) if not layer.has_rules]
-
-    @cached_property
-    def _places(self) -> dict[str | int | None, list[int]]:
-        """The others, by a stage or level that they need, so that no net looks at them all."""
-        places: dict[str | int | None, list[int]] = {}
-        for place, layer in enumerate(self.layers):
-            if layer.has_rules:
-                for key in [None] if layer.param.exclude else map(_needed_by, layer.param.include):
-                    places.setdefault(key, []).append(place)
-        return places
 
     def _layers(self, cache: LayerCache) -> Iterator[Layer]:
         inputs = dialects.view_of_inputs(self.node)
@@ -127,11 +101,10 @@ class NetDefinition(Section):
             )
             return
         for node in nodes:
-            known = cache.get(id(node))
-            if known is None:
+            if id(node) not in cache:
                 view = dialects.view_of_v1(node) if self.dialect == "V1" else node
-                known = cache[id(node)] = node, Layer(node, view, self.dialect, self.defines)
-            yield known[1]
+                cache[id(node)] = Layer(node, view, self.dialect, self.defines)
+            yield cache[id(node)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,14 +132,6 @@ class Net:
 
     def phase_of(self, layer: Layer) -> Phase:
         return PHASES[int(layer.param.phase)] if layer.param.HasField("phase") else self.phase
-
-
-def _needed_by(rule: Any) -> str | int | None:
-    """The last stage that a rule names, or else the one level that it allows."""
-    if rule.stage:
-        return str(rule.stage[-1])
-    is_bounded = rule.HasField("min_level") and rule.HasField("max_level")
-    return int(rule.min_level) if is_bounded and rule.min_level == rule.max_level else None
 
 
 def _meets(state: Any, rule: Any) -> bool:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Sequence, Tuple
+from typing import Sequence
 
 from protofit.errors import EditError, ParseError
 from protofit.sizes import MIB, format_size
-from protofit.text.edits import Edit, Replace, apply_to_tree, same_fields
+from protofit.text.edits import Edit, apply_to_tree, same_fields
 from protofit.text.layout import Splice, splice, splices_for
 from protofit.text.nodes import Flaw, Node, Source
-from protofit.text.scanner import MAX_VALUE_BYTES, scan
+from protofit.text.scanner import scan
 from protofit.text.values import is_utf16, text_of
-
-_Scanned = Tuple[Node, Tuple[Flaw, ...]]
 
 MAX_BYTES = 64 * MIB
 
@@ -20,10 +18,10 @@ MAX_BYTES = 64 * MIB
 class Document:
     """It never changes. It is no dataclass, so that `asdict` does not walk through every node."""
 
-    def __init__(self, source: Source, scanned: _Scanned | None = None) -> None:
-        """Text that is known to be sound may come without its fields, until they are needed."""
+    def __init__(self, source: Source, root: Node, flaws: tuple[Flaw, ...]) -> None:
         self.source = source
-        self._scanned = scanned
+        self.root = root
+        self.flaws = flaws
 
     def __deepcopy__(self, memo: object) -> Document:
         return self
@@ -35,19 +33,11 @@ class Document:
             raise ParseError(
                 f"{name} is larger than {format_size(MAX_BYTES)}, which is protofit's limit"
             )
-        if not is_utf16(data):
-            return cls._of(Source(name, data))
-        source = Source(name, text_of(data).encode())
+        source = Source(name, text_of(data).encode() if is_utf16(data) else data)
         root, flaws = scan(source)
-        return cls(source, (root, (Flaw(0, 0, b"", "UTF-16 text"), *flaws)))
-
-    @property
-    def root(self) -> Node:
-        return self._scan()[0]
-
-    @property
-    def flaws(self) -> tuple[Flaw, ...]:
-        return self._scan()[1]
+        if is_utf16(data):
+            flaws = (Flaw(0, 0, b"", "UTF-16 text"), *flaws)
+        return cls(source, root, flaws)
 
     @property
     def data(self) -> bytes:
@@ -58,23 +48,19 @@ class Document:
         if not self.flaws:
             return self
         mends = (Splice(flaw.start, flaw.end, flaw.mended) for flaw in self.flaws)
-        return self._of(Source(self.source.name, splice(self.data, mends)))
+        return self.parse(splice(self.data, mends), self.source.name)
 
     def previewed(self, edits: Sequence[Edit]) -> Document:
         """The edited fields over the old bytes: quick, and only for looking at."""
-        return (
-            Document(self.source, (apply_to_tree(self.root, edits), self.flaws)) if edits else self
-        )
+        return Document(self.source, apply_to_tree(self.root, edits), self.flaws)
 
     def edited(self, edits: Sequence[Edit]) -> Document:
         """The edited document, proven to differ in the intended fields alone."""
         if not edits:
             return self
         source = Source(self.source.name, splice(self.data, splices_for(self.root, edits)))
-        if _only_swap_digits(edits, self.source):
-            return Document(source)
         try:
-            result = self._of(source)
+            result = Document(source, *scan(source))
         except ParseError as error:
             raise EditError(
                 f"the edit would leave a broken file: {error.message}", error.location
@@ -82,22 +68,3 @@ class Document:
         if not same_fields(result.root, apply_to_tree(self.root, edits)):
             raise EditError("the edit would change more than was asked", edits[0].node.location)
         return result
-
-    @classmethod
-    def _of(cls, source: Source) -> Document:
-        return cls(source, scan(source))
-
-    def _scan(self) -> _Scanned:
-        self._scanned = self._scanned or scan(self.source)
-        return self._scanned
-
-
-def _only_swap_digits(edits: Sequence[Edit], source: Source) -> bool:
-    """Digits in place of a value's digits leave every token as it was, so no scan can differ."""
-    swapped = {
-        edit.node.value_start
-        for edit in edits
-        if isinstance(edit, Replace) and edit.node.source is source and edit.node.text.isdigit()
-        if edit.raw.isdigit() and len(edit.raw) <= MAX_VALUE_BYTES
-    }
-    return len(swapped) == len(edits)

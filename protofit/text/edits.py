@@ -1,11 +1,10 @@
-"""The three edits, and the tree that they are meant to give."""
+"""The three edits: the tree that they are meant to give, and the bytes that give it."""
 
 from __future__ import annotations
 
 import sys
 from bisect import bisect_left
 from collections import defaultdict
-from functools import lru_cache
 from typing import Iterable, NamedTuple, Sequence, Union
 
 from protofit.text.nodes import Node, Source
@@ -44,16 +43,11 @@ class Add(NamedTuple):
 
     def parsed(self) -> tuple[Node, ...]:
         """The new field, as it scans by itself."""
-        return _parsed(self.node.source.name, self.name, self.raw)
+        root, _ = scan(Source(self.node.source.name, b"%s: %s" % (self.name.encode(), self.raw)))
+        return root.children
 
 
 Edit = Union[Replace, Remove, Add]
-
-
-@lru_cache(maxsize=64)  # Hundreds of layers may get the same field.
-def _parsed(file: str, name: str, raw: bytes) -> tuple[Node, ...]:
-    root, _ = scan(Source(file, b"%s: %s" % (name.encode(), raw)))
-    return root.children
 
 
 def apply_to_tree(root: Node, edits: Sequence[Edit]) -> Node:

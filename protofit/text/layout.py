@@ -56,9 +56,9 @@ def _removal(node: Node) -> Splice:
     rest = _REST_OF_LINE.match(source.data, end)
     if _indent(node) is None:
         before = source.data[source.line_start(node.start) : node.start]
-        spaces = len(before) - len(before.rstrip(b" \t"))
         followed_by_space = source.data[end : end + 1].isspace()
-        return Splice(node.start - spaces * followed_by_space, end, b"")
+        spaces = len(before) - len(before.rstrip(b" \t")) if followed_by_space else 0
+        return Splice(node.start - spaces, end, b"")
     if rest and not rest["comment"]:
         return Splice(source.line_start(node.start), rest.end(), b"")
     return Splice(node.start, end + len(_spaces_at(source, end)), b"")

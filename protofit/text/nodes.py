@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 from typing import Iterator, NamedTuple
 
 from protofit.errors import Location
 
 _LONGEST_LINE_SHOWN = 4096
-_STRETCH = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +24,7 @@ class Source:
         return self  # Edits find their file by this very object.
 
     def line(self, offset: int) -> int:
-        stretch, into = divmod(offset, _STRETCH)
-        return self._first_lines[stretch] + self.data.count(b"\n", offset - into, offset)
+        return bisect_left(self._line_ends, offset) + 1
 
     def line_start(self, offset: int) -> int:
         return self.data.rfind(b"\n", 0, offset) + 1
@@ -44,11 +43,8 @@ class Source:
         )
 
     @cached_property
-    def _first_lines(self) -> list[int]:
-        """The line at which each stretch of bytes starts, so that no one counts from the top."""
-        starts = range(0, len(self.data), _STRETCH)
-        counts = (self.data.count(b"\n", start, start + _STRETCH) for start in starts)
-        return list(accumulate(counts, initial=1))
+    def _line_ends(self) -> list[int]:
+        return [match.start() for match in re.finditer(b"\n", self.data)]
 
 
 class Node(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Iterator, NoReturn, Tuple
 
 from protofit.errors import ParseError
 from protofit.text.nodes import Flaw, Node, Source
-from protofit.text.plain import plain_block
 from protofit.text.values import MAX_ESCAPES, STRING, decode
 
 _Nodes = Tuple[Node, ...]
@@ -17,7 +16,6 @@ MAX_DEPTH = 64
 MAX_FIELDS = 500_000
 MAX_LINES = 1_000_000  # A diff takes memory for each.
 MAX_VALUE_BYTES = 1 << 20
-_PLAIN_DEPTH = 1  # Layers lie here or above. Trying deeper would read odd text many times.
 
 
 def _any_of(characters: str) -> bytes:
@@ -58,7 +56,7 @@ _BLANK_FLAWS = {
 
 def scan(source: Source) -> tuple[Node, tuple[Flaw, ...]]:
     """The whole file as a nameless block, and what would have to be mended for Caffe to load it."""
-    if len(source.data) > MAX_LINES and source.line(len(source.data) - 1) > MAX_LINES:
+    if source.data.count(b"\n", 0, -1) >= MAX_LINES:
         raise ParseError(
             f"{source.name} has more than {MAX_LINES:,} lines, which is protofit's limit"
         )
@@ -75,10 +73,7 @@ class _Scanner:
         self.source = source
         self.flaws: list[Flaw] = []
         self.count = 0
-        self.resume(0)
-
-    def resume(self, offset: int) -> None:
-        self.tokens = self._tokenize(offset)
+        self.tokens = self._tokenize()
         self.advance()
 
     def advance(self) -> None:
@@ -93,22 +88,10 @@ class _Scanner:
         while self.text != closer:
             if self.kind == "end" and opened_at is not None:
                 self.fail(f"this block is never closed with {closer.decode()}", opened_at)
-            plain = self.plain_blocks() if depth <= _PLAIN_DEPTH else []
-            nodes += plain or self.field(depth, empty_lists)
+            nodes += self.field(depth, empty_lists)
             if self.text in (b";", b","):
                 self.advance()
         return tuple(nodes), tuple(empty_lists)
-
-    def plain_blocks(self) -> list[Node]:
-        """Those that come next, up to the first that is not plain."""
-        blocks, offset = [], self.start
-        while (plain := plain_block(self.source, offset)) and self.count + plain[1] <= MAX_FIELDS:
-            blocks.append(plain[0])
-            self.count += plain[1]
-            offset = plain[0].end
-        if blocks:
-            self.resume(offset)
-        return blocks
 
     def field(self, depth: int, empty_lists: list[Node]) -> list[Node]:
         if not _NAME.fullmatch(self.text):
@@ -213,8 +196,8 @@ class _Scanner:
     def fail(self, message: str, offset: int) -> NoReturn:
         raise ParseError(message, self.source.locate(offset))
 
-    def _tokenize(self, offset: int) -> Iterator[tuple[str, bytes, int, int]]:
-        for match in _TOKEN.finditer(self.source.data, offset):
+    def _tokenize(self) -> Iterator[tuple[str, bytes, int, int]]:
+        for match in _TOKEN.finditer(self.source.data):
             kind = str(match.lastgroup)
             start, end = match.span(kind)
             if kind in ("word", "mark", "string", "end", "other"):

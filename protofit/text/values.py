@@ -23,12 +23,12 @@ STRING = b"|".join(
     for quote in (b'"', b"'")
 )
 
-_STRINGS = STRING + rb"|#[^\n]*"
+_STRINGS = re.compile(STRING)
 _GAPS = rb"\s+|#[^\n]*"  # They may stand between a minus sign and its number.
-_ESCAPE = rb"""(?x)\\(?: ([0-7]{1,3}) | x([0-9a-fA-F]{1,2})
+_ESCAPE = re.compile(rb"""(?x)\\(?: ([0-7]{1,3}) | x([0-9a-fA-F]{1,2})
       | ( u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}  # A pair of surrogates.
         | u[0-9a-fA-F]{4} | U00[01][0-9a-fA-F]{5} )
-      | (.) )"""
+      | (.) )""")
 _ESCAPED = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\""))
 _TO_ESCAPE = rb'[\x00-\x1f\x7f\\"]'
 _INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]{1,32}|(0[0-7]{0,32})|[1-9][0-9]{0,32})")
@@ -64,13 +64,9 @@ def decode(raw: bytes) -> Value:
 
     Raises ValueError for an escape that protobuf doesn't know.
     """
-    if raw.isdigit() and raw[0] != ord("0") and len(raw) < 20:
-        return int(raw)
     if raw[:1] in b"\"'":
-        if raw.count(raw[0]) == 2 and raw[-1] == raw[0] and b"\\" not in raw:
-            return _text(raw[1:-1])
-        parts = (part[1:-1] for part in re.findall(_STRINGS, raw) if part[0] != ord("#"))
-        return _text(b"".join(re.sub(_ESCAPE, _unescape, part) for part in parts))
+        parts = [_ESCAPE.sub(_unescape, part[1:-1]) for part in _STRINGS.findall(raw)]
+        return _text(b"".join(parts))
     word = _text(re.sub(_GAPS, b"", raw))
     integer = _INTEGER.fullmatch(word)
     if integer:

@@ -161,3 +161,10 @@ def test_a_stream_may_break_inside_a_character(codec):
 def test_bytes_of_another_encoding_are_kept():
     data = "画像.jpg".encode("cp932")
     assert text_of(data).encode(errors="surrogateescape") == data
+
+
+def test_fields_in_blocks_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr("protofit.text.scanner.MAX_FIELDS", 6)
+    assert len(Document.parse(b"a { b: 1 c {} }\n" * 2, "f").root.children) == 2
+    with pytest.raises(ParseError, match="f:3:3: more than 6 fields"):
+        Document.parse(b"a { b: 1 c {} }\n" * 3, "f")
