@@ -12,7 +12,6 @@ from protofit.layers import Rule, mixes_sizes
 from protofit.memory import Graph
 from protofit.model import Layer, Model
 from protofit.text import Edit, distinct
-from protofit.wording import refusals
 
 
 class NetBatch:
@@ -42,7 +41,9 @@ class NetBatch:
         """No number is in proportion to a batch of 0, and no figure for it says what fits."""
         if self.size == 0:
             layer = self.graph.data_rules[0].layer
-            raise EditError(refusals.empty_batch(layer), layer.location)
+            raise EditError(
+                f"{layer} has a batch of 0; write a real batch there first", layer.location
+            )
 
     def edits(self, size: int | None) -> list[Edit]:
         """Raises NetError for a batch that would change a blob's shape for one sample."""
@@ -78,19 +79,31 @@ def _scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
     for layer, slots in tracking.slots.items():
         for slot in slots:
             if (slot.value * factor).denominator != 1:
-                message = refusals.no_whole_number(layer, slot.value, old, new)
-                raise NetError(message, layer.location)
+                raise NetError(
+                    f"{layer} has {slot.value} where the batch is {old}, and at a batch of {new} "
+                    "that is no whole number",
+                    layer.location,
+                )
             yield from slot.write(int(slot.value * factor))
     for rule, groups in tracking.groupings:
         if (groups * factor).denominator != 1:
-            raise NetError(refusals.cuts_a_group(rule.layer, groups, old, new), rule.layer.location)
+            raise NetError(
+                f"{rule.layer} makes {groups} group(s) of a batch of {old}, and a batch of {new} "
+                "would cut through a group",
+                rule.layer.location,
+            )
 
 
 def require_one_size(rules: Iterable[Rule], factor: Fraction) -> None:
     """Images of several sizes may be sorted into batches, which only equal parts leave unmixed."""
-    for rule in filter(mixes_sizes, rules if factor.numerator > 1 else ()):
-        message = refusals.mixed_sizes(rule.layer, rule.batch_slots()[0].value, rule.takes_new_size)
-        raise NetError(message, rule.layer.location)
+    if factor.numerator > 1 and (rule := next(filter(mixes_sizes, rules), None)):
+        resizing = ", or with new_height and new_width" if rule.takes_new_size else ""
+        raise NetError(
+            f"{rule.layer} reads images of several sizes, and Caffe stops at the first batch that "
+            f"mixes them. Keep its batch of {rule.batch_slots()[0].value}, or give the images one "
+            f"size with --crop-size{resizing}",
+            rule.layer.location,
+        )
 
 
 def _varying(graph: Graph) -> Iterator[Rule]:
@@ -165,8 +178,16 @@ def _clashes(
     }
     for tracking, own in zip(trackings, groups):
         for rule in tracking.unchecked():
-            yield own, NetError(refusals.batch_not_checked(rule.layer), rule.layer.location)
+            message = (
+                f"{rule.layer} may work only at the current batch, and the shape of "
+                f"'{rule.layer.bottoms[0]}' is not known; give it with --data-shape"
+            )
+            yield own, NetError(message, rule.layer.location)
         for layer in filter(held.__contains__, tracking.graph.net.layers):
             group, values = held[layer]
             if values != [slot.value for slot in tracking.slots.get(layer, ())]:
-                yield group, NetError(refusals.batch_in_one_net(layer), layer.location)
+                message = (
+                    f"{layer} has a number that is the batch in one net but not in another; give "
+                    "each phase or stage a layer of its own"
+                )
+                yield group, NetError(message, layer.location)

@@ -11,19 +11,17 @@ from typing import Iterator, NamedTuple, Sequence, Union
 from protofit.edit.alignment import must_line_up
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides, in_proportion, reductions
-from protofit.edit.sensitivity import effect
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import EditError, NetError
 from protofit.files.weights import layer_names
-from protofit.layers import Blob, Rule, Slot, mixes_sizes, staged_deploys
+from protofit.layers import Blob, Rule, Slot, mixes_sizes, show, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
 from protofit.memory.samples import pins_size
 from protofit.model import Layer, Model, Net, Shape
-from protofit.notices import Notice
+from protofit.notices import Notice, listed
 from protofit.text import Edit, distinct
-from protofit.wording import refusals
 
 NewSize = Union[int, Sides]
 """The shorter side, which keeps the proportions, or the height and the width."""
@@ -139,9 +137,16 @@ class Cropping:
         lost = self.lost_weights(size)
         if not lost:
             return None
-        kept = self._last_kept(-1), self._last_kept(1)
-        return effect(
-            "changed", "weights_reshaped", size=size, names=lost, file=self.weights, kept=kept
+        names = listed(f"'{name}'" for name in lost)
+        suffix = size if isinstance(size, int) else size[0]
+        renamed = listed(f"'{name}' to '{name}_{suffix}'" for name in lost)
+        return Notice(
+            "weights_reshaped",
+            f"at a crop of {_shown(size)}, the weights of {names} have another shape, so Caffe "
+            f"will not load {self.weights or 'a .caffemodel trained at the old size'}. Crops from "
+            f"{self._last_kept(-1)} to {self._last_kept(1)} keep them. To load the other layers "
+            f"and train these from the start, rename {renamed}",
+            "changed",
         )
 
     @cached_property
@@ -150,41 +155,68 @@ class Cropping:
         graph = self.graphs[0]
         if self.size is None:
             layer = graph.data_rules[0].layer if graph.data_rules else graph.net.layers[0]
-            return EditError(refusals.no_size_to_change(layer), layer.location)
+            message = f"{layer} has no crop or size in the files that could be changed"
+            return EditError(message, layer.location)
         readers = [rule for rule in graph.data_rules if rule.reads_images]
         if self.size == 0 and len(readers) > 1:
             layer = readers[1].layer
-            return EditError(refusals.may_have_to_line_up(layer), layer.location)
+            return EditError(
+                f"{layer} may have to line up with the images; give both shapes with --data-shape",
+                layer.location,
+            )
         cutting = [rule for rule in _resizable(graph) if rule.crops and rule.training]
         for one, other in combinations(cutting, 2):
             if must_line_up(graph, one.top[0], other.top[0]):
-                message = refusals.random_crops_apart(other.layer, one.layer)
-                return EditError(message, other.layer.location)
+                return EditError(
+                    f"{other.layer} and {one.layer} would each crop at a random place of their "
+                    "own, so their maps (an image and its label map, say) would no longer line "
+                    "up; store smaller samples instead",
+                    other.layer.location,
+                )
         return None
 
     def notices(self, size: NewSize) -> Iterator[Notice]:
         lead = _resizable(self.graphs[0])[0]
         if lead.crops:
-            yield effect("changed", "crop_cuts", size=size)
+            window = show((size, size) if isinstance(size, int) else size)
+            message = (
+                f"a crop cuts a window and does not resize: the net now sees {window} of each "
+                "image, at the same scale"
+            )
+            yield Notice("crop_cuts", message, "changed")
         else:
-            yield effect("changed", "resized", old=self.size, new=size)
+            message = f"the input's size goes from {self.size} to {_shown(size)}"
+            yield Notice("resized", message, "changed")
         tests = (graph.data_rules[0] for graph in self.graphs[1:] if _size_of(graph))
         for rule in (each for each in tests if each.reads_images):
             if lead.crops != rule.crops and rule.size_slots()[0].written:
-                yield effect("changed", "scales_differ", layer=rule.layer)
+                message = (
+                    f"one net cuts its images and another resizes them ({rule.layer}), so training "
+                    "and testing now see things at different scales"
+                )
+                yield Notice("scales_differ", message, "changed")
         yield from self.effects_on_outputs(size)
         if not all(graph.complete for graph in (self.graph_at(size), *self.graphs[1:])):
-            yield effect("changed", "crop_unchecked")
+            message = "some shapes are unknown, so the new size could not be checked in every layer"
+            yield Notice("crop_unchecked", message, "changed")
         for graph in self._deploys:
             if graph not in self._following:
-                yield effect("changed", "deploy_kept", file=graph.net.definition.node.source.name)
+                message = (
+                    f"{graph.net.definition.node.source.name} keeps its size, which is not the "
+                    "crop and is not fixed by its weights"
+                )
+                yield Notice("deploy_kept", message, "changed")
         yield from filter(None, [self.weights_effect(size)])
 
     def effects_on_outputs(self, size: NewSize) -> Iterator[Notice]:
         kept = _outputs_of_input_size(self.graph_at(size))
         for name in _outputs_of_input_size(self._meant):
             if name not in kept:
-                yield effect("changed", "output_size", blob=name, size=size)
+                message = (
+                    f"'{name}' had the input's height and width, and at {_shown(size)} it no "
+                    "longer has"
+                )
+                yield Notice("output_size", message, "changed")
 
     def inputs_left_behind(self, size: int) -> list[str]:
         """In inference, the other images that a script feeds, and that keep their size."""
@@ -363,10 +395,10 @@ class Cropping:
             return
         difference = own - self.size if own and self.size else 0
         sides = [side + difference for side in ((size,) if isinstance(size, int) else size)]
-        rules[0].require(min(sides) > 0, refusals.no_size_left(min(sides)))
+        rules[0].require(min(sides) > 0, f"would be left with a size of {min(sides)}")
         for rule in rules:
             slots = rule.size_slots()
-            rule.require(len(slots) > 1 or len(set(sides)) == 1, refusals.ONLY_SQUARES)
+            rule.require(len(slots) > 1 or len(set(sides)) == 1, "can only give squares")
             for slot, side in zip(slots, cycle(sides)):
                 is_scaled = own and len(sides) == 1
                 yield from slot.write(in_proportion(slot.value, own, side) if is_scaled else side)
@@ -376,6 +408,10 @@ def reshaped_weights(old: Graph, new: Graph) -> list[str]:
     """The layers whose weights have another shape."""
     now = new.weight_shapes()
     return [name for name, shapes in old.weight_shapes().items() if now.get(name, shapes) != shapes]
+
+
+def _shown(size: NewSize) -> str:
+    return str(size) if isinstance(size, int) else show(size)
 
 
 def _cuts_more(old: Rule, new: Rule) -> bool:
@@ -390,7 +426,7 @@ def _require_room_in_every_image(rule: Rule) -> None:
         crop = rule.top[0].shape[2:]
         rule.require(
             all(side <= room for side, room in zip(crop, smallest)),
-            refusals.some_images_too_small(crop, min(smallest)),
+            f"cannot cut {show(crop)} out of all its images: some have a side of {min(smallest)}",
         )
 
 

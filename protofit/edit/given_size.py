@@ -10,16 +10,14 @@ from typing import Iterator, NamedTuple
 
 from protofit.edit.crop import Cropping, reshaped_weights
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides
-from protofit.edit.sensitivity import effect
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import rules_of
+from protofit.layers import rules_of, show
 from protofit.machine.real_size import has_a_stand_in
 from protofit.memory import Graph, build_nets
 from protofit.memory.samples import given_shapes
 from protofit.model import Layer, Model, Shape
-from protofit.notices import Notice
+from protofit.notices import Notice, listed
 from protofit.text import Edit, Node, distinct
-from protofit.wording import misuse, refusals
 
 _OFTEN_ACCEPTED = ((512, 512), (513, 513))  # By a net that refuses the stand-in in its own file.
 
@@ -86,23 +84,28 @@ class GivenSize:
 
     def require_same_weights(self, sized: Sized) -> None:
         if lost := self._lost_weights(sized.first):
-            message = refusals.given_size_loses_weights(sized.sides, self.written, lost)
-            raise EditError(message, self._images[0].layer.location)
+            raise EditError(
+                f"at a size of {show(sized.sides)}, the trained weights of "
+                f"{listed(map(repr, lost))} would not load. They are for {show(self.written)}, so "
+                "leave out --data-shape, or name weights for the new size with --weights",
+                self._images[0].layer.location,
+            )
 
     def weights_effect(self) -> Notice | None:
         """Of the given size alone, which edits no layer. The net must accept that size."""
         with suppress(OptionError):  # It gives other channels too, and so is for other weights.
             if lost := self._lost_weights(build_nets(self._model)[0]):
-                keeps = self._accepts(self.sides) and not self._lost_weights(
-                    self._at(self.sides).first
-                )
-                return effect(
-                    "identical",
+                hint = f"To use that file, resize the images to {show(self.written)}"
+                if self._accepts(self.sides) and not self._lost_weights(self._at(self.sides).first):
+                    hint = (
+                        f"{self._set_command} changes the other layers too, and keeps the weights. "
+                        "So does `protofit fit` with --min-crop N"
+                    )
+                return Notice(
                     "weights_reshaped",
-                    given=self.sides,
-                    written=self.written,
-                    names=lost,
-                    set_keeps_them=keeps,
+                    f"at the {show(self.sides)} of --data-shape, the weights of "
+                    f"{listed(map(repr, lost))} have another shape, so Caffe will not load a "
+                    f".caffemodel trained at {show(self.written)}. {hint}",
                 )
         return None
 
@@ -116,8 +119,17 @@ class GivenSize:
             return error
         if not sized.has_followers:
             return error
-        message = refusals.size_is_written_elsewhere(error, self.sides, self._model.mode != "train")
+        message = (
+            f"{error.message}. Other layers have the input's old size written in them, and "
+            f"--data-shape alone leaves those. {self._set_command} changes them too"
+        )
+        if self._model.mode != "train":
+            message += ", and so does `protofit fit` with --min-crop N"
         return NetError(message, error.location)
+
+    @property
+    def _set_command(self) -> str:
+        return f"`protofit set --crop-size {self.sides[0]}x{self.sides[1]}`"
 
     def _lost_weights(self, graph: Graph) -> list[str]:
         return reshaped_weights(self._crop.graphs[0], graph) if self._crop else []
@@ -128,14 +140,17 @@ class GivenSize:
         return image.written[-2:] == tuple(slot.value for slot in slots[:2])
 
     def _refusal(self, error: NetError) -> str:
-        message = refusals.size_not_accepted(self.sides, error)
-        if self._nearest:
-            message += refusals.nearest_size(
-                (*self._images[0].given[:-2], *self._nearest.sides),
-                by_data_shape=not self._nearest.has_followers,
-                by_fit=self._model.mode != "train",
-            )
-        return message
+        message = f"the net does not accept a size of {show(self.sides)}: {error.message}"
+        if not (nearest := self._nearest):
+            return message
+        message += f". The nearest below it is {show(nearest.sides)}"
+        hints = []
+        if not nearest.has_followers:
+            shape = (*self._images[0].given[:-2], *nearest.sides)
+            hints.append(f"--data-shape {','.join(map(str, shape))}")
+        if self._model.mode != "train":
+            hints.append(f"`protofit fit` with a --min-crop of {min(nearest.sides)} or less")
+        return f"{message}: use {', or '.join(hints)}" if hints else message
 
     @cached_property
     def _nearest(self) -> Sized | None:
@@ -177,7 +192,8 @@ class GivenSize:
             first = build_nets(self.start.previewed(edits))[0]
             for image, size in zip(self._images, wanted):
                 if _input_shapes(first)[image.name][-2:] != size:
-                    raise NetError(refusals.size_is_tied(image.name), image.layer.location)
+                    message = f"'{image.name}' cannot have another size than the other inputs"
+                    raise NetError(message, image.layer.location)
             return Sized(sides, edits, first, len(edits) > len(distinct(own)))
 
         crop = self._crop
@@ -194,7 +210,9 @@ class GivenSize:
     def _without(self, images: list[_Image]) -> Model:
         for image in images:
             if image.written[:-2] != image.given[:-2]:
-                raise OptionError(misuse.other_channels(image.layer))
+                raise OptionError(
+                    f"--data-shape can change the height and width of {image.layer}, no more"
+                )
         model, names = self._model, {image.name for image in images}
         left = given_shapes(model, model.nets[0]).keys() - names
         shapes = {

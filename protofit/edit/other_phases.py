@@ -14,7 +14,6 @@ from protofit.memory.samples import training_clues
 from protofit.model import Layer, Model, Net
 from protofit.model.net import PHASES
 from protofit.model.schema import message_class
-from protofit.wording import refusals
 
 
 class IdleNet(NamedTuple):
@@ -36,7 +35,9 @@ class IdleNet(NamedTuple):
         try:
             yield
         except (NetError, EditError) as error:
-            message = refusals.in_an_idle_net(error, PHASES[self.state.phase], self.state.stage)
+            stages = "".join(f", stage '{stage}'" for stage in self.state.stage)
+            name = f"the {PHASES[self.state.phase].upper()} phase{stages}"
+            message = f"{error.message} (in {name}, which is in the file but is not run here)"
             raise NetError(message, error.location) from None
 
 

@@ -22,15 +22,29 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Section
-from protofit.notices import Code, Notice, Training
+from protofit.notices import Code, Notice, Training, listed
 from protofit.text import Edit, Node, Word
-from protofit.wording import reasons
 from protofit.wording.warnings import notice
 
 STEADY_STATISTICS = 16
-_UNSCALABLE = Dependence("approximate", "unscalable_loss", reasons.UNSCALABLE, per_pass=True)
-_SPOILS = Dependence("approximate", "overwritten_gradient", reasons.SPOILS)
-_WEARS_OUT = Dependence("approximate", "counts_passes", reasons.WEARS_OUT, per_pass=True)
+_UNSCALABLE = Dependence(
+    "approximate",
+    "unscalable_loss",
+    "gives a summed loss in a blob that another layer uses too, so no loss_weight makes up for the "
+    "batch exactly",
+    per_pass=True,
+)
+_SPOILS = Dependence(
+    "approximate",
+    "overwritten_gradient",
+    "writes values of its own over a gradient (a bug in Caffe), and they add up over the batch",
+)
+_WEARS_OUT = Dependence(
+    "approximate",
+    "counts_passes",
+    "works in place on a constant that Caffe fills only once, so each pass changes it further",
+    per_pass=True,
+)
 
 
 def effect(training: Training, code: Code, **facts: object) -> Notice:
@@ -119,49 +133,50 @@ class Sensitivity:
             if touched and not harmless:
                 found.setdefault(each, []).append(rule)
         for each, rules in found.items():
-            yield effect(each.training, each.code, layers=_layers(rules), reason=each.reason)
+            yield Notice(each.code, _about(rules, each.reason), each.training)
             if each.code == LIVE_STATISTICS.code and new < min(old, STEADY_STATISTICS):
-                yield effect(each.training, "small_batch_norm", batch=new, steady=STEADY_STATISTICS)
+                message = (
+                    f"live batch statistics are noisy under {STEADY_STATISTICS} samples, and the "
+                    f"batch is now {new}"
+                )
+                yield Notice("small_batch_norm", message, each.training)
         if self.summed and old != new:
-            layers = _layers(rule for rule, _ in self.summed)
-            yield effect("identical", "loss_weight", layers=layers)
+            reason = "gives a loss that is a sum over the batch, so its loss_weight is scaled"
+            yield Notice("loss_weight", _about((rule for rule, _ in self.summed), reason))
 
     def effects_of_loss_edits(self, tested: Collection[Layer]) -> Iterator[Notice]:
         """On the test nets, whose layers are `tested`."""
-        if layers := _layers(rule for rule, _ in self.summed if rule.layer in tested):
-            yield effect(
-                "identical", "results_depend_on_batch", layers=layers, reason=reasons.REWEIGHTED
+        if rules := [rule for rule, _ in self.summed if rule.layer in tested]:
+            yield _other_scores(
+                rules,
+                "is in a test net too, so its scaled loss_weight changes the loss that a test "
+                "prints",
             )
 
     def effects_on_results(self, change: ShapeChange) -> Iterator[Notice]:
         """What another batch does to a net that doesn't train, which leaves training as it is."""
         for rule, each in self.fixed_by:
-            yield effect("identical", each.code, layers=[rule.layer], reason=each.reason)
+            yield Notice(each.code, _about([rule], each.reason))
         misshapen = [(rule, each.reason) for rule, each in self._misshapen(change)]
         found: dict[str, list[Rule]] = {}
         for rule, reason in [*self._reasons_for_other_scores, *misshapen]:
             found.setdefault(reason, []).append(rule)
         for reason, rules in found.items():
-            yield effect(
-                "identical", "results_depend_on_batch", layers=_layers(rules), reason=reason
-            )
+            yield _other_scores(rules, reason)
 
     def effects_on(self, training: Sensitivity) -> Iterator[Notice]:
         """Of another batch in a test net, which writes its live statistics into shared weights."""
         live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
-        if layers := _layers(rule for rule in live if rule.layer.name in training._frozen_names):
-            yield effect(
-                "approximate", LIVE_STATISTICS.code, layers=layers, reason=reasons.FEEDS_BACK
-            )
-
-    @cached_property
-    def _frozen_names(self) -> set[str]:
-        return {rule.layer.name for rule in self.rules if not rule.dependence()}
+        frozen = {rule.layer.name for rule in training.rules if not rule.dependence()}
+        if rules := [rule for rule in live if rule.layer.name in frozen]:
+            reason = "takes its mean and variance from each test batch, and training then uses them"
+            yield Notice(LIVE_STATISTICS.code, _about(rules, reason), "approximate")
 
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
         own, lost = rule.dependence(), self._tracking.lost_in(rule)
         if own and own.only_below_least and self._tracking.groups_samples(rule):
-            yield own._replace(code=MIXES_SAMPLES.code, reason=reasons.sees_groups(own.reason))
+            reason = f"sees whole groups of samples as its batch, and {own.reason}"
+            yield own._replace(code=MIXES_SAMPLES.code, reason=reason)
         elif own:
             yield own
         if lost and (not own or (own.training == "approximate" and own.code != lost.code)):
@@ -181,14 +196,18 @@ class Sensitivity:
     @cached_property
     def _reasons_for_other_scores(self) -> list[tuple[Rule, str]]:
         found = [(rule, each.reason) for rule, each in self.dependences]
-        found += ((rule, reasons.SUMS) for rule, _ in self.summed)
+        sums = "gives a sum over the batch, which shrinks and grows with it"
+        lists = (
+            "gives a value for each place in the batch, and a test prints the mean of each place"
+        )
+        found += ((rule, sums) for rule, _ in self.summed)
         is_averaged = self._graph.net.test_iter is not None
         for rule, place in _outputs(self._graph):
             layout = self._tracking.top(rule, place)
             if layout is Total.SUM:
-                found.append((rule, reasons.SUMS))
+                found.append((rule, sums))
             elif is_averaged and isinstance(layout, Samples) and rule.top[place].known:
-                found.append((rule, reasons.LISTS))
+                found.append((rule, lists))
         return found
 
     def _least(self, rule: Rule, dependence: Dependence) -> int:
@@ -277,5 +296,18 @@ def _outputs(graph: Graph) -> list[tuple[Rule, int]]:
     return list(unread.values())
 
 
-def _layers(rules: Iterable[Rule]) -> list[Layer]:
-    return list(dict.fromkeys(rule.layer for rule in rules))
+def named(layers: Sequence[Layer]) -> str:
+    """As the subject of a sentence, in the singular."""
+    if len(layers) == 1:
+        return str(layers[0])
+    names = listed(f"'{layer.name}'" for layer in layers)
+    return f"each of the {listed(layer.type for layer in layers)} layers {names}"
+
+
+def _about(rules: Iterable[Rule], reason: str) -> str:
+    return f"{named(list(dict.fromkeys(rule.layer for rule in rules)))} {reason}"
+
+
+def _other_scores(rules: Iterable[Rule], reason: str) -> Notice:
+    message = f"scores and outputs change with the batch: {_about(rules, reason)}"
+    return Notice("results_depend_on_batch", message)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple, Sequence
 
-from protofit.edit.sensitivity import effect
 from protofit.errors import OptionError
 from protofit.model import Model, Solver
 from protofit.model.forks import fork_of
 from protofit.notices import Notice
 from protofit.text import Add, Edit, Remove, encode
-from protofit.wording import misuse
 
 
 class Sharing(NamedTuple):
@@ -28,7 +26,7 @@ class Sharing(NamedTuple):
     @classmethod
     def of(cls, model: Model, gpu: Sequence[int], trained_on: int | None) -> Sharing:
         if trained_on is not None and model.mode != "train":
-            raise OptionError(misuse.only_in_training("--trained-on"))
+            raise OptionError("--trained-on is about training, but the mode is inference")
         written = model.solver.device_ids if model.solver else [0]
         ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
         listed = len(written) > 1 and model.mode == "train"
@@ -58,7 +56,18 @@ class Sharing(NamedTuple):
             yield Add(solver.node, "device_id", encode(number), nodes[-1])
 
     def notices(self) -> Iterator[Notice]:
-        if (self.listed and self.before == self.after) or (self.divides and self.after > 1):
-            yield effect("identical", "several_cards", cards=self.after, divided=self.divides)
+        if self.divides and self.after > 1:
+            yield Notice(
+                "several_cards",
+                f"NVCaffe divides each batch among the {self.after} cards, and the figures are "
+                "for one",
+            )
+        elif self.listed and self.before == self.after:
+            yield Notice(
+                "several_cards",
+                f"the solver lists {self.after} cards, and the figures are for each of them; "
+                "--gpu 0 moves the recipe to one",
+            )
         if self.divides and self.before != self.after:
-            yield effect("unknown", "several_cards", cards=None, divided=True)
+            message = "under NVCaffe each card now runs another share of the batch"
+            yield Notice("several_cards", message, "unknown")

@@ -18,12 +18,14 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Shape
-from protofit.wording import reasons, refusals
 
 Source = Tuple[Layer, int]
 """A data layer, and the place of one of its batch slots."""
 
-_FEEDS_ON = MIXES_SAMPLES._replace(reason=reasons.FEEDS_ON)
+_FEEDS_ON = MIXES_SAMPLES._replace(
+    reason="works on a figure for the whole batch, so its result depends on which samples come "
+    "together"
+)
 
 
 class ShapeChange(NamedTuple):
@@ -102,7 +104,11 @@ class Tracking:
         """Raises EditError if the edited net has other weights."""
         for old, new in zip(self.graph.rules, edited.rules):
             if [blob.shape for blob in old.weights] != [blob.shape for blob in new.weights]:
-                raise EditError(refusals.weights_follow_the_batch(old.layer), old.layer.location)
+                raise EditError(
+                    f"{old.layer} has weights whose shape depends on the batch, so another batch "
+                    "would be another model",
+                    old.layer.location,
+                )
         return ShapeChange(
             self.size, edited.batch_size, blob_shapes(self.graph), blob_shapes(edited)
         )
