@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import Iterable, Iterator, Sequence
+from typing import Hashable, Iterable, Iterator, Sequence
 
 from protofit.edit.other_phases import IdleNet, idle_nets
-from protofit.edit.tracking import Tracking, constants_of
+from protofit.edit.tracking import Ties, Tracking, constants_of
 from protofit.errors import EditError, NetError
 from protofit.layers import Rule, mixes_sizes
 from protofit.memory import Graph
-from protofit.model import Layer, Model
+from protofit.model import Model
 from protofit.text import Edit, distinct
 
 
@@ -57,24 +57,23 @@ class NetBatch:
         return self._edits[size]
 
     def _scaled(self, factor: Fraction) -> list[Edit]:
-        edits = list(_scaled(self.tracking, factor))
+        edits = list(_numbers_scaled(self.tracking, factor))
         # A crop may make room for the first net's batch to grow, so `fit` and `set` see to that.
         if factor < 1 or self.graph.net is not self._model.nets[0]:
             require_one_size(_varying(self.graph), factor)
         for net, tracking in self.idle:
             with net.blamed():
                 require_one_size(_varying(tracking.graph), factor)
-                edits += _scaled(tracking, factor)
+                edits += _numbers_scaled(tracking, factor)
         edits = distinct(edits)
         # No estimate builds the idle nets, so the search would not see them break.
         for net, tracking in self.idle:
-            if tracking.may_refuse_a_batch:
-                with net.blamed():
-                    tracking.change_to(net.build(self._model.previewed(edits)))
+            with net.blamed():
+                tracking.change_to(net.build(self._model.previewed(edits)))
         return edits
 
 
-def _scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
+def _numbers_scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
     old, new = tracking.size, (tracking.size or 0) * factor
     for layer, slots in tracking.slots.items():
         for slot in slots:
@@ -151,20 +150,12 @@ def _track(graphs: Sequence[Graph], beside: Sequence[Graph] = ()) -> list[Tracki
 
 def _groups(trackings: Sequence[Tracking]) -> list[int]:
     """For each net, the first of those that it is linked to."""
-    holders: dict[Layer, list[int]] = {}
+    ties = Ties()
     for index, tracking in enumerate(trackings):
         for layer in tracking.slots:
-            holders.setdefault(layer, []).append(index)
-    groups: dict[int, int] = {}
-    for first in range(len(trackings)):
-        waiting = [first]
-        while waiting:
-            index = waiting.pop()
-            if index not in groups:
-                groups[index] = first
-                for layer in trackings[index].slots:
-                    waiting += holders.pop(layer, ())
-    return [groups[index] for index in range(len(trackings))]
+            ties.tie(layer, index)
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(ties.root(index), index) for index in range(len(trackings))]
 
 
 def _clashes(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import Collection, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from protofit.errors import EditError
 from protofit.layers import (
@@ -177,8 +177,6 @@ def constants_of(tracking: Tracking) -> tuple[set[Source], set[Source]]:
     if not (values and size):
         return set(values), set()
     readers = [rule for rule in graph.data_rules if not rule.is_written_out]
-    if len(values) == 1 and not readers:
-        return set(), set(values)
     read = {slot.value for rule in readers for slot in rule.batch_slots()}
     ties, pinned = _ties(tracking)
     leads = [(rule.layer, 0) for rule in readers] or list(values)[:1]
@@ -192,25 +190,24 @@ def constants_of(tracking: Tracking) -> tuple[set[Source], set[Source]]:
     return {source for source in values if ties.root(source) in fixed} - certain, certain
 
 
-class _Ties:
-    """Sets of dims that must stay equal."""
+class Ties:
+    """Sets of things that must change together. Each set is known by one of them, its root."""
 
     def __init__(self) -> None:
-        self._parents: dict[Source, Source] = {}
+        self._parents: dict[Hashable, Hashable] = {}
 
-    def root(self, source: Source) -> Source:
-        while (parent := self._parents.get(source, source)) != source:
-            self._parents[source] = self._parents.get(parent, parent)
-            source = parent
-        return source
+    def root(self, member: Hashable) -> Hashable:
+        while (parent := self._parents.get(member, member)) != member:
+            member = parent
+        return member
 
-    def tie(self, one: Source, other: Source) -> None:
+    def tie(self, one: Hashable, other: Hashable) -> None:
         self._parents[self.root(other)] = self.root(one)
 
 
-def _ties(tracking: Tracking) -> tuple[_Ties, list[Source]]:
+def _ties(tracking: Tracking) -> tuple[Ties, list[Source]]:
     """With every first dim taken for the batch: which of them meet, and which cannot change."""
-    ties = _Ties()
+    ties = Ties()
     pinned: list[Source] = []
     origins: dict[Blob, Source] = {}
     for rule in tracking.graph.data_rules:
