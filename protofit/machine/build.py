@@ -14,7 +14,8 @@ from protofit.errors import OptionError
 from protofit.memory import Workspace
 from protofit.model.forks import FORKS, fork_in_log
 from protofit.options import Engine
-from protofit.wording import machines
+
+A_CAFFE = "a Python that has pycaffe, or a caffe binary"
 
 # Text that only such a build holds: the messages of its checks, and the names in its code.
 _ANY_CAFFE = b"Solver scaffolding done"
@@ -35,6 +36,7 @@ _NEAR_PROGRAM = ("../lib", "../lib64", "../../build/lib", "../../..", "../../../
 _ON_SYSTEM = ("usr/local/lib", "usr/lib", "usr/lib64", "usr/lib/*-linux-gnu")
 
 _PATIENCE = 30
+_LONGEST_QUOTE = 200
 _ANSWER = r"protofit: pycaffe |[IF]\d{4,8} .* \w+\.[ch]pp:\d+\] "
 # A mere folder called caffe imports too, so it must do something.
 _ASK_PYCAFFE = (
@@ -80,7 +82,10 @@ def ask_build(program: Path, python_first: bool) -> Build:
             fork = fork_in_log(text)
             return Build(is_python, "CPU-only" in text, fork=fork.name if fork else None)
         last_lines.append(said[-1] if said else "")
-    raise OptionError(machines.is_not_caffe(program, python_first, last_lines[0]))
+    problem = "cannot import caffe" if python_first else "does not answer as Caffe does"
+    if last_lines[0]:
+        problem += f" ({last_lines[0].strip()[:_LONGEST_QUOTE]})"
+    raise OptionError(f"{program} {problem}; give --caffe {A_CAFFE}")
 
 
 def hears_signals(binary: Path) -> bool | None:
@@ -166,7 +171,7 @@ def _output_of(command: list[str]) -> list[str]:
             preexec_fn=None if sys.platform == "win32" else forbid_core_dumps,
         ).stdout
     except subprocess.TimeoutExpired:
-        raise OptionError(machines.no_answer(command[0], _PATIENCE)) from None
+        raise OptionError(f"{command[0]} gave no answer in {_PATIENCE} s; is it Caffe?") from None
     except OSError as error:
-        raise OptionError(machines.cannot_start(command[0], error)) from None
+        raise OptionError(f"cannot start {command[0]}: {error.strerror}") from None
     return [line for line in said.decode(errors="replace").splitlines() if line.strip()]

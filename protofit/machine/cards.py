@@ -1,21 +1,26 @@
-"""The cards as Caffe numbers them, which is CUDA's way and not NVML's."""
+"""What NVIDIA's driver says of the cards, and their numbers in Caffe, which are not NVML's."""
 
 from __future__ import annotations
 
+import importlib
 import os
+import re
 import sys
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from protofit.errors import GpuError
 from protofit.files import exists
-from protofit.machine.nvml import JETSON, Gpu, open_driver
 from protofit.notices import Notice
-from protofit.wording import machines
 
+JETSON = "Jetson"
+
+# A driver has only the versions of a call that existed in its day.
+_PROCESS_CALL_VERSIONS = ("", "_v2")
+_MOST_PROCESSES = 1024
 _JETSON_MARK = Path("/etc/nv_tegra_release")
 
 # In a process of its own, because CUDA reads its environment once and cannot be shut down.
@@ -31,6 +36,45 @@ while cuda.cuDeviceGet(ctypes.byref(device), number) == 0:
 """
 
 
+@dataclass(frozen=True)
+class GpuProcess:
+    """`used_bytes` is None where the driver does not count by process, as on Windows."""
+
+    pid: int
+    name: str | None
+    used_bytes: int | None
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid})" if self.name else f"pid {self.pid}"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card. `number` is Caffe's, or None if CUDA_VISIBLE_DEVICES hides it; `index` is NVML's.
+
+    `capability` is its compute capability, such as (6, 1). What the driver does not report is None.
+    """
+
+    number: int | None
+    index: int
+    name: str
+    uuid: str | None = None
+    bus_id: str | None = None
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    processes: tuple[GpuProcess, ...] = ()
+    capability: tuple[int, int] | None = None
+    driver: str | None = None
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.name == JETSON
+
+    def __str__(self) -> str:
+        return f"GPU {self.number} ({self.name})"
+
+
 def gpus() -> tuple[Gpu, ...]:
     """Every card: those that Caffe can use by their number, then the hidden ones.
 
@@ -41,7 +85,7 @@ def gpus() -> tuple[Gpu, ...]:
     with open_driver() as driver:
         cards = driver.cards()
     if not cards:
-        raise GpuError(machines.NO_OPEN_CARD)
+        raise GpuError("the NVIDIA driver reports no card that this user may open")
     ordered = _in_cuda_order(cards)
     visible = _visible(ordered)
     return (
@@ -54,13 +98,22 @@ def numbered(cards: Sequence[Gpu], numbers: Sequence[int], origin: str) -> tuple
     usable = {card.number: card for card in cards if card.number is not None}
     for number in numbers:
         if number not in usable:
-            hides_some = len(usable) < len(cards)
-            raise GpuError(machines.no_such_card(origin, number, usable.values(), hides_some))
+            choices = ", ".join(map(str, usable.values())) or "none"
+            if len(usable) < len(cards):
+                choices += " (CUDA_VISIBLE_DEVICES hides the rest)"
+            problem = f"{origin} names GPU {number}, which is not here"
+            raise GpuError(f"{problem}; choose with --gpu among: {choices}")
     return tuple(usable[number] for number in numbers)
 
 
 def numbering_warnings(cards: Sequence[Gpu]) -> tuple[Notice, ...]:
-    return (machines.GPU_ORDER,) if _fastest_goes_first(cards) and not _bus_ids_from_cuda() else ()
+    if not _fastest_goes_first(cards) or _bus_ids_from_cuda():
+        return ()
+    message = (
+        "the cards differ and CUDA could not be asked for its order, so they are numbered by their "
+        "slots; set CUDA_DEVICE_ORDER=PCI_BUS_ID to make Caffe number them the same way"
+    )
+    return (Notice("gpu_order", message),)
 
 
 @contextmanager
@@ -123,3 +176,123 @@ def _visible(cards: list[Gpu]) -> list[Gpu]:
             break
         visible += named
     return visible
+
+
+class Driver:
+    """What NVML says of the cards. Any one question may go unanswered."""
+
+    def __init__(self, nvml: Any) -> None:
+        self._nvml = nvml
+        mismatch = getattr(nvml, "NVMLLibraryMismatchError", nvml.NVMLError)
+        self._refusals = (nvml.NVMLError, mismatch, AttributeError, UnicodeError)
+
+    def cards(self) -> list[Gpu]:
+        """The count includes cards that this user may not open, which CUDA leaves out too."""
+        return list(filter(None, map(self.card, range(self._ask("nvmlDeviceGetCount") or 0))))
+
+    def card(self, index: int) -> Gpu | None:
+        handle = self._ask("nvmlDeviceGetHandleByIndex", index)
+        if handle is None:
+            return None
+        memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        pci = self._ask("nvmlDeviceGetPciInfo", handle)
+        return Gpu(
+            number=None,
+            index=index,
+            name=_text(self._ask("nvmlDeviceGetName", handle)) or "unknown card",
+            uuid=_text(self._ask("nvmlDeviceGetUUID", handle)),
+            bus_id=pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}",
+            total_bytes=memory and memory.total,
+            used_bytes=memory and memory.used,
+            free_bytes=memory and memory.free,
+            processes=self._processes(handle),
+            capability=self._ask("nvmlDeviceGetCudaComputeCapability", handle),
+            driver=_text(self._ask("nvmlSystemGetDriverVersion")),
+        )
+
+    def computing(self, index: int) -> set[int]:
+        """The processes that only compute. A desktop's programs draw, and may compute too."""
+        handle = self._ask("nvmlDeviceGetHandleByIndex", index)
+        if handle is None:
+            return set()
+        return self._running("Compute", handle).keys() - self._running("Graphics", handle).keys()
+
+    def _processes(self, handle: Any) -> tuple[GpuProcess, ...]:
+        """Largest first. One that computes and draws is in both lists, with all that it has."""
+        used: dict[int, int | None] = {}
+        for kind in ("Compute", "Graphics"):
+            for pid, amount in self._running(kind, handle).items():
+                used[pid] = used.get(pid) or amount
+        processes = (GpuProcess(pid, self._name_of(pid), amount) for pid, amount in used.items())
+        return tuple(sorted(processes, key=lambda process: -(process.used_bytes or 0)))
+
+    def _running(self, kind: str, handle: Any) -> dict[int, int | None]:
+        call = f"nvmlDeviceGet{kind}RunningProcesses"
+        for version in _PROCESS_CALL_VERSIONS:
+            if (answer := self._ask(call + version, handle)) is not None:
+                return {process.pid: process.usedGpuMemory for process in answer}
+        return _first_version(self._ask("_nvmlGetFunctionPointer", call), handle)
+
+    def _name_of(self, pid: int) -> str | None:
+        import psutil
+
+        command = _text(self._ask("nvmlSystemGetProcessName", pid))
+        if command:
+            return re.split(r"[/\\]", command.split(" -")[0])[-1]
+        with suppress(psutil.Error):
+            return psutil.Process(pid).name()
+        return None
+
+    def _ask(self, call: str, *arguments: object) -> Any:
+        with suppress(*self._refusals):
+            return getattr(self._nvml, call)(*arguments)
+        return None
+
+
+@contextmanager
+def open_driver() -> Iterator[Driver]:
+    if "pynvml" not in sys.modules and _library_is_missing():  # Importing it takes a while.
+        raise _no_driver("NVML Shared Library Not Found")
+    nvml = importlib.import_module("pynvml")
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError as error:
+        raise _no_driver(error) from None
+    try:
+        yield Driver(nvml)
+    finally:
+        with suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()
+
+
+def _first_version(function: Any, handle: Any) -> dict[int, int | None]:
+    """Driver 430 has only this version of the list of processes, which pynvml no longer calls."""
+    import ctypes
+
+    class Entry(ctypes.Structure):
+        _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_longlong))  # -1 if it is not known.
+
+    count, entries = ctypes.c_uint(_MOST_PROCESSES), (Entry * _MOST_PROCESSES)()
+    if function is None or function(handle, ctypes.byref(count), entries) != 0:
+        return {}
+    return {each.pid: None if each.used < 0 else each.used for each in entries[: count.value]}
+
+
+def _library_is_missing() -> bool:
+    """On other systems than Linux, only pynvml knows where to look."""
+    import ctypes
+
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return sys.platform == "linux"
+    return False
+
+
+def _no_driver(reason: object) -> GpuError:
+    return GpuError(f"no working NVIDIA driver was found ({reason})")
+
+
+def _text(value: str | bytes | None) -> str | None:
+    """Before version 11.515, pynvml returns bytes."""
+    return os.fsdecode(value) if value else None

@@ -13,9 +13,8 @@ from typing import Iterator, Sequence
 
 from protofit.errors import OptionError
 from protofit.files import exists
-from protofit.machine.build import Build, ask_build, linked_python, read_build
+from protofit.machine.build import A_CAFFE, Build, ask_build, linked_python, read_build
 from protofit.options import Engine, as_path
-from protofit.wording import machines
 
 _IN_CHECKOUT = ("build/tools/caffe", "build/tools/Release/caffe.exe")
 _IN_PREFIX = ("bin/python", "python.exe", "bin/caffe")
@@ -91,18 +90,18 @@ def find_caffe(path: str | os.PathLike[str] | None, root: Path) -> Caffe | None:
 def _named(written: str, origin: str) -> Caffe:
     path = Path(shutil.which(written) or written).absolute()
     if not written or not exists(path):
-        problem = machines.MISSING
+        problem = "does not exist"
     elif path.is_dir():
         inside = (_plausible(path / place) for place in (*_IN_CHECKOUT, *_IN_PREFIX))
         found = next(filter(None, inside), None)
         if found:
             return found
-        problem = machines.EMPTY_FOLDER
+        problem = "is a folder with no Caffe in it"
     elif _is_program(path):
         return Caffe(path, _pycaffe_of(path) if _is_named_python(path) else None)
     else:
-        problem = machines.NO_PROGRAM
-    raise OptionError(machines.names_no_caffe(origin, written, problem))
+        problem = "is not a program"
+    raise OptionError(f"{origin} names {written!r}, which {problem}; give {A_CAFFE}")
 
 
 def _usual_places(root: Path) -> Iterator[Path]:

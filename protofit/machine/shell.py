@@ -20,7 +20,7 @@ def quoted(*words: object) -> str:
 
 
 def making_folder(folder: Path) -> str:
-    return quoted("mkdir", *["-p"] * (not _IS_WINDOWS), folder)
+    return quoted("mkdir", folder) if _IS_WINDOWS else quoted("mkdir", "-p", folder)
 
 
 def importing_from(folders: Sequence[Path]) -> str:

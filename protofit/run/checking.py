@@ -16,12 +16,12 @@ from protofit.model import Model
 from protofit.model.forks import fork_of
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Options, PathLike, Tests, as_path
+from protofit.run.log import ACTIVITIES
 from protofit.run.monitor import Watch, metering, over_the_cap
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
-from protofit.run.trial import Outcome, Trial, against_budget, run_trial
+from protofit.run.trial import Outcome, Trial, against_budget, run_trial, takes_free_memory
 from protofit.sizes import Size
-from protofit.wording import misuse, runs
 
 COMMAND_TIMEOUT = 60.0
 
@@ -56,18 +56,12 @@ def check(
             "error", target.device, None, "setup", str(error), budget_bytes=target.budget_bytes
         )
     else:
-        trial = run_trial(
-            model,
-            target,
-            weights=options.weights,
-            timeout=options.timeout,
-            progress=options.progress,
-        )
-        trial = _with_what_it_does_not_prove(trial, model, target)
+        trial = _with_what_it_does_not_prove(run_trial(model, target), model, target)
     warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
     flaws = [notice for notice in model.warnings if notice.code == "mended"]
     if flaws and trial.outcome == "fits":  # What ran was the repaired text, and not the files.
-        message = runs.only_after_repair(flaws[0], trial.message)
+        repair = f"{flaws[0].message}, as `protofit fit --in-place` does"
+        message = f"{repair}. After that, {trial.message}"
         return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)
     return replace(trial, warnings=warnings)
 
@@ -75,15 +69,25 @@ def check(
 def _with_what_it_does_not_prove(trial: Trial, model: Model, target: Target) -> Trial:
     is_shared = model.mode == "train" and len(target.gpu) > 1
     if is_shared and fork_of(model).cards == "batch_divided":
-        trial = replace(trial, warnings=(*trial.warnings, runs.batch_not_divided(len(target.gpu))))
+        notice = Notice(
+            "several_cards",
+            f"NVCaffe divides the batch among {len(target.gpu)} cards, but the test-run had all of "
+            "it on one. `protofit fit` test-runs one card's share",
+        )
+        trial = replace(trial, warnings=(*trial.warnings, notice))
     try:
         why = trial.outcome == "fits" and why_no_run_would_prove_it(build_nets(model))
     except ProtofitError:  # Caffe has run a net that cannot be counted.
         return trial
     if not why:
         return trial
-    message = runs.not_at_its_real_size(trial.message)
-    return replace(trial, message=message, warnings=(runs.not_real_size(why), *trial.warnings))
+    notice = Notice(
+        "not_real_size",
+        f"{why}, so this run does not show that it fits in real use. Give the real size with "
+        "--data-shape C,H,W, or check the command that you use: `protofit check -- COMMAND`",
+    )
+    message = f"{trial.message}, but not at its real size"
+    return replace(trial, message=message, warnings=(notice, *trial.warnings))
 
 
 def check_command(
@@ -105,7 +109,7 @@ def check_command(
     is_list = isinstance(command, Iterable) and not isinstance(command, (str, bytes))
     words = [as_path("each word of a command", word) for word in command] if is_list else []
     if not words:
-        raise OptionError(misuse.NO_COMMAND)
+        raise OptionError("a command is a list of words, as in ['python', 'solve.py']")
     options = Options.of(locals())
     target, seconds = find_target(options, purpose="run"), options.timeout or COMMAND_TIMEOUT
     with scratch_folder() as folder, metering(target, runs_a_job=False) as meter, Process(
@@ -118,7 +122,7 @@ def check_command(
                 first_over = watch.log.phase
             if target.device == "cpu" and watch.exceeds(target.memory_bytes):
                 break
-            options.progress(runs.command_running(words[0], watch.log.phase))
+            options.progress(f"running {words[0]}: {ACTIVITIES[watch.log.phase]}")
         outcome, message, survived = _judge(watch, target, seconds)
     return Trial(
         outcome=outcome,
@@ -141,9 +145,11 @@ def _judge(watch: Watch, target: Target, seconds: float) -> tuple[Outcome, str, 
     if status is None and target.device == "cpu" and watch.exceeds(target.memory_bytes):
         return "out_of_memory", over_the_cap(target.memory_bytes).message, False
     if status is None and watch.log.loss is None and not watch.exceeds(target.budget_bytes):
-        return "timeout", runs.no_iteration(seconds), False
+        message = f"its log showed no finished iteration after {seconds:g} s"
+        return "timeout", f"{message}; --timeout allows more", False
     if target.device == "gpu" and (watch.log.chose_cpu or peak == 0):
-        return "error", runs.card_not_used(target.card), False
+        hint = "name its card with --gpu, or give --device cpu"
+        return "error", f"the command did not use {target.card}; {hint}", False
     return (*against_budget(peak, target.budget_bytes), True)
 
 
@@ -156,9 +162,15 @@ def _died_unnoticed(watch: Watch) -> bool:
 def _limits(watch: Watch, target: Target, seconds: float, survived: bool) -> Iterator[Notice]:
     """What the run of a command does not show."""
     if target.device == "cpu" and target.caffe is None:
-        yield runs.IDLE_NOT_MEASURED
+        yield Notice(
+            "idle_not_measured",
+            "no Caffe was found to measure when idle, so the peak is all that the command holds",
+        )
     if survived and not watch.ended:
-        yield runs.stopped(seconds, has_tested=watch.log.test_net is not None)
+        message = f"the command was stopped after {seconds:g} s"
+        if watch.log.test_net is None:
+            message += ", before it ran a test net, which may need more"
+        yield Notice("stopped", message)
     if target.device == "gpu" and watch.log.fork and watch.log.fork.takes_what_is_free:
-        yield runs.takes_free_memory()
+        yield takes_free_memory()
     yield from watch.meter.warnings()

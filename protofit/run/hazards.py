@@ -8,11 +8,10 @@ import re
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from protofit.files import exists
+from protofit.files import exists, short
 from protofit.machine import Gpu
 from protofit.model import Model, Solver
 from protofit.notices import Notice
-from protofit.wording import runs
 
 _SNAPSHOT_NAME = re.compile(r"_iter_(\d+)\.(?:caffemodel|solverstate)(?:\.h5)?$")
 
@@ -25,16 +24,22 @@ def hazards(model: Model, cards: Sequence[Gpu]) -> Iterator[Notice]:
         yield from filter(None, [folder_hazard(model, solver), overwriting_hazard(model, solver)])
     count = max(len(cards), len(solver.device_ids) if solver else 1)
     if count > 1:
-        yield runs.several_gpus(count)
+        yield Notice(
+            "several_gpus",
+            f"the test-run used one card; on {count} cards each needs more, for the buffers that "
+            "exchange gradients",
+        )
 
 
 def folder_hazard(model: Model, solver: Solver) -> Notice | None:
     folder = Path(snapshot_prefix(model, solver) + "_").parent
+    named, aborts = f"the snapshot folder {short(folder)}", "and Caffe aborts when it cannot save"
     if not (exists(folder) and folder.is_dir()):
-        return runs.cannot_save(folder, is_missing=True)
+        return Notice("snapshot_folder_missing", f"{named} does not exist, {aborts}; create it")
     # The mode too, because the model may be trained by another user than root.
     if not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
-        return runs.cannot_save(folder, is_missing=False)
+        message = f"{named} is read-only, {aborts}; change snapshot_prefix"
+        return Notice("snapshot_folder_read_only", message)
     return None
 
 
@@ -44,7 +49,14 @@ def overwriting_hazard(model: Model, solver: Solver) -> Notice | None:
         prefixes.append(_whole_prefix(model, ""))  # Caffe 1.0 makes up no name.
     files = snapshot_files(*prefixes)
     doomed = [path for path, iteration in files.items() if is_saved(iteration, solver)]
-    return runs.snapshots_overwritten(doomed) if doomed else None
+    if not doomed:
+        return None
+    others = f" and {len(doomed) - 1} more" if len(doomed) > 1 else ""
+    return Notice(
+        "snapshots_overwritten",
+        f"training overwrites {short(doomed[0])}{others}; to keep earlier snapshots, move them or "
+        "change snapshot_prefix",
+    )
 
 
 def snapshot_prefix(model: Model, solver: Solver) -> str:

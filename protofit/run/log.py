@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from protofit.model.forks import FORKS, Fork, fork_in_log
 
 RunPhase = Literal["setup", "train", "test"]
+ACTIVITIES = {"setup": "setting up", "train": "training", "test": "running a test net"}
 
 _LINES_KEPT = 500
 _SCORES_KEPT = 1000  # For each test net. One without a loss may put out millions of numbers.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import signal
 import sys
 import time
 from collections import deque
@@ -18,10 +19,9 @@ from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.log import Idle, RunLog
 from protofit.run.process import Job, Process, environment, scratch_folder
-from protofit.run.rehearsal import idle_solver
 from protofit.run.signatures import Cause, find_failure
-from protofit.sizes import KIB
-from protofit.wording import runs
+from protofit.run.trial_files import idle_solver
+from protofit.sizes import KIB, format_size
 
 if TYPE_CHECKING:
     import psutil
@@ -124,9 +124,17 @@ class CardMeter(Meter):
     def warnings(self) -> Iterator[Notice]:
         if self.by_process or self.peak_bytes is None:
             return
-        yield runs.WHOLE_CARD_MEASURED
+        yield Notice(
+            "whole_card_measured",
+            "the driver gave no figure for Caffe alone, so the peak is the growth of all that the "
+            "card holds, other programs included",
+        )
         if self.sees_the_run and self.was_full(_FULL):
-            yield runs.MAY_HAVE_SPILLED
+            yield Notice(
+                "may_have_spilled",
+                "the card was full. Windows then uses host memory instead of failing, so the model "
+                "may need more than this peak",
+            )
 
 
 class SharedMeter(CardMeter):
@@ -148,7 +156,11 @@ class SharedMeter(CardMeter):
             self.peak_bytes = max(self.peak_bytes or 0, self.used_bytes)
 
     def warnings(self) -> Iterator[Notice]:
-        yield runs.WHOLE_JETSON_MEASURED
+        yield Notice(
+            "whole_card_measured",
+            "a Jetson has one memory, so the peak is the growth of all that the machine holds: "
+            "Caffe's part on the GPU and on the host, swap, and other programs",
+        )
 
 
 class Watch:
@@ -190,19 +202,29 @@ class Watch:
             # Linux kills a process when the host's memory is gone.
             starved = self.meter.has_host_memory and self.process.status == _KILLED
             last = next(filter(None, map(str.strip, reversed(self.log.tail))), None)
-            message = runs.ended(self.process.status or 0, last, is_caffe)
+            who = "Caffe" if is_caffe else "the command"
+            message = f"{who} {how_it_ended(self.process.status or 0, last)}"
             return Death(starved and self.meter.was_full(_NEARLY_FULL), "none", message)
         if failure.cause == "ambiguous":
             return Death(self.meter.was_full(_NEARLY_FULL), failure.cause, failure.line)
         if failure.cause == "host_memory" and device == "gpu" and not self.meter.has_host_memory:
-            return Death(False, failure.cause, runs.host_ran_out(failure.line))
+            message = f"the host's memory ran out, not the card's: {failure.line}"
+            return Death(False, failure.cause, message)
         if failure.cause in ("gpu_memory", "host_memory"):
             return Death(True, failure.cause, failure.line)
         return Death(False, failure.cause, failure.line, failure.signature.evidence != "generic")
 
 
+def how_it_ended(status: int, last_line: str | None = None) -> str:
+    if status >= 0:
+        said = f"; its last line was: {last_line}" if last_line else ""
+        return f"ended with status {status}{said}"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
 def over_the_cap(cap: int) -> Death:
-    return Death(True, "host_memory", runs.stopped_at_the_cap(cap))
+    return Death(True, "host_memory", f"it was stopped at the cap of {format_size(cap)}")
 
 
 @contextmanager

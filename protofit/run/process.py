@@ -20,7 +20,6 @@ from protofit.layers import python_rules, trial_layers
 from protofit.machine import Caffe, Gpu
 from protofit.machine.build import forbid_core_dumps
 from protofit.model import Model
-from protofit.wording import machines, runs
 
 if TYPE_CHECKING:
     import psutil
@@ -94,7 +93,7 @@ class Process:
                 self._reader = undo.enter_context(log.open("rb"))
                 self._reader.seek(0, os.SEEK_END)
             except OSError as error:
-                raise FileError(runs.cannot_write_log(log, error)) from None
+                raise FileError(f"cannot write the log {log}: {error.strerror}") from None
             try:
                 self._popen = subprocess.Popen(
                     command,
@@ -107,7 +106,7 @@ class Process:
                     preexec_fn=_preparation(orphan_signal),
                 )
             except OSError as error:
-                raise OptionError(machines.cannot_start(command[0], error)) from None
+                raise OptionError(f"cannot start {command[0]}: {error.strerror}") from None
             undo.callback(self._stop)
             self._undo = undo.pop_all()
 

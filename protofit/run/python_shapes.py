@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import json
+import os
+import shutil
+import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
+from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
 from protofit.errors import CaffeError, ProtofitError
-from protofit.layers import Rule, blob, learned, python_rules, unknown
+from protofit.layers import Rule, blob, learned, python_rules, show, small_nets, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
-from protofit.model import Layer, Model, Shape
+from protofit.model import Layer, Model, Phase, Shape
 from protofit.notices import Notice
-from protofit.run.probing import probe
-from protofit.sizes import GIB, MIB
-from protofit.wording import runs
+from protofit.run.monitor import how_it_ended
+from protofit.run.process import Process, environment, scratch_folder
+from protofit.run.signatures import find_failure
+from protofit.sizes import GIB, MIB, format_size
+from protofit.text import encode
 
 DEFAULT_TIMEOUT = 60.0
 
+_PROBE = Path(__file__).with_name("shape_probe.py")
+_MODULE = "protofit_shape_probe"
+_MARK = "protofit: shapes "
+_DATA_PASSES = 20
+_SAMPLING_SECONDS = 3.0  # After the first pass, a slow layer gets no more than this.
+_MOST_MEMORY = 4 * GIB
+_LINES_KEPT = 200
+_OUT_OF_PROPORTION = "its tops are not in proportion to the batch"
 _PLENTY_OF_ZEROS, _MOST_ZEROS = 64 * MIB, GIB
 _OTHER_SIDES = (32, 64)  # Added to a map's height and width: unequal, and a multiple of any stride.
 
@@ -27,17 +43,18 @@ def with_learned_shapes(
     model: Model,
     target: Target,
     timeout: float | None = None,
-    progress: Callable[[str], None] = lambda _text: None,
+    progress: Callable[[str], None] | None = None,
 ) -> Model:
     """The model with what could be learned, and a warning for each layer that was tried."""
     if target.caffe is None or not any(map(_is_python_without_rule, python_rules(model))):
         return model
+    timeout, progress = timeout or target.options.timeout, progress or target.options.progress
     tried: set[tuple[str, str]] = set()
     warnings: list[Notice] = []
     while found := next((each for each in _unlearned(model) if each[0] not in tried), None):
         key, graph, rule = found
         tried.add(key)
-        progress(runs.asking_for_shapes(rule.layer))
+        progress(f"asking Caffe, on the CPU, for the shapes of {rule.layer}")
         lesson = _Lesson(model, target.caffe, graph, rule, timeout or DEFAULT_TIMEOUT)
         try:
             seen = lesson.with_bottoms() if rule.bottom else lesson.of_data()
@@ -45,7 +62,8 @@ def with_learned_shapes(
             build_nets(taught)
         except (ProtofitError, OSError, ValueError) as error:
             why = error.message if isinstance(error, ProtofitError) else error
-            warnings.append(runs.shapes_not_learned(rule.layer, why))
+            message = f"the shapes of {rule.layer} could not be learned from Caffe: {why}"
+            warnings.append(Notice("shapes_not_learned", message))
         else:
             model = taught
             warnings.append(lesson.notice(seen[0]))
@@ -96,7 +114,7 @@ class _Lesson:
                 for inputs, tops in seen
             ]
         if learned.tops_for((batch,), seen) is None:
-            raise CaffeError(runs.OUT_OF_PROPORTION)
+            raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
     def with_bottoms(self) -> list[learned.Seen]:
@@ -114,24 +132,35 @@ class _Lesson:
                 more = [*seen, self._seen(shapes)]
                 seen = more if learned.tops_for(seen[0].inputs, more) else seen
         if learned.tops_for(sum(real, ()), seen) is None:
-            raise CaffeError(runs.OUT_OF_PROPORTION)
+            raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
     def notice(self, seen: learned.Seen) -> Notice:
         layer = self.rule.layer
-        if not layer.bottoms:
-            return runs.learned_from_data(layer, seen.tops, self.passes, self.varies)
-        inputs = sum((each.shape for each in self.rule.bottom), ())
-        return runs.learned_from_zeros(layer, seen.tops, at_a_smaller_batch=inputs != seen.inputs)
+        shapes = ", ".join(f"'{name}' {show(top)}" for name, top in zip(layer.tops, seen.tops))
+        said = f"{layer} gave {shapes} when Caffe ran it on the CPU"
+        if layer.bottoms:
+            if seen.inputs != sum((each.shape for each in self.rule.bottom), ()):
+                said += " at a smaller batch"
+            return Notice("learned_shapes", f"{said}. That holds for bottoms of zeros")
+        hint = f"give the largest with --data-shape {layer.tops[0]}=C,H,W"
+        if self.varies:
+            return Notice(
+                "varying_size",
+                f"{said}. Its sizes vary, and these are the largest sides in {self.passes} "
+                f"batches. If there are larger samples, {hint}",
+            )
+        said += f". That holds for this sample; if sizes vary, {hint}"
+        return Notice("learned_shapes", said)
 
     def _seen(self, bottoms: Sequence[Shape]) -> learned.Seen:
         if _bytes(bottoms) > _MOST_ZEROS:
-            raise CaffeError(runs.bottoms_too_large(_bytes(bottoms)))
+            raise CaffeError(f"its bottoms would take {format_size(_bytes(bottoms))} on the host")
         return learned.Seen(sum(bottoms, ()), self._tops(self.rule.layer, bottoms))
 
     def _tops(self, layer: Layer, bottoms: Sequence[Shape] = ()) -> tuple[Shape, ...]:
         phase = self.graph.net.phase_of(layer)
-        passes = probe(self.model.filled(), self.caffe, layer, phase, bottoms, self.seconds)
+        passes = _run_alone(self.model.filled(), self.caffe, layer, phase, bottoms, self.seconds)
         self.passes += len(passes)
         self.varies |= len(set(passes)) > 1
         return _largest(passes)
@@ -165,3 +194,83 @@ def _with_other_sides(shape: Shape) -> Shape:
 
 def _bytes(shapes: Sequence[Shape]) -> int:
     return blob.FLOAT * sum(map(prod, shapes))
+
+
+def _run_alone(
+    model: Model, caffe: Caffe, layer: Layer, phase: Phase, bottoms: Sequence[Shape], seconds: float
+) -> list[tuple[Shape, ...]]:
+    """The tops after each pass on the CPU. Raises CaffeError if there was none.
+
+    The rest of the net stays out, so no weights are made, no database is opened, and this Caffe
+    need not know a fork's layers.
+    """
+    passes = 1 if bottoms else _DATA_PASSES
+    with scratch_folder() as folder:
+        script, solver = folder / f"{_MODULE}.py", folder / "solver.prototxt"
+        shutil.copyfile(_PROBE, script)
+        net = small_nets.around_python_layer(layer, phase, bottoms, _MODULE)
+        solver.write_bytes(_solver(net, passes, folder))
+        words = (
+            [script, solver, passes] if caffe.identity.is_python else ["train", "-solver", solver]
+        )
+        variables = environment(model, (), caffe.path)
+        variables.update(
+            PYTHONPATH=os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(folder)])),
+            PROTOFIT_LAYER=small_nets.python_class(layer),
+            CUDA_VISIBLE_DEVICES="",
+            TMPDIR=str(folder),
+            HDF5_USE_FILE_LOCKING="FALSE",
+        )
+        command = [str(word) for word in (caffe.path, *words)]
+        with Process(command, model.root, variables, folder / "log") as process:
+            return _follow(process, passes, seconds)
+
+
+def _solver(net: bytes, passes: int, folder: Path) -> bytes:
+    return (
+        b'train_net_param {\n%s\n}\nmax_iter: %d base_lr: 0 lr_policy: "fixed" solver_mode: CPU\n'
+        b"snapshot_after_train: false snapshot_prefix: %s\n"
+    ) % (net, passes, encode((folder / "snapshot").as_posix()))
+
+
+def _follow(process: Process, passes: int, seconds: float) -> list[tuple[Shape, ...]]:
+    import psutil
+
+    limit = min(_MOST_MEMORY, psutil.virtual_memory().available // 2)
+    deadline = time.monotonic() + seconds
+    seen: list[tuple[Shape, ...]] = []
+    tail: deque[str] = deque(maxlen=_LINES_KEPT)
+    problem = ""
+    while len(seen) < passes and not problem:
+        process.wait(0.02)
+        status = process.status
+        for line in process.new_lines():
+            if line.startswith(_MARK):
+                seen.append(tuple(map(tuple, json.loads(line[len(_MARK) :]))))
+            elif line.strip():
+                tail.append(line)
+        if seen:
+            deadline = min(deadline, time.monotonic() + _SAMPLING_SECONDS)
+        if status is not None:
+            failure = None if status == 1 else find_failure(tail)  # 1 follows a traceback.
+            last = tail[-1] if tail and status >= 0 else f"Caffe {how_it_ended(status)}"
+            problem = failure.line if failure else last
+        elif _resident(process) > limit:
+            problem = f"it was stopped when it held {format_size(limit)} of the host's memory"
+        elif time.monotonic() > deadline:
+            problem = f"it gave nothing within {seconds:g} s; --timeout allows more"
+    if not seen:
+        raise CaffeError(problem)
+    return seen
+
+
+def _resident(process: Process) -> int:
+    """Of the largest process, without mapped files such as databases."""
+    import psutil
+
+    sizes = [0]
+    for member in process.family():
+        with suppress(psutil.Error):
+            memory = member.memory_info()
+            sizes.append(memory.rss - getattr(memory, "shared", 0))
+    return max(sizes)

@@ -14,11 +14,11 @@ from protofit.model.forks import Fork, fork_of
 from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.hazards import hazards
-from protofit.run.log import RunPhase
+from protofit.run.log import ACTIVITIES, RunPhase
 from protofit.run.monitor import Death, Watch, metering, over_the_cap
 from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
-from protofit.run.rehearsal import Rehearsal, Schedule, write_rehearsal
-from protofit.wording import runs
+from protofit.run.trial_files import Schedule, TrialFiles, write_trial_files
+from protofit.sizes import format_size
 
 Outcome = Literal["fits", "out_of_memory", "error", "timeout"]
 
@@ -48,14 +48,16 @@ def run_trial(
     *,
     weights: Path | None = None,
     timeout: float | None = None,
-    progress: Callable[[str], None] = lambda _text: None,
+    progress: Callable[[str], None] | None = None,
     one_step: bool = False,
 ) -> Trial:
     """Run `model` as it is in memory, from its root. On the CPU, its memory is really capped.
 
     `one_step` is for measuring alone: it ends before a build takes whatever memory is free.
     """
-    run = partial(_run, target, weights, timeout or DEFAULT_TIMEOUT, progress)
+    options = target.options
+    seconds = timeout or options.timeout or DEFAULT_TIMEOUT
+    run = partial(_run, target, weights or options.weights, seconds, progress or options.progress)
     model = target.running(model.filled())
     schedule = Schedule.of(model, target)
     if one_step:
@@ -71,8 +73,16 @@ def run_trial(
     taken = trial.peak_bytes
     if trial.outcome != "fits":  # With less memory free, it would have taken less.
         trial, _ = run(model, schedule._replace(steps=1))
-    notice = runs.takes_free_memory(taken, trial.peak_bytes)
-    return replace(trial, warnings=(*trial.warnings, notice))
+    return replace(trial, warnings=(*trial.warnings, takes_free_memory(taken, trial.peak_bytes)))
+
+
+def takes_free_memory(taken: int | None = None, peak: int | None = None) -> Notice:
+    message = "this Caffe takes much of the free memory for cuDNN, and less when less is free. "
+    if taken and taken != peak:
+        message += f"Here it went up to {format_size(taken)}; the peak is its need without that"
+    else:
+        message += "The peak includes that, so the model may need less"
+    return Notice("takes_free_memory", message)
 
 
 def _run(
@@ -88,11 +98,11 @@ def _run(
     cards = [target.card] if target.card else []
     with scratch_folder() as folder, metering(target) as meter:
         try:
-            rehearsal = write_rehearsal(model, target, folder, schedule)
+            files = write_trial_files(model, target, folder, schedule)
         except OSError as error:
-            raise FileError(runs.cannot_prepare(error)) from None
+            raise FileError(f"cannot prepare the test-run: {error}") from None
         job = Job(
-            solver=rehearsal.solver,
+            solver=files.solver,
             devices=device_numbers(cards),
             weights=weights,
             cap_bytes=target.memory_bytes if target.device == "cpu" else None,
@@ -104,14 +114,18 @@ def _run(
             "HDF5_USE_FILE_LOCKING": "FALSE",
         }
         with Process(job.command(caffe), model.root, variables, folder / "log") as process:
-            follower = _Follower(model, target, rehearsal, Watch(process, meter))
+            follower = _Follower(model, target, files, Watch(process, meter))
             return follower.follow(job.cap_bytes, seconds, progress), follower.watch.log.fork
 
 
 def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:
     """The outcome of a run that survived."""
-    is_over = (peak or 0) > budget
-    return "out_of_memory" if is_over else "fits", runs.peaked(peak, budget, is_over)
+    if peak is None:
+        return "fits", "it ran, but its memory could not be measured"
+    size, limit = format_size(peak), format_size(budget)
+    if peak > budget:
+        return "out_of_memory", f"it ran, but peaked at {size}, over the budget of {limit}"
+    return "fits", f"it peaked at {size}, within the budget of {limit}"
 
 
 @dataclass(frozen=True)
@@ -120,13 +134,13 @@ class _Follower:
 
     model: Model
     target: Target
-    rehearsal: Rehearsal
+    files: TrialFiles
     watch: Watch
 
     def follow(self, cap: int | None, seconds: float, progress: Callable[[str], None]) -> Trial:
         watch, device = self.watch, self.target.device
         first_over = None
-        progress(runs.test_running(device, "setup", None))  # It may be over by the first look.
+        progress(self._news)  # It may be over by the first look.
         for _ in watch.ticks(seconds):
             done = self._has_seen_it_all
             if done:
@@ -138,16 +152,18 @@ class _Follower:
                 return self._trial(outcome, message, first_over, survived=True)
             if not watch.ended and cap and watch.exceeds(cap):
                 return self._failure(over_the_cap(cap))
-            progress(runs.test_running(device, self._phase, self._peak))
+            progress(self._news)
         if watch.ended and watch.process.status == 0 and watch.log.done:
-            return self._trial("error", runs.NO_TEST_SEEN, self._phase)
+            message = "Caffe ended, but its log shows no test after training, so nothing is proven"
+            return self._trial("error", message, self._phase)
         if watch.ended:
             return self._failure(watch.death(device))
-        return self._trial("timeout", runs.timed_out(self._phase, seconds), self._phase)
+        message = f"it was still {ACTIVITIES[self._phase]} after {seconds:g} s; raise --timeout"
+        return self._trial("timeout", message, self._phase)
 
     def _failure(self, death: Death) -> Trial:
         message = death.message
-        for temporary, original in self.rehearsal.originals.items():
+        for temporary, original in self.files.originals.items():
             message = message.replace(temporary, original)
         outcome: Outcome = "out_of_memory" if death.out_of_memory else "error"
         return self._trial(outcome, message, self._phase)
@@ -162,7 +178,7 @@ class _Follower:
             phase=phase,
             message=message,
             warnings=(
-                *self.rehearsal.warnings,
+                *self.files.warnings,
                 *(self.watch.meter.warnings() if survived else ()),
                 *hazards(self.model, self.target.cards),
             ),
@@ -173,7 +189,7 @@ class _Follower:
     @property
     def _has_seen_it_all(self) -> bool:
         """Tests that ran before the training step do not count."""
-        log, schedule = self.watch.log, self.rehearsal.schedule
+        log, schedule = self.watch.log, self.files.schedule
         if not schedule.steps:
             return log.test_net == schedule.idle_net
         # NVCaffe never reaches the idle net if a test net has no output.
@@ -182,9 +198,14 @@ class _Follower:
         return last in log.tested_after_a_step
 
     @property
+    def _news(self) -> str:
+        so_far = "" if self._peak is None else f", {format_size(self._peak)} so far"
+        return f"test-run on the {self.target.device.upper()}: {ACTIVITIES[self._phase]}{so_far}"
+
+    @property
     def _peak(self) -> int | None:
         peak = self.watch.meter.peak_bytes
-        return None if peak is None else peak + self.rehearsal.hidden_bytes
+        return None if peak is None else peak + self.files.hidden_bytes
 
     @property
     def _phase(self) -> RunPhase:
@@ -193,5 +214,5 @@ class _Follower:
         if log.phase == "setup":
             return "setup"
         tested = log.phase == "test" or log.tested_after_a_step
-        has_tests = any(self.rehearsal.schedule.passes)
+        has_tests = any(self.files.schedule.passes)
         return "test" if (tested and has_tests) or self.model.mode != "train" else "train"

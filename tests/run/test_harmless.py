@@ -11,7 +11,7 @@ import pytest
 from protofit.files import load
 from protofit.run import check
 from protofit.run.hazards import hazards
-from protofit.run.rehearsal import write_rehearsal
+from protofit.run.trial_files import write_trial_files
 from tests.run import models
 from tests.run.models import HEAD, codes, fingerprint, hook, is_gone, simple, wait_until
 from tests.support import find_target, write
@@ -63,7 +63,7 @@ def test_a_forks_outputs_are_diverted_and_its_inputs_are_not(tmp_path):
     model = load(simple(layers=layers))
     folder = tmp_path / "scratch"
     folder.mkdir()
-    write_rehearsal(model, find_target(model, device="cpu"), folder)
+    write_trial_files(model, find_target(model, device="cpu"), folder)
     ssd, mat = load(folder / "solver.prototxt").nets[1].layers[1:3]
     saving = "detection_output_param.save_output_param."
     assert folder in Path(ssd.text(saving + "output_directory")).parents

@@ -7,7 +7,7 @@ import pytest
 
 import protofit
 from protofit.memory import predict
-from protofit.run import probing
+from protofit.run import python_shapes
 from protofit.run.python_shapes import with_learned_shapes
 from protofit.sizes import MIB
 from tests import nets
@@ -129,7 +129,7 @@ def test_a_slow_layer_is_stopped(caffe_binary):
 
 
 def test_a_greedy_layer_is_stopped(caffe_binary, monkeypatch):
-    monkeypatch.setattr(probing, "_MOST_MEMORY", 300 * MIB)
+    monkeypatch.setattr(python_shapes, "_MOST_MEMORY", 300 * MIB)
     model = learn(python("Greedy") + nets.BODY, caffe_binary)
     assert "held 300 MiB" in message(model, "shapes_not_learned")
 

@@ -18,8 +18,8 @@ from protofit.model.forks import fork_of
 from protofit.model.solver import NET_PATHS, TRAIN_NETS
 from protofit.notices import Notice
 from protofit.options import Device
+from protofit.sizes import format_size
 from protofit.text import Edit, Remove, Value, Word, encode
-from protofit.wording import runs
 
 _BRIEF: dict[str, Value] = {
     "test_initialization": False,  # Memory is at its fullest when a test follows a step.
@@ -64,7 +64,7 @@ class Schedule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TrialFiles:
     """`originals` gives, for each temporary file, the user's file that it stands for.
 
     The real run would take `hidden_bytes` more, for what stand-in data leaves out.
@@ -86,9 +86,9 @@ class _StandIn(NamedTuple):
     hidden_bytes: int
 
 
-def write_rehearsal(
+def write_trial_files(
     model: Model, target: Target, folder: Path, schedule: Schedule | None = None
-) -> Rehearsal:
+) -> TrialFiles:
     """Each net gets a file of its own, since a layer that writes a file cannot share it."""
     trains, schedule = model.mode == "train", schedule or Schedule.of(model, target)
     stand_ins = list(_stand_ins(model, target))
@@ -120,9 +120,19 @@ def write_rehearsal(
     solver = _write_solver(folder, model, fields, target.device, schedule.steps)
     hidden = sum(each.hidden_bytes for each in stand_ins)
     lacks = dict.fromkeys(each.lack for each in stand_ins)
-    warnings = [runs.stand_in_data(lacks, hidden)] if lacks else []
-    warnings += [] if all(schedule.passes) else [runs.TEST_NET_NOT_RUN]
-    return Rehearsal(solver, schedule, originals, hidden, tuple(warnings))
+    warnings = []
+    if lacks:
+        message = f"{', and '.join(lacks)}, so the test-run used stand-in data of the same shape"
+        if hidden:
+            message += (
+                f". The peak includes {format_size(hidden)} for the batches and threads of the "
+                "real data layers"
+            )
+        warnings.append(Notice("stand_in_data", message))
+    if not all(schedule.passes):
+        message = "the solver never runs a test net, so the test-run only set it up"
+        warnings.append(Notice("test_net_not_run", f"{message}; --tests run runs it"))
+    return TrialFiles(solver, schedule, originals, hidden, tuple(warnings))
 
 
 def idle_solver(folder: Path) -> Path:
@@ -205,7 +215,10 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
     for index, place, layer, lack in lacks:
         shapes = [nets[index].blobs[top] for top in layer.tops if top in nets[index].blobs]
         if len(shapes) < len(layer.tops) or layer.dialect == "V0":
-            raise FileError(runs.no_data(lack, may_stand_in=layer.dialect != "V0"), layer.location)
+            message = f"{lack}; give --root DIR if Caffe is started in another folder"
+            if layer.dialect != "V0":
+                message += ", or --data-shape C,H,W to run on stand-in data"
+            raise FileError(message, layer.location)
         real = nets[index].layers[place]
         hidden = real.parts.get("prefetch", 0) + real.overhead_bytes
         yield _StandIn(index, trial_layers.stand_in_edits(layer, shapes), lack, hidden)
