@@ -14,8 +14,6 @@ INT_MAX = 2**31 - 1
 
 
 class Buffer:
-    __slots__ = ("kind", "size", "touched")
-
     padding = 0
 
     def __init__(self, kind: Kind, size: int = 0, touched: bool = False) -> None:
@@ -37,8 +35,6 @@ class Blob:
 
     A blob whose shape is not `known` has the shape () and empty buffers.
     """
-
-    __slots__ = ("count", "data", "diff", "known", "shape")
 
     def __init__(self, data: Buffer, diff: Buffer) -> None:
         self.data = data

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from itertools import cycle
 from typing import Sequence
 
@@ -10,7 +9,7 @@ from protofit.layers.blob import FLOAT, show
 from protofit.layers.data import DataLayer
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
-from protofit.model import Net, Shape
+from protofit.model import Shape
 from protofit.text import Node
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
@@ -103,8 +102,12 @@ class Input(Literal):
         """A tiny image before a net of convolutions that takes any size, as OpenPose's are."""
         if len(shape) != 4 or max(shape[2:]) > _LARGEST_STAND_IN:
             return False
-        fed, wide = _wide_convolutions(self.context.net)
-        return (name,) in fed and (shape[2:] == (1, 1) or wide >= _DEEP)
+        layers = self.context.net.layers
+        if any(each.type == "InnerProduct" for each in layers):
+            return False
+        wide = [each for each in layers if max(each.param.convolution_param.kernel_size or [0]) > 1]
+        is_convolved = any(each.bottoms[:1] == (name,) for each in wide)
+        return is_convolved and (shape[2:] == (1, 1) or len(wide) >= _DEEP)
 
 
 @rule("DummyData")
@@ -161,12 +164,3 @@ class MemoryData(DataLayer):
 
     def derived_from(self) -> str:
         return "BVLC Caffe"
-
-
-@lru_cache(maxsize=1)  # Each input of a net asks.
-def _wide_convolutions(net: Net) -> tuple[set[tuple[str, ...]], int]:
-    """What they read first, and their number. Nothing in a net that takes only one size."""
-    if any(each.type == "InnerProduct" for each in net.layers):
-        return set(), 0
-    wide = [each for each in net.layers if max(each.param.convolution_param.kernel_size or [0]) > 1]
-    return {each.bottoms[:1] for each in wide}, len(wide)

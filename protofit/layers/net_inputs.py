@@ -2,16 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 from protofit.model import Model, Net
 from protofit.model.schema import message_class
-
-
-@lru_cache(maxsize=1)  # Each input of a net asks.
-def input_tops(net: Net) -> frozenset[str]:
-    inputs = (layer for layer in net.data_layers if layer.type == "Input")
-    return frozenset(top for layer in inputs for top in layer.tops)
 
 
 def staged_deploys(model: Model) -> tuple[Net, ...]:

@@ -217,7 +217,7 @@ class Rule:
         held = [(blob, samples) for blob, samples in zip(self.bottom, bottoms) if samples]
         lead = held[0][1]
         orders = ((prod(blob.shape[: samples.axis]), samples.pattern) for blob, samples in held)
-        is_mixed = len(held) > 1 and len(set(orders)) > 1
+        is_mixed = len(set(orders)) > 1
         dependence = MIXES_SAMPLES if is_mixed else self.crosses(lead.axis)
         tops: list[Layout] = [self._rows_of(top, lead, bool(dependence)) for top in self.top]
         if tops and self.collapses_batch():
@@ -343,10 +343,8 @@ class Rule:
         return blob
 
     def reshape(self, blob: Blob, shape: Shape) -> None:
-        data_bytes, diff_bytes = self.widths
-        blob.reshape(shape, data_bytes, diff_bytes)
-        if blob.count > self.largest_count:
-            self.largest_count = blob.count
+        blob.reshape(shape, *self.widths)
+        self.largest_count = max(self.largest_count, blob.count)
 
     def own_blob(self, shape: Shape, data: Kind, diff: Kind) -> Blob:
         if shape and min(shape) < 0:
@@ -366,9 +364,8 @@ class Rule:
 
     def scratch(self, *counts: int) -> None:
         """Buffers of the layer's own that it touches now."""
-        width = self.widths[0]
         for count in counts:
-            self.buffers.append(Buffer("scratch", count * width, True))
+            self.buffers.append(Buffer("scratch", count * self.widths[0], touched=True))
 
     def slot(self, node: Node) -> Slot:
         return Slot(self.layer.read_integer(node), partial(self.layer.replace, node))

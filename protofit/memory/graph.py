@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from protofit.errors import NetError, PlaceholderError
 from protofit.layers import (
@@ -40,14 +40,15 @@ class Graph:
         self._shared: dict[str, Blob] = {}
         self._multipliers: dict[tuple[str, str], float] = {}
         split_tops: dict[str, list[Blob]] = {}  # Those that are still to be read.
-        to_split = _tops_to_split(self.net.layers)
+        readers = _count_readers(self.net.layers)
         for index, layer in enumerate(self.net.layers):
-            bottoms = []
-            for name in layer.bottoms:
-                bottoms.append(split_tops[name].pop() if split_tops.get(name) else self.blobs[name])
+            bottoms = [
+                split_tops[name].pop() if split_tops.get(name) else self.blobs[name]
+                for name in layer.bottoms
+            ]
             rule = self._add(adapt(index, layer, bottoms) if adapt else layer, bottoms)
-            for place, readers in to_split.get(index, ()):
-                split_tops[layer.tops[place]] = self._split(rule, place, readers)
+            for place, name in enumerate(layer.tops):
+                split_tops[name] = self._split(rule, place, readers[index, place])
 
     @property
     def complete(self) -> bool:
@@ -89,23 +90,17 @@ class Graph:
 
     def _add(self, layer: Layer, bottoms: list[Blob]) -> Rule:
         rule = rule_for(layer, self.context, bottoms)
-        (least, most), (least_tops, most_tops) = rule.bottom_range, rule.top_range
-        count = len(bottoms)
-        if count == len(layer.tops) and least <= count <= most and least_tops <= count <= most_tops:
-            self._add_tops(rule)  # As for nearly all layers, the counts need no closer look.
-        else:
-            rule = fork_reading(rule) or rule
-            self._add_tops(rule)
-            _check_count(rule, "bottom", count, rule.bottom_range)
-            _check_count(rule, "top", len(rule.top), rule.top_range)
+        rule = fork_reading(rule) or rule
+        self._add_tops(rule)
+        _check_count(rule, "bottom", len(rule.bottom), rule.bottom_range)
+        _check_count(rule, "top", len(rule.top), rule.top_range)
         if not rule.in_place_allowed and rule.in_place:
             rule.reject("cannot work in place")
         self.rules.append(rule)
         self._set_up(rule)
-        if layer.specs or layer.loss_weights:
-            if not (layer.foreign or self.context.fork) and rule in self.ready and rule.complete:
-                _check_lists(rule)
-            self._share_weights(rule)
+        if not (layer.foreign or self.context.fork) and rule in self.ready and rule.complete:
+            _check_lists(rule)
+        self._share_weights(rule)
         return rule
 
     def _add_tops(self, rule: Rule) -> None:
@@ -130,11 +125,9 @@ class Graph:
     def _set_up(self, rule: Rule) -> None:
         self.steps.append(rule)
         try:
-            if rule.layer.placeholders:
-                rule.layer.require_numbers()
-            for bottom in rule.bottom:
-                if not bottom.known:
-                    return
+            rule.layer.require_numbers()
+            if not all(bottom.known for bottom in rule.bottom):
+                return
             shapes = rule.set_up()
         except PlaceholderError as error:
             rule.give_up("placeholder", f"cannot be counted: {error.message}")
@@ -157,9 +150,11 @@ class Graph:
     def _split(self, rule: Rule, place: int, readers: int) -> list[Blob]:
         """A Split's tops, last reader first, if the top has several readers. A loss is one."""
         weight = rule.loss_weights[place] if rule.layer.loss_weights else 0
-        if readers + bool(weight) < 2:
+        if weight:
+            readers += 1
+        if readers < 2:
             return []
-        split = implicit_split(rule, rule.top[place], readers + bool(weight))
+        split = implicit_split(rule, rule.top[place], readers)
         split.loss_weights = [weight, *[0.0] * (len(split.top) - 1)]
         rule.loss_weights[place] = float(rule.is_loss and place == 0)
         self.steps.append(split)
@@ -218,9 +213,8 @@ def _check_lists(rule: Rule) -> None:
         rule.reject("needs one loss_weight for each top, or none")
 
 
-@lru_cache(maxsize=1)  # A search builds one net under each engine.
-def _tops_to_split(layers: tuple[Layer, ...]) -> dict[int, list[tuple[int, int]]]:
-    """By a layer's index, the tops that may need a split: their places, and how many read each."""
+def _count_readers(layers: Sequence[Layer]) -> dict[tuple[int, int], int]:
+    """Of each top, by its layer's index and its place there."""
     writers: dict[str, tuple[int, int]] = {}
     readers: dict[tuple[int, int], int] = {}
     for index, layer in enumerate(layers):
@@ -235,8 +229,4 @@ def _tops_to_split(layers: tuple[Layer, ...]) -> dict[int, list[tuple[int, int]]
         for place, name in enumerate(layer.tops):
             writers[name] = index, place
             readers[index, place] = 0
-    to_split: dict[int, list[tuple[int, int]]] = {}
-    for (index, place), count in readers.items():
-        if count > 1 or layers[index].loss_weights:
-            to_split.setdefault(index, []).append((place, count))
-    return to_split
+    return readers

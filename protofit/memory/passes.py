@@ -13,7 +13,7 @@ _TWO_HISTORIES = ("Adam", "AdaDelta")
 
 
 def train_step(graph: Graph, solver: Solver | None) -> None:
-    """One step. Without a solver, plain SGD."""
+    """One step. Without a solver, it is one of SGD."""
     forward(graph)
     for rule in reversed(plan_backward(graph)):
         if rule in graph.ready:
@@ -25,9 +25,8 @@ def forward(graph: Graph) -> None:
     for rule in graph.steps:
         if rule in graph.ready:
             rule.forward()
-            if any(rule.loss_weights):
-                for top in compress(rule.top, rule.loss_weights):
-                    touch(top.data, top.diff)
+            for top in compress(rule.top, rule.loss_weights):
+                touch(top.data, top.diff)
 
 
 def set_up_only(graph: Graph) -> None:
@@ -63,8 +62,7 @@ def plan_backward(graph: Graph) -> list[Rule]:
             rule.reject("needs one propagate_down for each bottom, or none")
         inherited = [bottom in wants_gradient for bottom in rule.bottom]
         rule.propagates = list(written) or inherited
-        if rule.weights:
-            rule.learns = [bool(rule.multipliers(index)[0]) for index in range(len(rule.weights))]
+        rule.learns = [bool(rule.multipliers(index)[0]) for index in range(len(rule.weights))]
         if any(inherited) or any(rule.learns):
             needed.append(rule)
             wants_gradient.update(rule.top)
@@ -82,7 +80,7 @@ def plan_backward(graph: Graph) -> list[Rule]:
 def share_weights(test: Graph, trained: Mapping[str, Sequence[Shape]]) -> None:
     """A test net reads the training net's weights, layer by layer of the same name."""
     sources = dict(trained)
-    for rule in test.rules if sources else ():
+    for rule in test.rules:
         theirs = sources.pop(rule.layer.name, None) if rule.weights else None
         if theirs is None:
             continue
@@ -109,8 +107,7 @@ def _leading_to_loss(graph: Graph, needed: set[Rule]) -> set[Rule]:
             rule.propagates = [False] * len(rule.bottom)
         else:
             running.add(rule)
-        if not all(rule.propagates):
-            skipped.update(blob for blob, wanted in zip(rule.bottom, rule.propagates) if not wanted)
+        skipped.update(blob for blob, wanted in zip(rule.bottom, rule.propagates) if not wanted)
     return running
 
 
@@ -122,8 +119,9 @@ def _update(graph: Graph, solver: Solver | None) -> None:
     for rule, index in graph.learnable():
         blob = rule.weights[index]
         blob.data.touched = blob.diff.touched = True
-        signs = l1 and bool(rule.multipliers(index)[1])
         size = blob.count * width
-        rule.buffers += [Buffer("history", size, True)] * (copies + signs)
+        rule.buffers += [Buffer("history", size, touched=True)] * copies
+        if l1 and rule.multipliers(index)[1]:
+            rule.buffers.append(Buffer("history", size, touched=True))  # The weights' signs.
         if size != blob.data.size:  # NVCaffe updates a copy, in the solver's own precision.
             rule.buffers.append(Buffer("weights", size, touched=True))

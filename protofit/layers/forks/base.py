@@ -13,7 +13,7 @@ from protofit.text import Edit, Node, Word
 
 def has_field(*names: str) -> Callable[[Rule], object]:
     """Whether a layer has one of these fields, which the stock schema lacks."""
-    return lambda rule: rule.layer.foreign and any(it.name in names for it in rule.layer.foreign)
+    return lambda rule: any(it.name in names for it in rule.layer.foreign)
 
 
 class ForkRule(Rule):

@@ -14,7 +14,6 @@ from protofit.layers.blob import FLOAT, Buffer, show
 from protofit.layers.context import Context
 from protofit.layers.forks.base import OnHost
 from protofit.layers.inputs import Input
-from protofit.layers.net_inputs import input_tops
 from protofit.layers.rule import Rule, Slot, rule, variant
 from protofit.model import Layer, Net, Shape
 
@@ -101,7 +100,7 @@ class RoiData(PythonLayer):
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
-        return super().recognises(layer) and len(layer.tops) in cls.top_range
+        return super().recognises(layer) and len(layer.tops) in (3, 6)
 
     def set_up(self) -> list[Shape]:
         proposes = len(self.top) == 3 and _has(self.context.net, AnchorTarget, Proposal)
@@ -188,9 +187,9 @@ class ProposalTarget(PythonLayer):
 
 def _is_resized_by_the_script(input_rule: Rule) -> bool:
     net = input_rule.context.net
-    if input_tops(net).isdisjoint(("im_info", "rois")):
-        return False
     inputs = [layer for layer in net.data_layers if layer.type == "Input"]
+    if not any(top in ("im_info", "rois") for layer in inputs for top in layer.tops):
+        return False
     shapes = [tuple(shape.dim) for layer in inputs for shape in layer.param.input_param.shape]
     if _has(net, Proposal):
         return _STAND_IN_IMAGE in shapes or bool(input_rule.context.config)
