@@ -22,14 +22,6 @@ class Buffer:
         self.touched = touched
 
 
-class Bundle(Buffer):
-    """Many equal buffers as one. `padding` is what CUDA would add to each, for all of them."""
-
-    def __init__(self, kind: Kind, size: int, padding: int) -> None:
-        super().__init__(kind, size, touched=True)
-        self.padding = padding
-
-
 class Blob:
     """To share a buffer, as Split and Reshape do, is to assign another blob's `data` or `diff`.
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from math import prod
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from protofit.layers.blob import show, touch
 from protofit.layers.rule import MANY, Convolved, EngineSlot, Rule, rule
-from protofit.model import Layer, Shape
+from protofit.model import Shape
 
 STREAMS_PER_GROUP = 3
 
@@ -35,17 +34,6 @@ class Window(NamedTuple):
         return self.stride * (size - 1) + self.extent - 2 * self.pad
 
 
-class Geometry(NamedTuple):
-    windows: list[Window]
-    kernel: Shape
-    output_map: Shape
-    pointwise: bool
-
-
-# A search sets a layer up at many batches, and its geometry is the same at all of them.
-_GEOMETRIES: WeakKeyDictionary[Layer, dict[tuple[type, Shape], Geometry]] = WeakKeyDictionary()
-
-
 class Windowed(Rule):
     """A layer that slides the kernel of `convolution_param` over every axis after the channels."""
 
@@ -53,23 +41,19 @@ class Windowed(Rule):
 
     def set_up_windows(self) -> None:
         self.channel_axis = self.axis(self.param.convolution_param.axis)
-        shape = self.shape
-        self.channels, self.map = shape[self.channel_axis], shape[self.channel_axis + 1 :]
-        known, key = _GEOMETRIES.setdefault(self.layer, {}), (type(self), self.map)
-        if key not in known:
-            known[key] = self.read_geometry()
-        self.windows, self.kernel, self.output_map, self.pointwise = known[key]
-
-    def read_geometry(self) -> Geometry:
-        windows = self.read_windows()
-        kernel = tuple(window.kernel for window in windows)
+        self.channels, self.map = self.shape[self.channel_axis], self.shape[self.channel_axis + 1 :]
+        self.windows = self.read_windows()
+        self.kernel = tuple(window.kernel for window in self.windows)
         self.require(
-            all(w.kernel and w.stride for w in windows), "needs a kernel and a stride above zero"
+            all(window.kernel and window.stride for window in self.windows),
+            "needs a kernel and a stride above zero",
         )
-        output = self.slide(windows)
-        if min(output, default=1) < 1:
-            self.reject(f"would have an output of {show(output)} from its {show(kernel)} kernel")
-        return Geometry(windows, kernel, output, all(each[:3] == (1, 1, 0) for each in windows))
+        self.output_map = self.slide(self.windows)
+        if min(self.output_map, default=1) < 1:
+            self.reject(
+                f"would have an output of {show(self.output_map)} from its {show(self.kernel)} "
+                "kernel"
+            )
 
     def read_windows(self) -> list[Window]:
         settings = self.param.convolution_param
@@ -182,7 +166,7 @@ class Convolution(Windowed):
         super().forward()
         if self.handles:
             return
-        if not self.pointwise:
+        if any(window[:3] != (1, 1, 0) for window in self.windows):  # Not pointwise.
             touch(self.columns.data)
             if self.unrolls_any_rank:
                 self.upload_geometry(len(self.map) + 1)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from math import prod
 from typing import ClassVar
 
-from protofit.layers.blob import Buffer, Bundle, touch
+from protofit.layers.blob import Buffer, touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import Rule, rule
 from protofit.model import Shape
 
 MAX_STEPS = 100_000
 
-_MOST_LISTED = 1000
 _GRAIN, _BLOCK = 512, 2 << 20  # CUDA rounds a small buffer up to one, and packs it into the other.
 
 _SEQUENCES = Dependence(
@@ -87,15 +86,8 @@ class Recurrent(Rule):
         together = _BLOCK // max(size + -size % _GRAIN, _GRAIN)
         if 2 * together * size > _BLOCK:
             blocks, times = divmod(times, together)
-            self.repeat(blocks, together * size)
-        self.repeat(times, size)
-
-    def repeat(self, times: int, size: int) -> None:
-        """Past the first thousand, buffers that take whole blocks are bundled."""
-        bundled = max(times - _MOST_LISTED, 0) if 2 * size > _BLOCK else 0
-        self.buffers += [Buffer("scratch", size, touched=True)] * (times - bundled)
-        if bundled:
-            self.buffers.append(Bundle("scratch", bundled * size, bundled * (-size % _BLOCK)))
+            self.buffers += [Buffer("scratch", together * size, touched=True)] * blocks
+        self.buffers += [Buffer("scratch", size, touched=True)] * times
 
     def units(self, *counts: int) -> None:
         self.scratch(*(count * self.unit for count in counts))
