@@ -21,15 +21,16 @@ from protofit.layers import (  # noqa: F401
 from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
 from protofit.layers.context import Context, ShapeClue
 from protofit.layers.custom import LayerNeeds, register_layer
+from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
 from protofit.layers.net_inputs import staged_deploys
 from protofit.layers.routing import implicit_split
-from protofit.layers.rule import Convolved, EngineSlot, Flow, Rule, Sizes, Slot
+from protofit.layers.rule import Convolved, EngineSlot, Flow, LayerNotice, Rule, Sizes, Slot
 from protofit.layers.sample_axes import Layout, Samples, Total
 from protofit.layers.storage import solver_width
-from protofit.layers.unknown import python_rules, rule_for, rules_of
+from protofit.layers.unknown import data_rules_of, python_rules, rule_for, rules_of
 from protofit.layers.whole_source import count_samples, mixes_sizes
 
 __all__ = [
@@ -42,11 +43,13 @@ __all__ = [
     "Buffer",
     "Context",
     "Convolved",
+    "DataRule",
     "Dependence",
     "EngineSlot",
     "Flow",
     "Kind",
     "LayerNeeds",
+    "LayerNotice",
     "Layout",
     "Rule",
     "Samples",
@@ -55,6 +58,7 @@ __all__ = [
     "Slot",
     "Total",
     "count_samples",
+    "data_rules_of",
     "fork_reading",
     "freezing_edits",
     "frozen_at_zero",

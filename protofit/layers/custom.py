@@ -13,8 +13,9 @@ from typing import Any, Callable, Sequence
 from protofit.errors import OptionError
 from protofit.layers.blob import Buffer, show
 from protofit.layers.context import Context
+from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import NO_RULE, Dependence
-from protofit.layers.rule import BUILT_IN, MANY, RULES, Rule, Slot
+from protofit.layers.rule import BUILT_IN, MANY, RULES, Rule, Slot, variant
 from protofit.layers.unknown import UnknownData
 from protofit.model import Layer, Shape
 from protofit.sizes import parse_size
@@ -52,11 +53,6 @@ def register_layer(
     class Custom(Rule):
         bottom_range = top_range = (0, MANY)
 
-        def __init__(self, layer: Layer, context: Context) -> None:
-            super().__init__(layer, context)
-            self.as_data = None if layer.bottoms else UnknownData(layer, context)
-            self.prefetches = bool(self.as_data and self.as_data.prefetches)
-
         def set_up(self) -> list[Shape]:
             found = needs(self.layer, [blob.shape for blob in self.bottom])
             if not isinstance(found, LayerNeeds):
@@ -69,8 +65,6 @@ def register_layer(
             )
             for shape in (each for each in (*tops, *weights) if min(each, default=0) < 0):
                 self.reject(f"gets a shape of {show(shape)} from its rule")
-            if batch_field and not self.bottom and not self.batch_slots():
-                self.warn("batch_elsewhere", f"has no {batch_field}, so its batch cannot change")
             self.add_weights(*weights)
             self.buffers.append(Buffer("scratch", _bytes(name, found.scratch_bytes), touched=True))
             return tops
@@ -85,12 +79,26 @@ def register_layer(
             return self.layer.is_loss and all(top.count <= 1 for top in self.top)
 
         def batch_slots(self) -> list[Slot]:
-            if batch_field:
-                return [self.slot(node) for node in self.layer.find_all(batch_field)]
-            return self.as_data.batch_slots() if self.as_data else []
+            nodes = self.layer.find_all(batch_field) if batch_field else []
+            return [self.slot(node) for node in nodes]
 
         def derived_from(self) -> str:
             return "a registered rule"
+
+    @variant(Custom, when=lambda rule: not rule.layer.bottoms)
+    class CustomData(Custom, DataRule):
+        def __init__(self, layer: Layer, context: Context) -> None:
+            super().__init__(layer, context)
+            self.unknown = UnknownData(layer, context)
+            self.prefetches = self.unknown.prefetches
+
+        def set_up(self) -> list[Shape]:
+            if batch_field and not self.batch_slots():
+                self.say_batch_is_elsewhere(f"has no {batch_field}", ", so its batch cannot change")
+            return super().set_up()
+
+        def batch_slots(self) -> list[Slot]:
+            return super().batch_slots() if batch_field else self.unknown.batch_slots()
 
     RULES[name] = Custom
 

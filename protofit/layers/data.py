@@ -9,8 +9,9 @@ from typing import ClassVar, Sequence
 from protofit.errors import FileError
 from protofit.files.data_files import Sizes
 from protofit.layers.blob import FLOAT, Buffer, show, touch
+from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import Dependence
-from protofit.layers.rule import MANY, Rule, Slot, rule
+from protofit.layers.rule import MANY, Slot, rule
 from protofit.model import Shape
 
 _CROP = "transform_param.crop_size"
@@ -18,8 +19,8 @@ _MEAN = "transform_param.mean_file"
 _USUAL_CHANNELS = 3
 
 
-class DataLayer(Rule):
-    """A layer without bottoms, whose `batch_size` and other settings are in `block`."""
+class Batched(DataRule):
+    """A data layer whose `batch_size` and other settings are in `block`."""
 
     bottom_range = (0, 0)
     top_range = (1, MANY)
@@ -45,14 +46,6 @@ class DataLayer(Rule):
         except OSError:
             return ""  # Caffe will say what is wrong with it.
 
-    def mixes_sizes(self) -> bool | None:
-        """Whether its samples differ in size as the net gets them. Raises FileError."""
-        return False
-
-    def count_samples(self) -> int | None:
-        """Raises FileError."""
-        return None
-
     def batch_slots(self) -> list[Slot]:
         return [Slot(self.batch, partial(self.layer.assign, f"{self.block}.batch_size"))]
 
@@ -60,7 +53,7 @@ class DataLayer(Rule):
         pass
 
 
-class Prefetching(DataLayer):
+class Prefetching(Batched):
     """Keeps several batches on the card. One of them is the top."""
 
     prefetches = True
@@ -103,7 +96,12 @@ class Images(Prefetching):
         raise FileError(f"{self.source} is not read")
 
     def mixes_sizes(self) -> bool | None:
-        return False if self.crop() or self.resized() else not self.stored_sizes().same
+        if self.crop() or self.resized():
+            return False
+        try:
+            return not self.stored_sizes().same
+        except FileError:
+            return None
 
     def smallest_image(self) -> Shape | None:
         if self.resized() or self.enlarges_to_crop() or self.layer.tops[0] in self.context.given:
@@ -179,9 +177,7 @@ class Images(Prefetching):
         sample = self.cropped(image, crop)
         if resized:
             self._check_mean(image, sample)
-        self.warn(
-            "assumed_shape", f"is assumed to give {show(sample)} samples, based on {origin}: {why}"
-        )
+        self.say_shape_is_assumed(f"{show(sample)} samples", f", based on {origin}: {why}")
         return sample
 
     def mean_shape(self) -> Shape | None:
@@ -236,10 +232,9 @@ class Database(Images):
         self.encoded = encoded
         forced = self._forced_channels() if encoded else None
         if encoded and not self.crop() and not self.resized():
-            self.warn(
-                "varying_size",
-                "reads encoded images, which may differ in size: the figures are for "
-                f"{show(shape[1:])}, the size of the first",
+            self.say_size_varies(
+                "reads encoded images, which may differ in size",
+                f": the figures are for {show(shape[1:])}, the size of the first",
             )
         return (forced or shape[0], *shape[1:])
 
@@ -249,7 +244,7 @@ class Database(Images):
     def least_sides(self) -> Shape:
         return self.context.data.least_sides(self.source, annotated=self.annotated)
 
-    def count_samples(self) -> int:
+    def count_source(self) -> int:
         return self.context.data.count_records(self.source)
 
     def channels(self) -> int | None:
@@ -279,10 +274,9 @@ class ImageList(Images):
             if not size:
                 raise
         if not self.resized() and not self.crop():
-            self.warn(
-                "varying_size",
-                "does not give all images one size: the figures are for the first image, of "
-                f"{show(size)}",
+            self.say_size_varies(
+                "does not give all images one size",
+                f": the figures are for the first image, of {show(size)}",
             )
         return (self.channels(), *size)
 
@@ -297,7 +291,7 @@ class ImageList(Images):
     def least_sides(self) -> Shape:
         return self.context.data.least_sides(self.source, self.folder, self.paired)
 
-    def count_samples(self) -> int:
+    def count_source(self) -> int:
         return self.context.data.count_lines(self.source)
 
     def channels(self) -> int:
@@ -318,7 +312,7 @@ class Windows(Images):
             channels = given[0] if given else self.context.data.window_channels(self.source)
         except FileError as error:
             channels = self.channels() or _USUAL_CHANNELS
-            self.warn("assumed_shape", f"is assumed to give {channels} channels: {error.message}")
+            self.say_shape_is_assumed(f"{channels} channels", f": {error.message}")
         return channels, crop, crop
 
     def dependence(self) -> Dependence:
@@ -332,7 +326,7 @@ class Windows(Images):
 
 
 @rule("HDF5Data")
-class Hdf5(DataLayer):
+class Hdf5(Batched):
     block = "hdf5_data_param"
 
     def set_up(self) -> Sequence[Shape | None]:
@@ -351,10 +345,9 @@ class Hdf5(DataLayer):
             if name not in samples:
                 self.ask_for_shape(name, why)
             elif why and name not in self.context.given:
-                self.warn(
-                    "assumed_shape",
-                    f"is assumed to give {show(samples[name])} samples, based on "
-                    f"{self.context.clues[name].origin}: {why}",
+                self.say_shape_is_assumed(
+                    f"{show(samples[name])} samples",
+                    f", based on {self.context.clues[name].origin}: {why}",
                 )
         return [(self.batch, *samples[name]) if name in samples else None for name in names]
 
@@ -365,5 +358,5 @@ class Hdf5(DataLayer):
     def first_listed_files(self) -> list[str]:
         return self.first_line().split()
 
-    def count_samples(self) -> int:
+    def count_source(self) -> int:
         return self.context.data.count_hdf5_rows(self.source, self.layer.tops[0])

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
 
-from protofit.files import exists
+from protofit.layers.data_rule import DataRule
 from protofit.layers.rule import Rule
 from protofit.text import Node
 
-_DATA_FIELDS = ("source", "mean_file")
 _OUTPUT_FIELD = r"(?:out|output|save|dump)_?(?:dir|directory|folder|file|path|prefix)"
 _FOLDER_ENDINGS = ("dir", "directory", "folder")
 
@@ -20,11 +19,7 @@ class OutputField(NamedTuple):
 
 
 def missing_data(rule: Rule) -> str | None:
-    """Why a data layer cannot read its data here, if it cannot."""
-    if rule.needs_script:
-        return f"{rule.layer} is fed by a script"
-    missing = (path for path in _data_files(rule) if not exists(rule.context.data.path(path)))
-    return next((f"{path} is not here" for path in missing), None)
+    return rule.missing_data() if isinstance(rule, DataRule) else None
 
 
 def source_fields(rule: Rule) -> list[Node]:
@@ -42,10 +37,3 @@ def output_fields(rule: Rule) -> list[OutputField]:
         for node in known + named
         if node.is_string
     ]
-
-
-def _data_files(rule: Rule) -> Iterator[str]:
-    for node in rule.layer.view.walk():
-        if node.name in _DATA_FIELDS and not node.is_block and rule.layer.read(node):
-            yield str(rule.layer.read(node))
-    yield from rule.first_listed_files()

@@ -6,6 +6,7 @@ import re
 from typing import Mapping, NamedTuple, Sequence
 
 from protofit.layers.dense import Parameter
+from protofit.layers.inputs import Literal
 from protofit.layers.rule import RULES
 from protofit.model import Shape
 from protofit.model.dialects import current_type
@@ -45,7 +46,7 @@ class Kin(NamedTuple):
 def writes_its_shapes(written_type: str) -> bool:
     """Whether the net's text has the shapes of a layer of this type that has no bottoms."""
     kind = RULES.get(written_type) or RULES.get(current_type(written_type))
-    return kind is not None and (kind.is_written_out or kind is Parameter)
+    return kind is not None and issubclass(kind, (Literal, Parameter))
 
 
 def likely_settings(reported: Reported, kin: Kin) -> str | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from itertools import cycle
 from typing import Sequence
 
-from protofit.layers.blob import FLOAT, show
-from protofit.layers.data import DataLayer
+from protofit.layers.blob import show
+from protofit.layers.data import Batched
+from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
 from protofit.model import Shape
@@ -31,7 +32,7 @@ def _as_given(rule: Rule, name: str, written: Shape | None) -> Shape | None:
     return shape
 
 
-class Literal(Rule):
+class Literal(DataRule):
     """Its first dims need not be the batch, nor its last the image's size: the plan decides."""
 
     bottom_range = (0, 0)
@@ -50,7 +51,7 @@ class Literal(Rule):
         return tops
 
     def forward(self) -> None:
-        self.host_bytes = FLOAT * sum(top.count for top in self.top)
+        self.fill_on_host()
 
     def backward(self) -> None:
         pass
@@ -89,11 +90,13 @@ class Input(Literal):
         shapes = super().set_up()
         for name, shape in zip(names, shapes):
             if shape and name not in given and self._is_a_stand_in(name, shape):
+                self.has_stand_in_size = True
                 is_first = name == self.context.net.data_layers[0].tops[0]
                 self.give_up(
                     "stand_in_size",
-                    f"gives '{name}' a size of {show(shape[2:])}. That is a stand-in, which a "
-                    "program replaces with the image's size. Give the real size, as in "
+                    f"gives '{name}' a size of {show(shape[2:])}",
+                    ". That is a stand-in, which a program replaces with the image's size. Give "
+                    "the real size, as in "
                     f"--data-shape {'' if is_first else f'{name}='}{shape[1]},480,640",
                 )
         return shapes
@@ -134,7 +137,7 @@ class DummyData(Literal):
 
 
 @rule("MemoryData")
-class MemoryData(DataLayer):
+class MemoryData(Batched):
     top_range = (2, 2)
     block = "memory_data_param"
     fed_by_script = needs_script = True
@@ -146,7 +149,7 @@ class MemoryData(DataLayer):
         return [_as_given(self, self.layer.tops[0], (self.batch, *sample)), (self.batch,)]
 
     def forward(self) -> None:
-        self.host_bytes = FLOAT * sum(top.count for top in self.top)
+        self.fill_on_host()
 
     def written_shapes(self) -> list[list[Node]]:
         fields = ("batch_size", *_LEGACY_DIMS[1:])

@@ -15,7 +15,7 @@ from protofit.layers.sample_axes import Layout, Samples, Total
 from protofit.layers.storage import layer_widths
 from protofit.model import Layer, Shape
 from protofit.model.forks import NVCAFFE
-from protofit.notices import Code, Notice
+from protofit.notices import Code
 from protofit.text import Edit, Node, Word
 
 Sizes = Mapping[Shape, Shape]
@@ -66,6 +66,16 @@ class Convolved(NamedTuple):
     streams: int
     operand_bytes: int  # Its input, output and filter.
     winograd_pairs: int  # Inputs × outputs, if it is 3×3 at stride 1.
+
+
+class LayerNotice(NamedTuple):
+    """Notices with the same `code` and `point` are shown as one, which names each `subject`."""
+
+    code: Code
+    message: str
+    subject: str
+    point: str
+    asks_for_shape: bool = False
 
 
 def rule(*types: str) -> Callable[[_R], _R]:
@@ -145,7 +155,7 @@ class Rule:
         self.weights: list[Blob] = []
         self.loss_weights: list[float] = []
         self.buffers: list[Buffer] = []
-        self.warnings: list[Notice] = []
+        self.warnings: list[LayerNotice] = []
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
@@ -185,8 +195,6 @@ class Rule:
     def unknown_fields(self) -> Sequence[Node]:
         """Those that stock Caffe lacks, and that the rule takes to change nothing."""
         return self.layer.foreign if self.complete and not self.derived_from() else ()
-
-    # What it reads.
 
     @property
     def python_module(self) -> str:
@@ -400,16 +408,29 @@ class Rule:
         involved = f" ({', '.join(shapes)})" if shapes else ""
         raise NetError(f"{self.layer} {complaint}{involved}", self.layer.location)
 
-    def warn(self, code: Code, message: str) -> None:
-        self.warnings.append(Notice(code, f"{self.layer} {message}"))
+    def warn(self, code: Code, point: str, details: str = "") -> None:
+        """Several layers with the same `point` share one notice, with the `details` of one."""
+        message = f"{self.layer} {point}{details}"
+        self.warnings.append(LayerNotice(code, message, self.layer.name, point))
 
-    def give_up(self, code: Code, message: str) -> None:
+    def give_up(
+        self, code: Code, point: str, details: str = "", asks_for_shape: bool = False
+    ) -> None:
         """Say what is not known, which makes the estimate a lower bound."""
         self.complete = False
-        self.warn(code, f"({self.layer.location}) {message}")
+        message = f"{self.layer} ({self.layer.location}) {point}{details}"
+        self.warnings.append(LayerNotice(code, message, self.layer.name, point, asks_for_shape))
 
     def ask_for_shape(self, top: str, why: str) -> None:
-        self.give_up(
-            "unknown_shape",
-            f"gives '{top}' a size that is not known: {why}. Say it with --data-shape {top}=C,H,W",
+        self.lack_shape(
+            top,
+            f"({self.layer.location}) gives '{top}' a size that is not known: {why}. Say it with "
+            f"--data-shape {top}=C,H,W",
+        )
+
+    def lack_shape(self, top: str, message: str) -> None:
+        """All the blobs of unknown size share one notice."""
+        self.complete = False
+        self.warnings.append(
+            LayerNotice("unknown_shape", f"{self.layer} {message}", top, "", asks_for_shape=True)
         )

@@ -8,8 +8,9 @@ from typing import Iterable, Sequence
 from protofit.errors import EditError, ParseError
 from protofit.files import DataFiles
 from protofit.layers import param_str
-from protofit.layers.blob import FLOAT, Blob, Buffer, touch
+from protofit.layers.blob import Blob, Buffer, touch
 from protofit.layers.context import Context
+from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.learned import layer_key, tops_for, unpacked
 from protofit.layers.rule import MANY, RULES, VARIANTS, Rule, Slot
@@ -36,6 +37,11 @@ def rules_of(model: Model, net: Net, layers: Iterable[Layer] | None = None) -> l
     """A rule for each layer, or each of these, cheaply: they are not set up, and have no blobs."""
     context = Context(net, DataFiles(model), fork=family_of(model))
     return [rule_for(layer, context) for layer in (net.layers if layers is None else layers)]
+
+
+def data_rules_of(model: Model, net: Net) -> list[DataRule]:
+    """As `rules_of`, for the data layers."""
+    return [rule for rule in rules_of(model, net, net.data_layers) if isinstance(rule, DataRule)]
 
 
 def python_rules(model: Model) -> list[Rule]:
@@ -66,13 +72,17 @@ class Unknown(Rule):
             self.say_what_is_hidden()
 
     def say_what_is_hidden(self) -> None:
-        message = "has no rule, so its weights and buffers are not counted"
+        point = "has no rule, so its weights and buffers are not counted"
         known = {*self.layer.bottoms, *self.context.given}
         hidden = next((top for top in self.layer.tops if top not in known), None)
         if hidden and not self.seen:
-            message += f", nor '{hidden}' and what follows from it"
-            message += f" (--data-shape {hidden}=C,H,W supplies that)"
-        self.give_up("unknown_layer", message)
+            details = (
+                f", nor '{hidden}' and what follows from it (--data-shape {hidden}=C,H,W supplies "
+                "that)"
+            )
+            self.give_up("unknown_layer", point, details, asks_for_shape=True)
+        else:
+            self.give_up("unknown_layer", point)
 
     def set_up(self) -> Sequence[Shape | None]:
         batch, given = self.batch(), self.context.given
@@ -108,7 +118,7 @@ class Unknown(Rule):
         return bool(self.layer.bottoms)
 
 
-class UnknownData(Unknown):
+class UnknownData(Unknown, DataRule):
     """A data layer of any type: its batch can be found and edited all the same."""
 
     def __init__(self, layer: Layer, context: Context) -> None:
@@ -130,39 +140,41 @@ class UnknownData(Unknown):
                 self.ask_for_shape(name, "the layer has no rule")
         self._say_if_the_batch_is_elsewhere(1)
         if self.complete:
-            self.warn(
-                "varying_size",
-                "has no rule: the figures hold at the sizes given, so give the largest",
+            self.say_size_varies(
+                "has no rule", ": the figures hold at the sizes given, so give the largest"
             )
         return super().set_up()
 
     def _say_if_the_batch_is_elsewhere(self, count: int) -> None:
         if not self.batch_slots():
-            self.warn(
-                "batch_elsewhere",
-                f"has no batch_size in the files, so it is counted at {count}. A smaller batch or "
-                "smaller images must be set in its own code or configuration",
+            self.say_batch_is_elsewhere(
+                "has no batch_size in the files",
+                f", so it is counted at {count}. A smaller batch or smaller images must be set in "
+                "its own code or configuration",
             )
 
     def _ask_for_first_top(self) -> None:
-        """Its labels mostly follow from that. With no place in it, all nets share the warning."""
-        self.complete = False
-        self.warn(
-            "unknown_shape",
-            f"has no rule, so the size of '{self.layer.tops[0]}' is not known. Give the largest "
-            f"sample with --data-shape {self.layer.tops[0]}=C,H,W",
+        """Its labels mostly follow from that. With no place in it, all nets share the notice."""
+        top = self.layer.tops[0]
+        self.lack_shape(
+            top,
+            f"has no rule, so the size of '{top}' is not known. Give the largest sample with "
+            f"--data-shape {top}=C,H,W",
         )
 
     def batch(self) -> Shape:
         return (next((slot.value for slot in self.batch_slots()), 1),)
 
     def forward(self) -> None:
-        size = FLOAT * sum(top.count for top in self.top)
-        self.host_bytes = size
+        self.fill_on_host()
         if self.prefetches:
             touch(*(top.data for top in self.top))
-            self.buffers.append(Buffer("prefetch", size * (_STOCK_PREFETCH - 1), touched=True))
+            waiting = self.host_bytes * (_STOCK_PREFETCH - 1)
+            self.buffers.append(Buffer("prefetch", waiting, touched=True))
             self.host_bytes *= _STOCK_PREFETCH
+
+    def mixes_sizes(self) -> None:
+        return None
 
     def batch_slots(self) -> list[Slot]:
         fields = [node for node in self.layer.view.walk() if node.name == "batch_size"]

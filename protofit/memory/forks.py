@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Iterator
 
 from protofit.layers import Buffer
 from protofit.memory.graph import Graph
-from protofit.model.forks import INTEL, NVCAFFE, TSN
-from protofit.notices import Notice
+from protofit.model.forks import NVCAFFE, TSN
 
 _REUSE = "mem_param.optimize_train"
-_NOTICES = {
-    NVCAFFE: "this model is written for NVCaffe, whose allocations are derived from its source "
-    "and not measured. While it searches for cuDNN algorithms, it borrows up to half of the card "
-    "if that is free",
-    TSN: "this model is written for TSN's Caffe, which reuses the buffers of gradients in "
-    "training. Its buffers were measured without cuDNN; its workspace is derived from its source",
-    INTEL: "this model asks for Intel's MKL engines, which run on the CPU. It is counted as on "
-    "Caffe's own engine, without the copies that MKL keeps in layouts of its own",
-}
 
 
 def adjust(graph: Graph, trains: bool) -> None:
@@ -27,11 +16,6 @@ def adjust(graph: Graph, trains: bool) -> None:
         _convert_types(graph)
     elif graph.context.fork == TSN and trains and graph.net.definition.flag(_REUSE, True):
         _reuse_gradients(graph)
-
-
-def notices(fork: str | None) -> Iterator[Notice]:
-    if fork:
-        yield Notice("fork", _NOTICES[fork])
 
 
 def _convert_types(graph: Graph) -> None:

@@ -11,6 +11,7 @@ from protofit.layers import (
     INT_MAX,
     Blob,
     Context,
+    DataRule,
     Rule,
     fork_reading,
     implicit_split,
@@ -55,11 +56,10 @@ class Graph:
         return all(rule.complete for rule in self.rules)
 
     @cached_property
-    def data_rules(self) -> list[Rule]:
+    def data_rules(self) -> list[Any]:
         """The data layers: those that read data, then written-out shapes, and mere vectors last."""
-        layers = set(self.net.data_layers)
         return sorted(
-            (rule for rule in self.rules if rule.layer in layers),
+            (rule for rule in self.rules if isinstance(rule, DataRule) and rule.top),
             key=lambda rule: (rule.is_written_out, _is_written_vector(rule)),
         )
 
@@ -191,7 +191,7 @@ class Graph:
                 )
 
 
-def _is_written_vector(rule: Rule) -> bool:
+def _is_written_vector(rule: DataRule) -> bool:
     return rule.is_written_out and all(len(top.shape) == 1 for top in rule.top)
 
 

@@ -21,13 +21,12 @@ def require_weights_to_match(model: Model, weights: Path | None) -> None:
         return
     with suppress(NetError, ParseError):
         for graph in build_nets(model):
-            notices = (notice for rule in graph.data_rules for notice in rule.warnings)
-            if all(notice.code != "assumed_shape" for notice in notices):
+            if not any(rule.shape_is_assumed for rule in graph.data_rules):
                 require_loadable(graph, weights)
 
 
 def require_loadable(graph: Graph, weights: Path) -> None:
-    """Raise EditError that names each layer on which Caffe would abort, and the cure."""
+    """Raise EditError that names each layer on which Caffe would abort, and what to do."""
     stored = weight_shapes(weights)
     clashes = list(_clashes(graph, stored))
     if not clashes:
@@ -50,10 +49,8 @@ def require_loadable(graph: Graph, weights: Path) -> None:
 def _clashes(graph: Graph, stored: dict[str, list[Shape]]) -> Iterator[Rule]:
     """A fork may keep more or other blobs, so only the first of its layer's is compared."""
     for rule in graph.rules:
-        blobs, is_stock = (
-            stored.get(rule.layer.name),
-            not (graph.context.fork or rule.layer.foreign),
-        )
+        blobs = stored.get(rule.layer.name)
+        is_stock = not (graph.context.fork or rule.layer.foreign)
         if blobs is None or not rule.weights or (rule.derived_from() and not rule.filler_block):
             continue
         pairs = list(zip(blobs, (blob.shape for blob in rule.weights)))

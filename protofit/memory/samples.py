@@ -9,7 +9,17 @@ from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import NetError, OptionError
 from protofit.files import DataFiles
-from protofit.layers import Blob, Context, Rule, ShapeClue, forks, learned, rule_for, show
+from protofit.layers import (
+    Blob,
+    Context,
+    DataRule,
+    Rule,
+    ShapeClue,
+    data_rules_of,
+    forks,
+    learned,
+    show,
+)
 from protofit.memory.graph import Adapt, Graph
 from protofit.model import Model, Net, Shape
 from protofit.model.forks import INTEL, family_of
@@ -108,10 +118,10 @@ def given_shapes(model: Model, net: Net) -> dict[str, Shape]:
 
 def _first_input(model: Model, net: Net) -> str:
     """Of the first layer that reads data, or else that a script fills, or else of any input."""
-    context = Context(net, DataFiles(model))
-    rules = (rule_for(layer, context) for layer in net.data_layers)
-    first = min(rules, key=lambda it: (it.is_written_out, it.is_written_out > it.fed_by_script))
-    return first.layer.tops[0]
+    rules = data_rules_of(model, net)
+    readers = [rule for rule in rules if not rule.is_written_out]
+    fed = [rule for rule in rules if rule.fed_by_script]
+    return [*(rule.layer for rule in readers + fed), *net.data_layers][0].tops[0]
 
 
 def _check_that_shapes_are_used(model: Model, graphs: Sequence[Graph]) -> None:
@@ -140,7 +150,8 @@ def _check_that_shapes_are_used(model: Model, graphs: Sequence[Graph]) -> None:
 
 def _may_use(given: Shape, rule: Rule, top: Blob) -> bool:
     """A reader of images may crop them, and its labels follow."""
-    return rule.reads_images or not top.known or prod(given) in (prod(top.shape[1:]), top.count)
+    reads_images = isinstance(rule, DataRule) and rule.reads_images
+    return reads_images or not top.known or prod(given) in (prod(top.shape[1:]), top.count)
 
 
 def _check_names(model: Model) -> None:

@@ -33,7 +33,7 @@ def test_missing_data_is_found_inside_lists():
         + layer("MemoryData", "d")
         + DATA
     )
-    assert [file_fields.missing_data(each) for each in rules(text)] == [
+    assert [each.missing_data() for each in rules(text)] == [
         "absent_lmdb is not here",
         "a is not here",
         "in/a b.jpg is not here",

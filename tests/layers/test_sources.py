@@ -11,7 +11,6 @@ from PIL import Image
 
 import protofit
 from protofit.layers import rules_of
-from protofit.layers.whole_source import count_samples, mixes_sizes
 from protofit.model.schema import message_class
 from tests import nets
 from tests.layers.fork_nets import Counted, changed, inputs, layer, rejection
@@ -62,36 +61,36 @@ def rule(text):
 
 def test_the_last_image_of_a_list_can_mix_the_sizes():
     write_images((8, 8), (8, 8))
-    assert mixes_sizes(rule(images())) is False
+    assert rule(images()).mixes_sizes() is False
     write_images((8, 8), (8, 8), (8, 9))
-    assert mixes_sizes(rule(images())) is True
+    assert rule(images()).mixes_sizes() is True
     for one_size in (
         images("crop_size: 4"),
         images(RESIZE),
         images("", "new_height: 4 new_width: 4"),
     ):
-        assert mixes_sizes(rule(one_size)) is False
+        assert rule(one_size).mixes_sizes() is False
 
 
 @pytest.mark.parametrize("encoded", [False, True])
 def test_a_database_can_mix_sizes(encoded):
     write_records((8, 8), (8, 8), (9, 8), encoded=encoded)
-    assert (mixes_sizes(rule(records())), count_samples(rule(records()))) == (True, 3)
+    assert (rule(records()).mixes_sizes(), rule(records()).count_samples()) == (True, 3)
 
 
 def test_what_cannot_be_read_is_not_guessed():
     for text in (images(), records(), layer("NovelData", "", "x")):
-        assert (mixes_sizes(rule(text)), count_samples(rule(text))) == (None, None)
-    assert mixes_sizes(rule(inputs(x=(1, 3)))) is False
+        assert (rule(text).mixes_sizes(), rule(text).count_samples()) == (None, None)
+    assert rule(inputs(x=(1, 3))).mixes_sizes() is False
 
 
 def test_lists_and_hdf5_files_are_counted():
     write_images((8, 8), (8, 8), (8, 8))
     paired = 'dense_image_data_param { source: "list.txt" batch_size: 1 }'
-    assert count_samples(rule(images())) == 3
-    assert count_samples(rule(layer("DenseImageData", "", "x y", paired))) == 3
+    assert rule(images()).count_samples() == 3
+    assert rule(layer("DenseImageData", "", "x y", paired)).count_samples() == 3
     nets.write_hdf5(data=np.zeros((7, 2)), label=np.zeros(7))
-    assert count_samples(rule(nets.hdf5(None, 4))) == 7
+    assert rule(nets.hdf5(None, 4)).count_samples() == 7
 
 
 @pytest.mark.parametrize("source", [images, records])

@@ -6,8 +6,10 @@ from typing import Sequence
 
 from protofit.layers.context import Context
 from protofit.layers.convolution import Convolution
+from protofit.layers.data import Images
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.forks.base import ForkRule
+from protofit.layers.inputs import Literal
 from protofit.layers.rule import MANY, Rule
 from protofit.layers.unknown import Unknown, UnknownData
 from protofit.model import Layer, Shape
@@ -24,10 +26,10 @@ def fork_reading(rule: Rule) -> Rule | None:
     if not more_bottoms and len(tops) <= most_tops:
         return None
     repeats_its_input = most == 1 and len(set(bottoms)) == 1 and not rule.filler_block
-    if more_bottoms and (repeats_its_input or rule.is_written_out):
+    if more_bottoms and (repeats_its_input or isinstance(rule, Literal)):
         return None
     kind: type[Rule]
-    if isinstance(rule, ForkRule) and not rule.reads_images:
+    if isinstance(rule, ForkRule) and not isinstance(rule, Images):
         kind = Unknown if bottoms else UnknownData  # Another fork's layer of the same name.
     elif is_paired or (more_bottoms and not rule.collapses_batch()):
         kind = Rewired

@@ -12,10 +12,12 @@ from protofit.files.config import DEFAULTS, FILE
 from protofit.layers import param_str
 from protofit.layers.blob import FLOAT, Buffer, show
 from protofit.layers.context import Context
+from protofit.layers.data_rule import DataRule
 from protofit.layers.forks.base import OnHost
 from protofit.layers.inputs import Input
 from protofit.layers.rule import Rule, Slot, rule, variant
 from protofit.model import Layer, Net, Shape
+from protofit.notices import counted
 
 REGION = 5  # The image, and four corners.
 
@@ -48,6 +50,8 @@ class Configured(Rule):
     def given_regions(self, top: str) -> int:
         return prod(self.context.given.get(top, (0,))) // REGION
 
+
+class ConfiguredData(Configured, DataRule):
     def say_what_is_counted(self, section: str, images: Shape, more: str = "") -> None:
         file = self.context.config.get(FILE)
         origin = f"the largest that {file or 'the default configuration'} allows"
@@ -55,12 +59,10 @@ class Configured(Rule):
             origin = "as --data-shape says"
         edited = "the batch and iter_size are" if self.training else "the input is"
         yours = "" if file else ". Give your own with --config FILE"
-        count = f"{images[0]} image{'s' * (images[0] != 1)}"
-        self.warn(
-            "batch_elsewhere",
-            f"is counted with {count} of {show(images[2:])}, {origin}{more}. The "
-            f"sizes come from py-faster-rcnn's configuration ({section}.SCALES and "
-            f"{section}.MAX_SIZE), so {edited} not edited{yours}",
+        self.say_batch_is_elsewhere(
+            f"is counted with {counted(images[0], 'image')} of {show(images[2:])}",
+            f", {origin}{more}. The sizes come from py-faster-rcnn's configuration "
+            f"({section}.SCALES and {section}.MAX_SIZE), so {edited} not edited{yours}",
         )
 
 
@@ -90,7 +92,7 @@ class PythonLayer(Configured, OnHost):
 
 
 @rule("RoIDataLayer")
-class RoiData(PythonLayer):
+class RoiData(PythonLayer, ConfiguredData):
     """The tops tell whether the net proposes its own regions, and then it takes one image."""
 
     module = "roi_data_layer.layer"
@@ -121,7 +123,7 @@ class RoiData(PythonLayer):
         return [images, *self.targets(regions, 2 if self._is_agnostic() else self.classes())]
 
     def forward(self) -> None:
-        self.host_bytes = FLOAT * sum(top.count for top in self.top)
+        self.fill_on_host()
 
     def _images(self) -> int:
         """The scripts that train in stages set it themselves, whatever the configuration says."""
@@ -197,22 +199,23 @@ def _is_resized_by_the_script(input_rule: Rule) -> bool:
 
 
 @variant(Input, when=_is_resized_by_the_script)
-class ResizedInput(Configured, Input):
+class ResizedInput(ConfiguredData, Input):
     """A test net declares 224×224 and one region, and the script puts the real sizes in."""
 
     def set_up(self) -> Sequence[Shape | None]:
         shapes = dict(zip(self.layer.tops, super().set_up()))
         free = {name: shape for name, shape in shapes.items() if name not in self.context.given}
         stored = "" if _has(self.context.net, Proposal) else "rois"
+        more = ""
         if stored in free:
+            more = f", and {_STORED_PROPOSALS} regions (or --data-shape rois=N,5)"
             shapes[stored] = (_STORED_PROPOSALS, REGION)
         for name, shape in shapes.items():
             if shape and len(shape) == 4 and shape[1] == 3:
                 if name in free:  # With stored regions, all the scales go in at once.
                     count = len(self.setting("TEST.SCALES")) if stored else 1
                     shapes[name] = shape = (count, *self.largest_image("TEST"))
-                more = f", and {_STORED_PROPOSALS} regions (or --data-shape rois=N,5)"
-                self.say_what_is_counted("TEST", shape, more * (stored in free))
+                self.say_what_is_counted("TEST", shape, more)
         return list(shapes.values())
 
     def batch_slots(self) -> list[Slot]:

@@ -30,8 +30,8 @@ class RegionPooling(ForkRule):
         if not counts_regions(self.context):
             self.warn(
                 "varying_size",
-                f"is counted with {regions} region(s), though their number is set as the net "
-                f"runs. --data-shape {name}=REGIONS,{REGION} gives another",
+                f"is counted with {regions} region(s), though their number is set as the net runs",
+                f". --data-shape {name}=REGIONS,{REGION} gives another",
             )
         return [(regions, *self.pooled_shape(self.nchw(self.bottom[0])[1]))]
 

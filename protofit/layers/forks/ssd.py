@@ -186,7 +186,8 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
         self.handles = int(self.softmax and self.context.cudnn)
         self.warn(
             "assumed_bound",
-            f"is counted at its largest, as if all {self.priors:,} priors of each image were used",
+            "is counted at its largest",
+            f", as if all {self.priors:,} priors of each image were used",
         )
         return [()]
 

@@ -38,10 +38,10 @@ class Resizing(ForkRule, BuiltInPrefetch, Images):
             "needs a height and a width above zero in its resize_param",
         )
         if self.keeps_aspect:
-            self.warn(
-                "varying_size",
-                "keeps each image's proportions: the figures are for the first image. Give the "
-                "longest and narrowest one with --data-shape",
+            self.say_size_varies(
+                "keeps each image's proportions",
+                ": the figures are for the first image. Give the longest and narrowest one with "
+                "--data-shape",
             )
         return super().set_up()
 

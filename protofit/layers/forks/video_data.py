@@ -44,7 +44,7 @@ class Frames(ForkRule, Images):
             self.stored = None  # Only the crop is known.
         return frame
 
-    def count_samples(self) -> int:
+    def count_source(self) -> int:
         return self.context.data.count_lines(self.source)
 
     def mean_shape(self) -> None:

@@ -1,0 +1,112 @@
+"""The base of the rules for data layers: those that have tops and no bottoms."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import ClassVar
+
+from protofit.errors import FileError
+from protofit.files import exists
+from protofit.layers.blob import FLOAT
+from protofit.layers.rule import Rule, Slot
+from protofit.model import Shape
+from protofit.text import Node
+
+_DATA_FIELDS = ("source", "mean_file")
+
+
+class DataRule(Rule):
+    """Where a net's samples come from: a source on the disk, a script or a filler."""
+
+    is_written_out: ClassVar[bool] = False  # Its shapes are in the net, and it reads no file.
+    fed_by_script: ClassVar[bool] = False
+    needs_script: ClassVar[bool] = False  # Caffe stops if no script has fed it.
+    reads_images: ClassVar[bool] = False
+    takes_new_size: ClassVar[bool] = False  # It has `new_height` and `new_width`.
+    prefetches = False  # It reads in a thread of its own.
+
+    # Found in set-up.
+    stored: Shape | None = None  # An image before the crop, if more is known than the crop.
+    whole_file: Path | None = None  # The largest of the files that it loads whole, one at a time.
+    size_may_vary = False
+    shape_is_assumed = False
+    has_stand_in_size = False  # A program puts the real size in its place.
+    batch_elsewhere: str | None = None  # If its batch is not in the files, what to tell the user.
+
+    # What it reads.
+
+    def stored_samples(self) -> dict[str, Shape]:
+        """By top, a sample's shape on the disk, where that is known."""
+        return {self.layer.tops[0]: self.stored} if self.stored else {}
+
+    def first_listed_files(self) -> list[str]:
+        """If its source is a list of files, those that the first line names."""
+        return []
+
+    def missing_data(self) -> str | None:
+        """Why it cannot read its data here, if it cannot."""
+        if self.needs_script:
+            return f"{self.layer} is fed by a script"
+        nodes = (node for node in self.layer.view.walk() if node.name in _DATA_FIELDS)
+        named = (self.layer.read(node) for node in nodes if not node.is_block)
+        for path in [*map(str, filter(None, named)), *self.first_listed_files()]:
+            if not exists(self.context.data.path(path)):
+                return f"{path} is not here"
+        return None
+
+    # These look through the whole source, so ask only when it matters. They need no set-up.
+
+    def smallest_image(self) -> Shape | None:
+        """Before the crop, if its images differ in size."""
+        return None
+
+    def mixes_sizes(self) -> bool | None:
+        """Whether a batch would hold several sizes, at which Caffe stops. None if not known."""
+        return False
+
+    def count_samples(self) -> int | None:
+        """How many one round through the source gives. None if that is not cheap to tell."""
+        try:
+            return self.count_source()
+        except FileError:
+            return None
+
+    def count_source(self) -> int | None:
+        """Raises FileError."""
+        return None
+
+    # Where its numbers are written.
+
+    @property
+    def crops(self) -> bool:
+        """Whether its size slot cuts a window, and doesn't resize."""
+        return self.layer.find("transform_param.crop_size") is not None
+
+    def written_shapes(self) -> list[list[Node]]:
+        """The dims of each top, or of all at once, where the net has them all."""
+        return []
+
+    def size_slots(self) -> list[Slot]:
+        """Its crop, or its height and width."""
+        return []
+
+    def prefetch_slot(self) -> Slot | None:
+        """The number of batches kept waiting. None where it is built in, or cannot be written."""
+        return None
+
+    # Tools for rules.
+
+    def fill_on_host(self) -> None:
+        self.host_bytes = FLOAT * sum(top.count for top in self.top)
+
+    def say_size_varies(self, point: str, details: str) -> None:
+        self.size_may_vary = True
+        self.warn("varying_size", point, details)
+
+    def say_shape_is_assumed(self, what: str, details: str) -> None:
+        self.shape_is_assumed = True
+        self.warn("assumed_shape", f"is assumed to give {what}", details)
+
+    def say_batch_is_elsewhere(self, point: str, details: str) -> None:
+        self.warn("batch_elsewhere", point, details)
+        self.batch_elsewhere = self.warnings[-1].message
