@@ -18,20 +18,34 @@ from protofit.layers import (  # noqa: F401
     scaling,
     shaping,
 )
-from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, touch
-from protofit.layers.context import Context, ShapeClue
+from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, solver_width, touch
 from protofit.layers.custom import LayerNeeds, register_layer
-from protofit.layers.data_rule import DataRule
-from protofit.layers.dependence import LIVE_STATISTICS, MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.data_rule import DataRule, count_samples, mixes_sizes
+from protofit.layers.dependence import (
+    LIVE_STATISTICS,
+    MIXES_SAMPLES,
+    NO_RULE,
+    Dependence,
+    Layout,
+    Samples,
+    Total,
+)
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
-from protofit.layers.net_inputs import staged_deploys
+from protofit.layers.inputs import staged_deploys
 from protofit.layers.routing import implicit_split
-from protofit.layers.rule import Convolved, EngineSlot, Flow, LayerNotice, Rule, Sizes, Slot
-from protofit.layers.sample_axes import Layout, Samples, Total
-from protofit.layers.storage import solver_width
+from protofit.layers.rule import (
+    Context,
+    Convolved,
+    EngineSlot,
+    Flow,
+    LayerNotice,
+    Rule,
+    ShapeClue,
+    Sizes,
+    Slot,
+)
 from protofit.layers.unknown import data_rules_of, python_rules, rule_for, rules_of
-from protofit.layers.whole_source import count_samples, mixes_sizes
 
 __all__ = [
     "CUDNN_3D",

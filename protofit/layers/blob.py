@@ -5,12 +5,16 @@ from __future__ import annotations
 from math import prod
 from typing import Literal
 
-from protofit.model import Shape
+from protofit.errors import ParseError
+from protofit.model import Layer, Net, Section, Shape, Solver
 
 Kind = Literal["weights", "gradients", "history", "activations", "scratch", "prefetch"]
 
 FLOAT = 4
 INT_MAX = 2**31 - 1
+TYPE_FIELDS = ("forward_type", "backward_type", "forward_math", "backward_math")
+
+_WIDTHS = {"DOUBLE": 8, "FLOAT": FLOAT, "FLOAT16": 2}
 
 
 class Buffer:
@@ -50,3 +54,27 @@ def touch(*buffers: Buffer) -> None:
 
 def show(shape: Shape) -> str:
     return "×".join(map(str, shape)) or "a scalar"
+
+
+def layer_widths(layer: Layer, net: Net) -> tuple[int, int]:
+    """The bytes of one value, and of one gradient. Only NVCaffe lets a file choose them."""
+    data, diff = (
+        _width(layer, name) or _width(net.definition, f"default_{name}") or FLOAT
+        for name in TYPE_FIELDS[:2]  # The `math` types store nothing.
+    )
+    return data, diff
+
+
+def solver_width(solver: Solver | None) -> int:
+    """Of the history, and of the weights as the solver updates them."""
+    return (_width(solver, "solver_data_type") if solver else None) or FLOAT
+
+
+def _width(section: Section, name: str) -> int | None:
+    node = next((node for node in section.foreign if node.name == name), None)
+    if node is None:
+        return None
+    width = _WIDTHS.get(str(section.read(node)))
+    if width is None:
+        raise ParseError(f"{name} takes one of {', '.join(_WIDTHS)}", node.location)
+    return width

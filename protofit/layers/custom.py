@@ -12,10 +12,9 @@ from typing import Any, Callable, Sequence
 
 from protofit.errors import OptionError
 from protofit.layers.blob import Buffer, show
-from protofit.layers.context import Context
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import NO_RULE, Dependence
-from protofit.layers.rule import BUILT_IN, MANY, RULES, Rule, Slot, variant
+from protofit.layers.rule import BUILT_IN, MANY, RULES, Context, Rule, Slot, variant
 from protofit.layers.unknown import UnknownData
 from protofit.model import Layer, Shape
 from protofit.sizes import parse_size

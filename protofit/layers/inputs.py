@@ -10,7 +10,8 @@ from protofit.layers.data import Batched
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import Dependence
 from protofit.layers.rule import MANY, Rule, Slot, rule
-from protofit.model import Shape
+from protofit.model import Model, Net, Shape
+from protofit.model.schema import message_class
 from protofit.text import Node
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
@@ -167,3 +168,13 @@ class MemoryData(Batched):
 
     def derived_from(self) -> str:
         return "BVLC Caffe"
+
+
+def staged_deploys(model: Model) -> tuple[Net, ...]:
+    """In an all-in-one net, what the stage of an Input layer selects that no net here has."""
+    definition = model.nets[0].definition
+    used = {layer for net in model.nets for layer in net.layers}
+    inputs = (each for each in definition.layers if each.type == "Input" and each not in used)
+    stages = dict.fromkeys(tuple(rule.stage) for layer in inputs for rule in layer.param.include)
+    state = message_class("NetState")
+    return tuple(definition.select("test", state(stage=each)) for each in stages if each)

@@ -5,13 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import ClassVar, Sequence
 
-from protofit.layers import storage
-from protofit.layers.blob import touch
-from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.blob import TYPE_FIELDS, touch
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Samples, Total
 from protofit.layers.neurons import forward_inner_sigmoid
 from protofit.layers.normalization import set_up_softmax
 from protofit.layers.rule import Flow, Rule, rule
-from protofit.layers.sample_axes import Samples, Total
 from protofit.model import Shape
 
 _IGNORES_LABELS = Dependence(
@@ -53,7 +51,7 @@ class Loss(Rule):
         return True
 
     def dependence(self) -> Dependence | None:
-        if any(node.name not in self.fork_fields + storage.FIELDS for node in self.layer.foreign):
+        if any(node.name not in self.fork_fields + TYPE_FIELDS for node in self.layer.foreign):
             return NO_RULE  # A fork may normalise its own way.
         return super().dependence()
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Sequence
 
 from protofit.layers.blob import FLOAT, Blob, touch
-from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.dependence import MIXES_SAMPLES, MOST_RUNS, NO_RULE, Dependence, Samples
 from protofit.layers.rule import MANY, Flow, Rule, rule
-from protofit.layers.sample_axes import MOST_RUNS, Samples
 from protofit.model import Shape
 
 

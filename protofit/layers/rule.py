@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Callable, ClassVar, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
 from protofit.errors import NetError
-from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, show, touch
-from protofit.layers.context import Context
-from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
-from protofit.layers.sample_axes import Layout, Samples, Total
-from protofit.layers.storage import layer_widths
-from protofit.model import Layer, Shape
+from protofit.files import DataFiles
+from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, layer_widths, show, touch
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Layout, Samples, Total
+from protofit.model import Layer, Net, Shape
 from protofit.model.forks import NVCAFFE
 from protofit.notices import Code
 from protofit.text import Edit, Node, Word
+
+
+class ShapeClue(NamedTuple):
+    """A sample's shape in another net. Unless it `pins_size`, only the channels carry over."""
+
+    shape: Shape
+    origin: str
+    pins_size: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Context:
+    """`given` and `clues` hold a sample's shape by its blob's name. `given` overrides the data.
+
+    `fork` is one of those that `model.fork` tells apart. `config` is the model's, and
+    `learned` has what Caffe showed of this net's Python layers.
+    """
+
+    net: Net
+    data: DataFiles
+    cudnn: bool = False
+    given: Mapping[str, Shape] = field(default_factory=dict)
+    clues: Mapping[str, ShapeClue] = field(default_factory=dict)
+    fork: str | None = None
+    config: Mapping[str, object] = field(default_factory=dict)
+    learned: Mapping[str, tuple[Shape, ...]] = field(default_factory=dict)
+
 
 Sizes = Mapping[Shape, Shape]
 """The new height and width of the maps that had each old height and width."""

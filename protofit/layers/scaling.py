@@ -6,9 +6,8 @@ from math import prod
 from typing import Any, ClassVar, Sequence
 
 from protofit.layers.blob import show, touch
-from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Samples
 from protofit.layers.rule import Flow, Rule, rule
-from protofit.layers.sample_axes import Samples
 from protofit.model import Shape
 
 

@@ -6,9 +6,8 @@ from math import prod
 from typing import Sequence
 
 from protofit.layers.blob import show, touch
-from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Samples, Total
 from protofit.layers.rule import Flow, Rule, Sizes, rule
-from protofit.layers.sample_axes import Samples, Total
 from protofit.model import Shape
 from protofit.text import Edit
 

@@ -1,6 +1,6 @@
-"""The nets that protofit runs to learn of a Caffe, or of a Python layer.
+"""The nets and layers that protofit writes for a trial: of a Caffe, a Python layer or a model.
 
-Each one for `calibrate` is the bare net and one thing more, in the dialect that old and new Caffes
+Each net for `calibrate` is the bare net and one thing more, in the dialect that old and new Caffes
 both read.
 """
 
@@ -8,9 +8,22 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from protofit.errors import EditError
 from protofit.layers.convolution import STREAMS_PER_GROUP
-from protofit.model import Layer, Phase, Shape
-from protofit.text import encode
+from protofit.model import Layer, Net, Phase, Shape
+from protofit.text import Add, Edit, Word, encode
+
+IDLE_NET = (
+    b'layers { name: "idle" type: DUMMY_DATA top: "idle" '
+    b"dummy_data_param { num: 1 channels: 1 height: 1 width: 1 } }\n"
+)
+"""A net that does nothing, in the dialect that old and new Caffes both read."""
+
+WARM_UP_NET = (
+    'input: "x" input_dim: 512 input_dim: 512 input_dim: 1 input_dim: 1 '
+    'layers { type: INNER_PRODUCT bottom: "x" top: "y" inner_product_param { num_output: 512 } }'
+)
+"""A net that makes the BLAS take its buffers."""
 
 
 def bare() -> str:
@@ -100,3 +113,33 @@ def _net(shape: tuple[int, int, int], *middle: str) -> str:
 def _zeros(name: str, batch: int, channels: int, side: int) -> str:
     shape = f"num: {batch} channels: {channels} height: {side} width: {side}"
     return f'name: "{name}" type: DUMMY_DATA top: "{name}" dummy_data_param {{ {shape} }}'
+
+
+def stand_in_edits(layer: Layer, shapes: Sequence[Shape]) -> list[Edit]:
+    """Make a data layer give zeros, which are valid labels too. Raises EditError in a V0 net.
+
+    The layer's other fields do no harm.
+    """
+    dims = (" ".join(f"dim: {dim}" for dim in shape) for shape in shapes)
+    block = " ".join(f"shape {{ {text} }}" for text in dims)
+    if layer.dialect == "V0":
+        raise EditError(f"{layer} cannot be given stand-in data in a V0 net", layer.location)
+    return [
+        *layer.assign("type", Word("DUMMY_DATA") if layer.dialect == "V1" else "DummyData"),
+        Add(layer.node, "dummy_data_param", f"{{ {block} }}".encode()),
+    ]
+
+
+def silencer(net: Net) -> bytes:
+    """Text to append to a net, after which it has no outputs. A V0 net has no such layer."""
+    outputs: dict[str, None] = {}
+    for layer in net.layers:
+        for bottom in layer.bottoms:
+            outputs.pop(bottom, None)
+        outputs.update(dict.fromkeys(layer.tops))
+    if not outputs or net.definition.dialect == "V0":
+        return b""
+    is_old = net.definition.dialect == "V1"
+    start = b"layers { type: SILENCE" if is_old else b'layer { type: "Silence"'
+    bottoms = b" ".join(b"bottom: " + encode(name) for name in outputs)
+    return b'\n%s name: "protofit_silence" %s }\n' % (start, bottoms)

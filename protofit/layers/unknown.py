@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import ast
+import re
+import warnings
 from functools import partial
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 from protofit.errors import EditError, ParseError
 from protofit.files import DataFiles
-from protofit.layers import param_str
 from protofit.layers.blob import Blob, Buffer, touch
-from protofit.layers.context import Context
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.learned import layer_key, tops_for, unpacked
-from protofit.layers.rule import MANY, RULES, VARIANTS, Rule, Slot
+from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.forks import family_of
-from protofit.text import Edit, Node, Replace
+from protofit.text import Edit, Node, Replace, decode
 
 _STOCK_PREFETCH = 4
+_LONGEST_PARAM_STR = 1 << 16
 _BATCH_KEYS = ("batch_size", "batchsize", "batchSize", "BATCH_SIZE")
 
 
@@ -188,9 +190,9 @@ class UnknownData(Unknown, DataRule):
     def _slots_in_param_str(self) -> list[Slot]:
         node = self.layer.find("python_param.param_str")
         for key in _BATCH_KEYS:
-            written = param_str.setting(str(self.layer.read(node)), key) if node else None
+            written = in_param_str(str(self.layer.read(node)), key) if node else None
             if node and written is not None:
-                batch = param_str.count_in(written)
+                batch = count_in(written)
                 if not batch:
                     raise ParseError(
                         f"the {key} in this param_str is not a number above zero", node.location
@@ -200,12 +202,60 @@ class UnknownData(Unknown, DataRule):
 
 
 def _write_setting(node: Node, key: str, old: int, new: int) -> list[Edit]:
+    """Only the digits of `key` change."""
     if new == old:
         return []
-    raw = param_str.with_setting(node.raw or b"", key, new)
-    if raw is None:
-        raise EditError(
-            f"the {key} in this param_str would have to be {new}, but is not written as digits",
-            node.location,
-        )
-    return [Replace(node, raw)]
+    raw = node.raw or b""
+    for digits in re.finditer(rb"\d+", raw):
+        changed = b"%s%d%s" % (raw[: digits.start()], new, raw[digits.end() :])
+        if count_in(in_param_str(str(decode(changed)), key)) == new:
+            return [Replace(node, changed)]
+    raise EditError(
+        f"the {key} in this param_str would have to be {new}, but is not written as digits",
+        node.location,
+    )
+
+
+def in_param_str(text: str, key: str) -> object:
+    """The value of a top-level `key` in JSON, YAML, a Python literal or `dict(key=…)`, or None.
+
+    The text is parsed, and never evaluated.
+    """
+    if key not in text or len(text) > _LONGEST_PARAM_STR:
+        return None
+    found = _in_python(text, key)
+    return _in_yaml(text, key) if found is None else found
+
+
+def count_in(value: object) -> int | None:
+    text = str(value)
+    return int(text) if text.isdecimal() and len(text) < 11 else None
+
+
+def _in_python(text: str, key: str) -> object:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Odd escapes in someone's path are not our concern.
+            tree = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    pairs: list[tuple[object, ast.expr]] = []
+    if isinstance(tree, ast.Dict):
+        pairs = [
+            (getattr(name, "value", None), value) for name, value in zip(tree.keys, tree.values)
+        ]
+    elif isinstance(tree, ast.Call):
+        pairs = [(keyword.arg, keyword.value) for keyword in tree.keywords]
+    found = dict(pairs).get(key)
+    return found.value if isinstance(found, ast.Constant) else found and "an expression"
+
+
+def _in_yaml(text: str, key: str) -> object:
+    import yaml
+
+    try:
+        tree: Any = yaml.compose(text, Loader=yaml.SafeLoader)  # Nodes only: no tag is acted on.
+    except (yaml.YAMLError, RecursionError):
+        return None
+    pairs = tree.value if isinstance(tree, yaml.MappingNode) else []
+    return next((value.value for name, value in reversed(pairs) if name.value == key), None)

@@ -7,7 +7,7 @@ import pytest
 
 import protofit
 from protofit import LayerNeeds, OptionError, layers
-from protofit.layers import file_fields, trial_layers
+from protofit.layers import file_fields, small_nets
 from protofit.layers.rule import BUILT_IN, RULES, Rule, rule
 from protofit.memory import build_nets, predict
 from tests import nets
@@ -84,8 +84,8 @@ def test_samples_that_are_stacked():
 def test_a_net_with_stand_in_data_and_no_outputs():
     model = protofit.load(database(None, 2) + conv("c", "data"), mode="inference")
     net = model.nets[0]
-    edited = model.edited(trial_layers.stand_in_edits(net.layers[0], [(2, 3, 5, 5), (2,)]))
-    text = edited.files[0].document.data + trial_layers.silencer(net)
+    edited = model.edited(small_nets.stand_in_edits(net.layers[0], [(2, 3, 5, 5), (2,)]))
+    text = edited.files[0].document.data + small_nets.silencer(net)
     (graph,) = build_nets(protofit.load(text.decode(), mode="inference"))
     assert graph.blobs["c"].shape == (2, 4, 3, 3)
     assert graph.read_blobs >= set(graph.blobs.values())

@@ -1,21 +1,18 @@
-"""Rules read from the source of Caffe's forks, a family to a module."""
+"""Rules read from the source of Caffe's forks, like ones in one module."""
 
 from protofit.layers.forks import (  # noqa: F401
     batch_norm,
     deeplab,
-    happynear,
-    hed,
+    faces,
     intel,
     mobile,
     nvcaffe,
     regions,
     segnet,
-    sphereface,
     ssd,
     ssd_data,
     video_data,
     volumes,
-    yolo,
 )
 from protofit.layers.forks.extended import fork_reading
 from protofit.layers.forks.volumes import CUDNN_3D, with_3d_cudnn

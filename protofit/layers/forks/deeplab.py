@@ -1,4 +1,4 @@
-"""DeepLab, and PSPNet, which took over its layers."""
+"""Segmentation and edges: DeepLab, PSPNet, which took over its layers, and HED."""
 
 from __future__ import annotations
 
@@ -185,3 +185,14 @@ class MatWrite(ForkRule, OnHost):
     def dependence(self) -> Dependence:
         reason = "writes one file for each batch, so another batch gives other files"
         return Dependence("changed", "file_per_batch", reason)
+
+
+@rule("ImageLabelmapData")
+class ImageLabelmapData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
+    """HED's Crop needs no rule: it works out its own offsets, but gives the stock shape."""
+
+    fork = "s9xie/hed"
+    block = "image_data_param"
+    top_range = (2, 2)
+    batches_on_card = 4
+    paired = True

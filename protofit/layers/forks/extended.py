@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from protofit.layers.context import Context
 from protofit.layers.convolution import Convolution
 from protofit.layers.data import Images
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.inputs import Literal
-from protofit.layers.rule import MANY, Rule
+from protofit.layers.rule import MANY, Context, Rule
 from protofit.layers.unknown import Unknown, UnknownData
 from protofit.model import Layer, Shape
 

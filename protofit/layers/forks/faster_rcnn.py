@@ -9,13 +9,12 @@ from math import prod
 from typing import Any, ClassVar, Iterable, Sequence
 
 from protofit.files.config import DEFAULTS, FILE
-from protofit.layers import param_str
 from protofit.layers.blob import FLOAT, Buffer, show
-from protofit.layers.context import Context
 from protofit.layers.data_rule import DataRule
 from protofit.layers.forks.base import OnHost
 from protofit.layers.inputs import Input
-from protofit.layers.rule import Rule, Slot, rule, variant
+from protofit.layers.rule import Context, Rule, Slot, rule, variant
+from protofit.layers.unknown import count_in, in_param_str
 from protofit.model import Layer, Net, Shape
 from protofit.notices import counted
 
@@ -85,8 +84,8 @@ class PythonLayer(Configured, OnHost):
         return [(*shape, 1, 1, 1)[:4] for shape in shapes] if is_rfcn else shapes
 
     def classes(self) -> int:
-        written = param_str.setting(self.layer.text("python_param.param_str"), "num_classes")
-        classes = param_str.count_in(written)
+        written = in_param_str(self.layer.text("python_param.param_str"), "num_classes")
+        classes = count_in(written)
         self.require(classes, "needs num_classes above zero in its param_str")
         return classes or 0
 

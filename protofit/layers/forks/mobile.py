@@ -1,4 +1,4 @@
-"""The layers of MobileNet, ShuffleNet and SENet."""
+"""The layers of MobileNet, ShuffleNet, SENet and MobileNet-YOLO."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from math import prod
 from protofit.layers.blob import touch
 from protofit.layers.convolution import Convolution, Windowed
 from protofit.layers.forks.base import ForkRule, has_field
+from protofit.layers.forks.segnet import Unpooling
 from protofit.layers.pooling import Pooling
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
@@ -99,3 +100,16 @@ class CeilModePooling(ForkRule, Pooling):
 
     def rounds_up(self) -> bool:
         return self.flag("ceil_mode")
+
+
+@variant(Unpooling, when=lambda rule: len(rule.layer.bottoms) == 1)
+class NearestUpsample(ForkRule):
+    """An Upsample without SegNet's mask repeats each value."""
+
+    fork = "eric612/MobileNet-YOLO"
+    block = "upsample_param"
+    backward_ignores_propagate = True
+
+    def set_up(self) -> list[Shape]:
+        self.require(len(self.shape) == 4, "needs four axes")
+        return [(*self.shape[:2], *(side * self.positive("scale") for side in self.shape[2:]))]

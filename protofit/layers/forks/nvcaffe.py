@@ -1,4 +1,4 @@
-"""The layers that NVCaffe adds or has rewritten. `memory.forks` has what concerns a whole net."""
+"""The layers that NVCaffe adds or has rewritten. `memory.passes` has what concerns a whole net."""
 
 from __future__ import annotations
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 from math import prod
 
 from protofit.layers.blob import show, touch
-from protofit.layers.context import Context
 from protofit.layers.convolution import Convolution, Deconvolution, Window, Windowed
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.inputs import Input
 from protofit.layers.pooling import Pooling
-from protofit.layers.rule import Rule, Sizes, rule, variant
+from protofit.layers.rule import Context, Rule, Sizes, rule, variant
 from protofit.model import Shape
 from protofit.text import Edit, Node
 

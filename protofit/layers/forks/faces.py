@@ -1,4 +1,4 @@
-"""SphereFace's angular margin."""
+"""The layers of face recognition: SphereFace's angular margin, and a Normalize with two tops."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from math import prod
 from protofit.layers.blob import touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule
-from protofit.layers.rule import rule
+from protofit.layers.forks.ssd import Normalize
+from protofit.layers.rule import rule, variant
 from protofit.model import Shape
 
 # The cosines, their powers and their signs, each as large as the top.
@@ -53,3 +54,26 @@ class MarginInnerProduct(ForkRule):
             "does so k times as fast; dividing its gamma by k comes close to making up for that"
         )
         return Dependence("approximate", "counts_passes", reason, per_pass=True)
+
+
+@variant(Normalize, when=lambda rule: len(rule.layer.tops) == 2 and len(rule.layer.bottoms) == 1)
+class NormalizeWithNorms(ForkRule):
+    """Unlike SSD's, it has no weights. Its second top is the norm at each place of the map."""
+
+    fork = "happynear/caffe-windows"
+    block = "normalize_param"
+    top_range = (2, 2)
+
+    def set_up(self) -> list[Shape]:
+        batch, _, *sides = shape = self.nchw(self.bottom[0])
+        return [shape, (batch, 1, *sides)]
+
+    def forward(self) -> None:
+        super().forward()
+        self.scratch(self.count)  # The squares.
+
+    def backward(self) -> None:
+        touch(self.top[0].diff, self.bottom[0].diff)
+        self.scratch(self.top[1].count)
+        if self.flag("bp_norm"):
+            touch(self.top[1].diff)
