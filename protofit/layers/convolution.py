@@ -135,9 +135,9 @@ class Convolution(Windowed):
                 f"{outputs} outputs"
             )
         filters, depth, positions = self.filter_layout(outputs)
-        self.add_weights(
-            (filters, depth // self.group, *self.kernel), *[(outputs,)] * settings.bias_term
-        )
+        self.add_weights((filters, depth // self.group, *self.kernel))
+        if settings.bias_term:
+            self.add_weights((outputs,))
         self.columns = self.internal(depth * prod(self.kernel) * positions)  # For one sample.
         if self.runs_on_cudnn():
             self.set_up_cudnn(outputs, self.group)

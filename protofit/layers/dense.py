@@ -21,8 +21,9 @@ class InnerProduct(Rule):
         self.require(outputs > 0, "needs a num_output")
         inputs = prod(self.shape[axis:])
         self.add_weights((inputs, outputs) if settings.transpose else (outputs, inputs))
-        self.add_weights(*[(outputs,)] * settings.bias_term)
-        self.ones = self.internal(prod(self.shape[:axis]) * settings.bias_term)
+        if settings.bias_term:
+            self.add_weights((outputs,))
+        self.ones = self.internal(prod(self.shape[:axis]) if settings.bias_term else 0)
         return [(*self.shape[:axis], outputs)]
 
     def forward(self) -> None:
@@ -46,10 +47,9 @@ class Embed(Rule):
         self.require(
             settings.num_output and settings.input_dim, "needs a num_output and an input_dim"
         )
-        self.add_weights(
-            (settings.input_dim, settings.num_output),
-            *[(settings.num_output,)] * settings.bias_term,
-        )
+        self.add_weights((settings.input_dim, settings.num_output))
+        if settings.bias_term:
+            self.add_weights((settings.num_output,))
         return [(*self.shape, settings.num_output)]
 
     def forward(self) -> None:

@@ -52,7 +52,7 @@ MOST_RUNS = 1024  # Samples that are scattered further are not followed.
 class Samples(NamedTuple):
     """The blob's `axis` is made of `runs` of rows, and each run goes once through the batch.
 
-    A plain batch of 16 is one run of 16, its pairs are one run of 8, and two batches that Concat
+    A batch of 16 is one run of 16, its pairs are one run of 8, and two batches that Concat
     stacks are two runs of 16. Half the batch gives half of each run, and nothing else changes.
     """
 
@@ -83,7 +83,8 @@ class Samples(NamedTuple):
         pieces: list[list[int]] = [[]]
         place = 0
         for run in self.runs:
-            pieces += [[]] if place in points else []
+            if place in points:
+                pieces.append([])
             pieces[-1].append(run)
             place += run
         whole = len(pieces) == len(points) + 1 and all(pieces)

@@ -46,9 +46,8 @@ def freezing_edits(rule: Rule) -> Iterator[Edit]:
     if len(written) < count:
         name, raw = ("blobs_lr", b"0") if is_v1 else ("param", b"{ lr_mult: 0 }")
         before = written or layer.node.find_all("top")
-        yield from [Add(layer.node, name, raw, before[-1] if before else None)] * (
-            count - len(written)
-        )
+        for _ in range(len(written), count):
+            yield Add(layer.node, name, raw, before[-1] if before else None)
     dependence = rule.dependence()
     if dependence and dependence.code == LIVE_STATISTICS.code:
         if isinstance(rule, RunningBn):

@@ -51,7 +51,9 @@ class Swish(Neuron):
 
 def forward_inner_sigmoid(owner: Rule) -> None:
     """It is built from its owner's settings, so a written loss_weight touches its gradient too."""
-    owner.scratch(*[owner.count] * (1 + any(owner.layer.loss_weights)))
+    owner.scratch(owner.count)
+    if any(owner.layer.loss_weights):
+        owner.scratch(owner.count)
 
 
 @rule("PReLU")

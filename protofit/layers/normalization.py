@@ -82,7 +82,7 @@ class MeanVariance(Rule):
         super().forward()
         settings, shape = self.param.mvn_param, self.top[0].shape
         self.scratch(self.count, prod(shape[1 if settings.across_channels else 2 :]))
-        self.scratch(*[prod(shape[:2])] * (1 + settings.normalize_variance))
+        self.scratch(*[prod(shape[:2])] * (2 if settings.normalize_variance else 1))
 
 
 @rule("Softmax")

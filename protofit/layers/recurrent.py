@@ -46,7 +46,7 @@ class Recurrent(Rule):
         )
         self.steps, self.streams, hidden = *self.shape[:2], settings.num_output
         self.unit = self.streams * hidden
-        self.exposed = self.states * settings.expose_hidden
+        self.exposed = self.states if settings.expose_hidden else 0
         self.require(len(self.top) == 1 + self.exposed, f"needs {1 + self.exposed} top(s)")
         self.static = self.bottom[2 : len(self.bottom) - self.exposed]
         width = self.gates * hidden
@@ -62,21 +62,24 @@ class Recurrent(Rule):
         self.every_step()
         self.units(1)  # The first step's masked state, which has no gradient.
         rows = self.steps * self.streams
-        self.scratch(*[rows] * (rows > 1))  # Ones, to spread the bias with.
-        self.copies(self.steps * (self.steps > 1), self.streams)  # Slices of the markers.
+        if rows > 1:
+            self.scratch(rows)  # Ones, to spread the bias with.
+        if self.steps > 1:
+            self.copies(self.steps, self.streams)  # Slices of the markers.
 
     def backward(self) -> None:
         touch(self.top[0].diff, self.bottom[0].diff, *(blob.diff for blob in self.static))
         self.every_step()
         self.copies(2 * (self.steps - 1), self.unit)  # Each state but the last is split in two.
         if self.static:
-            self.copies(self.steps + (self.steps > 1), self.gates * self.unit)
+            self.copies(self.steps + 1 if self.steps > 1 else self.steps, self.gates * self.unit)
 
     def every_step(self) -> None:
         """One side, data or gradient, of the blobs that the unrolled net has for its steps."""
         self.units(self.gates * self.steps)
         # With one step, the slices and the joined output are shared.
-        for count in (*self.step_buffers, *(self.gates, 1) * (self.steps > 1)):
+        joints = (self.gates, 1) if self.steps > 1 else ()
+        for count in (*self.step_buffers, *joints):
             self.copies(self.steps, count * self.unit)
         self.copies(self.steps - 1, self.unit)  # The masked states.
 
@@ -117,12 +120,14 @@ class Rnn(Recurrent):
         tops = super().set_up()
         hidden = self.param.recurrent_param.num_output
         self.add_weights((hidden, hidden), (hidden,))
-        self.handles = 2 * self.steps * self.context.cudnn  # One for each TanH.
+        if self.context.cudnn:
+            self.handles = 2 * self.steps  # One for each TanH.
         return tops
 
     def forward(self) -> None:
         super().forward()
-        self.copies(self.steps * (self.streams > 1), self.streams)
+        if self.streams > 1:
+            self.copies(self.steps, self.streams)
 
 
 @rule("LSTMUnit")

@@ -81,7 +81,8 @@ class Scale(Broadcast):
 
     def set_up(self) -> list[Shape]:
         self.operand = self.set_up_operand()
-        self.add_weights(*[self.operand] * self.param.scale_param.bias_term)
+        if self.param.scale_param.bias_term:
+            self.add_weights(self.operand)
         return [self.shape]
 
     def forward(self) -> None:

@@ -93,8 +93,8 @@ class Reshape(View):
             return Flow([samples], NO_RULE)
         if lead == 1:
             return Flow([samples], MIXES_SAMPLES)
-        doubt = NO_RULE if len(samples.runs) > 1 else None
-        return Flow([Samples(0, (lead,))], doubt, [self.slot(dims[0])])
+        dependence = NO_RULE if len(samples.runs) > 1 else None
+        return Flow([Samples(0, (lead,))], dependence, [self.slot(dims[0])])
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         slots = [self.slot(node) for node in self.layer.find_all(_DIMS)]
@@ -208,9 +208,8 @@ class ArgMax(Rule):
             self.shape and 0 < settings.top_k <= prod(self.shape[1:]),
             f"cannot pick the top {settings.top_k}",
         )
-        return [
-            (self.shape[0], 1 + settings.out_max_val, settings.top_k, *[1] * (len(self.shape) - 3))
-        ]
+        columns = 2 if settings.out_max_val else 1
+        return [(self.shape[0], columns, settings.top_k, *[1] * (len(self.shape) - 3))]
 
     def forward(self) -> None:
         pass

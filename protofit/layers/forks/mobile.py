@@ -41,10 +41,9 @@ class ConvolutionDepthwise(ForkRule, Windowed):
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) == 4, "needs four axes")
         self.set_up_windows()
-        self.add_weights(
-            (self.channels, 1, *self.kernel),
-            *[(self.channels,)] * self.param.convolution_param.bias_term,
-        )
+        self.add_weights((self.channels, 1, *self.kernel))
+        if self.param.convolution_param.bias_term:
+            self.add_weights((self.channels,))
         # Each weight's gradient at every place of the whole batch, before it is summed.
         self.places = self.shape[0] * prod(self.output_map)
         self.products = [self.internal(blob.count * self.places) for blob in self.weights]

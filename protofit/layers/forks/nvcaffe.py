@@ -125,7 +125,9 @@ class ScaledBatchNorm(ForkRule):
         self.scales = self.flag("scale_bias") or self.has("scale_filler") or self.has("bias_filler")
         engine = self.choice("engine", ("DEFAULT", "CAFFE", "CUDNN"), "DEFAULT")
         self.handles = int(self.context.cudnn and engine != "CAFFE")
-        self.add_weights(*[(self.channels,)] * 2, (1,), *[(self.channels,)] * (2 * self.scales))
+        self.add_weights((self.channels,), (self.channels,), (1,))
+        if self.scales:
+            self.add_weights((self.channels,), (self.channels,))
         for blob in self.weights if self.handles else ():
             blob.reshape(blob.shape, FLOAT, FLOAT)  # cuDNN takes them in no less.
         return [self.shape]
@@ -136,18 +138,24 @@ class ScaledBatchNorm(ForkRule):
     def forward(self) -> None:
         super().forward()
         if self.handles:
-            # cuDNN cannot work in place, so it gets a copy of the input and one of the output.
-            self.scratch(*[self.count] * (2 * self.in_place))
-            self.scratch(*[self.channels] * (2 * self.training + 2 * (not self.scales)))
+            if self.in_place:  # cuDNN cannot, so it gets a copy of the input and of the output.
+                self.scratch(self.count, self.count)
+            if self.training:
+                self.scratch(self.channels, self.channels)
+            if not self.scales:
+                self.scratch(self.channels, self.channels)
         else:
             batch = self.shape[0]
-            self.scratch(*[self.count, self.channels, self.channels] * (1 + self.training))
+            self.scratch(*[self.count, self.channels, self.channels] * (2 if self.training else 1))
             self.scratch(batch * self.channels, batch, prod(self.shape[2:]))
 
     def backward(self) -> None:
         super().backward()
         if self.handles:
-            self.scratch(*[self.count] * self.in_place, *[self.channels] * (2 * (not self.scales)))
+            if self.in_place:
+                self.scratch(self.count)
+            if not self.scales:
+                self.scratch(self.channels, self.channels)
         else:
             self.scratch(self.count, self.count, self.channels)
 

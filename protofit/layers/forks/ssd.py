@@ -194,9 +194,13 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
     def forward(self) -> None:
         offsets, scores = self.count, self.bottom[1].count
         picked = scores // self.classes
-        self.scratch(*[offsets] * (3 + self.smooth))  # Predicted, true, their difference, errors.
+        self.scratch(offsets, offsets, offsets)  # Predicted, true, and their difference.
+        if self.smooth:
+            self.scratch(offsets)  # The errors.
         self.scratch(*[scores] * 4)  # The scores, what the inner loss makes of them, gradients.
-        self.scratch(*[picked] * (2 - self.handles) if self.softmax else [scores])
+        self.scratch(picked if self.softmax else scores)
+        if self.softmax and not self.handles:
+            self.scratch(picked)
 
     def backward(self) -> None:
         if self.propagates[0]:

@@ -57,7 +57,9 @@ class Convolution3d(C3d):
             f"would have an output of {show(self.volume)} from its {show(kernel)} kernel",
         )
         filters, depth, positions = self.filter_layout(outputs)
-        self.add_weights((filters, depth, *kernel), *[(outputs,)] * self.flag("bias_term", True))
+        self.add_weights((filters, depth, *kernel))
+        if self.flag("bias_term", True):
+            self.add_weights((outputs,))
         self.columns = self.internal(depth * prod(kernel) * positions)  # For one clip.
         return [(self.shape[0], outputs, *self.volume)]
 
@@ -158,9 +160,9 @@ class NdConvolution(Nd, Windowed):
             f"has a group of {group}, which must divide its inputs and outputs",
         )
         depth = self.channels // group
-        self.add_weights(
-            (outputs, depth, *self.kernel), *[(outputs,)] * self.flag("bias_term", True)
-        )
+        self.add_weights((outputs, depth, *self.kernel))
+        if self.flag("bias_term", True):
+            self.add_weights((outputs,))
         self.set_up_cudnn(outputs, group)
         return [(self.shape[0], outputs, *(side for side in self.output_map if side > 1))]
 
