@@ -1,4 +1,4 @@
-"""How many cards a recipe was written for, and how many will run it."""
+"""How many cards a solver was written for, and how many will run it."""
 
 from __future__ import annotations
 
