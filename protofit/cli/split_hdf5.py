@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import signal
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Iterator
 
 import click
 
 from protofit.cli import options, output
+from protofit.notices import counted
 from protofit.sizes import format_size
 from protofit.tools.hdf5 import Split, split_hdf5
+from protofit.tools.hdf5.parts import Progress
 
 
 @click.command("split-hdf5", short_help="Cut HDF5 data into parts that fit host memory.")
@@ -45,14 +48,14 @@ def command(list_file: Path, max_size: str, folder: Path, root: Path | None, as_
     Example:
       protofit split-hdf5 train.txt --max-size 1GiB -o parts/
     """
-    with _progress_bar() as progress:
+    with _progress_bar() as show, _stopping_between_steps(show) as progress:
         split = split_hdf5(list_file, folder, max_size=max_size, root=root, progress=progress)
     if as_json:
         output.print_json(_as_json(split))
         return
-    count, rows = len(split.parts), sum(len(part.rows) for part in split.parts)
+    count, rows = counted(len(split.parts), "part"), sum(len(part.rows) for part in split.parts)
     largest = format_size(max(part.size for part in split.parts))
-    output.line(f"Wrote {rows} rows in {count} part{'s' * (count != 1)} of at most {largest}.")
+    output.line(f"Wrote {rows} rows in {count} of at most {largest}.")
     output.line(f"Set the HDF5Data layer's source to {split.list_file}")
     output.warnings(split.warnings)
 
@@ -76,14 +79,39 @@ def _as_json(split: Split) -> dict[str, object]:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+def _stopping_between_steps(show: Progress) -> Iterator[Progress]:
+    """Puts signals off to the next step: h5py garbles or drops an exception raised inside it."""
+    caught: list[int] = []
+    stops = signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)
+    handlers = {int(number): it for number in stops if callable(it := signal.getsignal(number))}
+
+    def step(done: int, total: int) -> None:
+        if caught:
+            handlers[caught[0]](caught[0], None)
+        show(done, total)
+
+    for number in handlers:
+        signal.signal(number, lambda received, _frame: caught.append(received))
+    try:
+        yield step
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    import rich.progress
 
     console = output.console(stderr=True)
-    columns = BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
+    columns = (
+        rich.progress.BarColumn(),
+        rich.progress.DownloadColumn(binary_units=True),
+        rich.progress.TimeRemainingColumn(),
+    )
     if not console.is_terminal:
         yield lambda _done, _total: None
         return
-    with Progress(*columns, console=console, transient=True) as bar:
+    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

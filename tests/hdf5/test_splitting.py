@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from protofit.errors import FileError, OptionError
-from protofit.tools.hdf5 import contents, split_hdf5
+from protofit.tools.hdf5 import contents, parts, split_hdf5
 from tests.support import cli, pycaffe, write
 
 LIMIT = 20 * 1024
@@ -182,6 +183,7 @@ def add_reference():
         (lambda: Path("train.txt").unlink(), "cannot read train.txt"),
         (lambda: write("new/parts/last_0001.h5", "mine"), "not overwritten"),
         (lambda: write("new", "a file"), "nothing was written"),
+        (lambda: Path("new").symlink_to("new"), "levels of symbolic links"),
     ],
 )
 def test_bad_input_is_refused_and_leaves_nothing(spoil, message):
@@ -199,6 +201,32 @@ def test_the_original_list_is_never_replaced():
     make()
     with pytest.raises(FileError, match=r"train\.txt exists"):
         split_hdf5("train.txt", ".", max_size=LIMIT)
+
+
+def test_a_file_that_comes_while_the_parts_are_written_is_kept():
+    def add_a_file(done, total):
+        if done == total:
+            write("parts/data_0000.h5", "mine")
+
+    make()
+    with pytest.raises(FileError, match="nothing was written"):
+        split(progress=add_a_file)
+    assert [path.read_text() for path in Path("parts").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_comes_inside_the_hdf5_library_ends_the_command_quietly(number):
+    make()
+    script = (
+        f"import signal; from {parts.__name__} import _PartFile; from protofit.cli.app import run;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"_PartFile.flush = lambda file: signal.raise_signal({int(number)}); run()"
+    )
+    command = [sys.executable, "-c", script, "split-hdf5", "train.txt", "--max-size=20K", "-o", "p"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 128 + number
+    assert run.stderr in ("", "error: interrupted\n")
+    assert not Path("p").exists()
 
 
 def test_an_interruption_leaves_nothing():
@@ -267,7 +295,7 @@ def test_caffe_reads_the_same_batches_from_the_parts(caffe_python):
     make("a.h5", 50, 1)
     make("b.h5", 33, 2, compression="gzip")
     assert len(split().parts) > 4
-    whole, parts = pycaffe(
+    whole, cut = pycaffe(
         caffe_python,
         """
         def batches(source):
@@ -279,8 +307,8 @@ def test_caffe_reads_the_same_batches_from_the_parts(caffe_python):
         print(json.dumps([batches("train.txt"), batches("parts/train.txt")]))
         """,
     )
-    assert parts == whole
-    assert parts[7]["label"] == [1049, *range(2000, 2006)]
+    assert cut == whole
+    assert cut[7]["label"] == [1049, *range(2000, 2006)]
 
 
 @pytest.mark.parametrize("name", ["list_file", "output", "max_size", "root", "progress"])

@@ -13,7 +13,6 @@ import numpy as np
 
 from protofit.errors import FileError
 from protofit.sizes import MIB
-from protofit.tools.hdf5.sources import missing_values
 
 Name = Union[str, bytes]
 
@@ -80,8 +79,11 @@ class Contents:
         types += [item.id.get_type()] if isinstance(item, h5py.Dataset) else []
         if any(each.detect_class(h5py.h5t.REFERENCE) for each in types):
             raise FileError(f"{self.path}: {shown} holds references, which a part would break")
-        if isinstance(item, h5py.Dataset) and (lack := missing_values(item)):
-            raise FileError(f"{self.path}: {shown} takes its values from {lack}")
+        # HDF5 reads zeros in place of what another file lacks.
+        if isinstance(item, h5py.Dataset) and item.is_virtual:
+            raise FileError(f"{self.path}: {shown} is virtual; copy it into a plain data set first")
+        if isinstance(item, h5py.Dataset) and item.external and _is_short(item):
+            raise FileError(f"{self.path}: the external storage of {shown} is too short")
         if isinstance(item, h5py.Group):
             for key in item.id:
                 self._walk(stored_name.rstrip(b"/") + b"/" + key, _member(item, key), seen)
@@ -114,6 +116,11 @@ def _member(group: Any, key: bytes) -> Any:
         return group[key]
     except (KeyError, UnicodeError):
         return None
+
+
+def _is_short(table: Any) -> bool:
+    held = (min(room, Path(name).stat().st_size - start) for name, start, room in table.external)
+    return bool(sum(held) < table.size * table.dtype.itemsize)
 
 
 def _create_like(table: Any, file: Any, name: Name, rows: int) -> Any:
