@@ -54,8 +54,10 @@ def damaged_logs(draw):
 
 
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
-@given(damaged_logs() | st.binary().map(b"\n".__add__))
+@given(damaged_logs() | st.binary())
 def test_any_log_that_can_be_read_gives_a_diagnosis(log):
     result = cli("diagnose", "-", "--memory", "2GiB", "--json", stdin=log)
-    assert result.status == 0
-    assert result.json["cause"] in get_args(Cause)
+    if result.status:
+        assert "not text" in result.json["error"]
+    else:
+        assert result.json["cause"] in get_args(Cause)

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import re
 import tracemalloc
 
@@ -52,8 +54,9 @@ def test_a_failed_check_that_the_console_folded_is_read(width):
 
 def test_the_line_is_shown_in_its_own_language():
     line = "FileNotFoundError: [Errno 2] ファイルがありません"
-    for encoding in ("utf-8", "cp932", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert diagnose(line.encode(encoding)).line == line
+    assert diagnose(line.encode("cp932")).line.startswith("FileNotFoundError: [Errno 2] \ufffd")
 
 
 def test_a_log_may_be_a_path_text_bytes_or_a_file():
@@ -87,7 +90,7 @@ def test_the_command_shows_the_line_as_text_and_the_command_on_a_line_of_its_own
     assert "  protofit fit solver.prototxt --memory 2GiB --engine caffe -o fitted" in lines
 
 
-@pytest.mark.parametrize("content", [b"", bytes(range(256)) * 9])
+@pytest.mark.parametrize("content", [b"", bytes(999), b"\x1b[m\x0f\b\a\f" * 99 + b"\x03"])
 def test_a_log_with_nothing_in_it_is_none(content):
     result = cli("diagnose", write("a.log", content), "--json")
     assert (result.status, result.json["cause"], result.json["advice"]) == (0, "none", [])
@@ -98,17 +101,23 @@ def test_a_log_with_nothing_in_it_is_none(content):
     [
         (["gone.log"], "cannot read gone.log"),
         (["."], "cannot read ."),
-        (["a.gz"], "compressed"),
         (["a.log", "--memory", "lots"], "is not a size"),
         (["a.log", "--headroom", "some"], "is not a percentage"),
     ],
 )
 def test_bad_input(arguments, message):
     write("a.log", "fine")
-    write("a.gz", gzip.compress(b"Killed"))
     result = cli("diagnose", *arguments)
     assert result.status == 2
     assert message in result.text
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("log", ["Killed\n", caffe_log("test")], ids=["short", "long"])
+def test_a_compressed_log_is_refused(pack, log):
+    result = cli("diagnose", write("a.log", pack(log.encode())))
+    assert result.status == 2
+    assert "not text" in result.text and "compressed" in result.text
 
 
 def test_the_shells_word_for_killed_is_read_in_shift_jis():

@@ -7,6 +7,7 @@ import sys
 import h5py
 import pytest
 
+from protofit.errors import FileError
 from protofit.files import load
 from protofit.plan import estimate
 from protofit.tools.diagnose import diagnose
@@ -91,6 +92,13 @@ def test_weights_of_another_shape(train):
     diagnosis = diagnose(train(dummy(2, 3) + dense(5), "-weights", "s_iter_1.caffemodel"))
     assert (diagnosis.cause, diagnosis.phase) == ("model", "setup")
     assert "Cannot copy param" in diagnosis.line
+
+
+def test_a_snapshot_is_no_log(train):
+    train(dummy(2, 300) + dense(200))
+    for name in ("s_iter_1.caffemodel", "s_iter_1.solverstate"):
+        with pytest.raises(FileError, match="not text"):
+            diagnose(name)
 
 
 def test_a_gpu_asked_of_a_cpu_build(train):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import os
 import re
-from contextlib import nullcontext, suppress
-from itertools import chain
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, ContextManager, Iterator, Union
 
 from protofit.errors import FileError, OptionError
 from protofit.sizes import KIB, MIB
+from protofit.text import texts_of
 
 Log = Union[str, bytes, "os.PathLike[str]", IO[Any]]
 """A path, the log's own text (a string with a line break, or bytes), or an open file."""
@@ -36,13 +35,15 @@ _AFTER_FRAME = re.compile(
 )
 # A Windows console folds lines at 80 or 120 columns, in the middle of a word.
 _FOLDED_FATAL = re.compile(r"^(?=F\d{4})(?:(?:.{79,80}|.{119,120})\n(?!\s))+", re.MULTILINE)
-_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+# Control characters that a terminal has no use for. Any binary format has some in its first bytes.
+_NOT_TEXT = re.compile(r"[\x01-\x06\x10-\x1a\x1c-\x1f]")
+_START, _STRAYS = 256, 2
 
 
 def blocks(log: Log) -> Iterator[str]:
     """The text in pieces of bounded size, each of which ends where a line does."""
     pending = ""
-    for text in _decoded(_chunks(log)):
+    for text in _texts(log):
         end = _last_break(pending) if len(pending) + len(text) > BLOCK_BYTES else 0
         if end:
             block = _plain(pending[:end])
@@ -53,12 +54,21 @@ def blocks(log: Log) -> Iterator[str]:
 
 
 def legible(text: str) -> str:
-    """`text` with the bytes that were not UTF-8 read as Shift-JIS, or else marked."""
-    data = text.encode(errors="surrogateescape")
-    for encoding in ("utf-8", "cp932"):
-        with suppress(UnicodeDecodeError):
-            return data.decode(encoding)
-    return data.decode(errors="replace")
+    """`text` with a mark in place of the bytes that were not UTF-8."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def _texts(log: Log) -> Iterator[str]:
+    # A rotated log has holes of NULs, and PowerShell appends UTF-16 to other text.
+    texts = (text.replace("\0", "") for text in texts_of(_chunks(log)))
+    first = next(texts, "")
+    if len(_NOT_TEXT.findall(first[:_START])) > _STRAYS:
+        raise FileError(
+            "the log is not text; give the file with what the run printed. If it is compressed, "
+            "unpack it, or pipe it into `protofit diagnose -`"
+        )
+    yield first
+    yield from texts
 
 
 def _chunks(log: Log) -> Iterator[bytes]:
@@ -85,19 +95,6 @@ def _opened(log: Log) -> ContextManager[IO[Any]]:
     if isinstance(log, type) or not callable(getattr(log, "read", None)):
         raise OptionError(f"expected a path, a log's text or a file, not {type(log).__name__}")
     return nullcontext(log)
-
-
-def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
-    first = next(chunks, b"")
-    if first.startswith(_ARCHIVES):
-        raise FileError("the log is compressed; unpack it, or pipe it into `protofit diagnose -`")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        decoder = codecs.getincrementaldecoder("utf-16")("replace")
-    else:
-        decoder = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
-    for chunk in chain([first], chunks, [b""]):
-        # UTF-16 that has lost its start, or follows other text, is ASCII with NULs in between.
-        yield decoder.decode(chunk, final=not chunk).replace("\0", "")
 
 
 def _last_break(text: str) -> int:
