@@ -66,7 +66,7 @@ def test_ctrl_c_takes_a_snapshot(fork, name, how):
     run, _ = interrupted(simple(**LONG), fork(name, **how))
     assert (run.outcome, run.message, codes(run.warnings)) == (
         "stopped",
-        "it was stopped",
+        "it was stopped, and a snapshot was taken",
         ["stopping"],
     )
     assert run.snapshot.exists()

@@ -94,7 +94,7 @@ def test_two_runs_at_once_save_apart(run, prefix, own):
 
 def test_a_claim_ends_with_its_process(run):
     code = (
-        "import os; from protofit.tools.train.claims import claimed\n"
+        "import os; from protofit.tools.train.snapshots import claimed\n"
         "with claimed('snap', 'snap_run7'): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,14 +1,11 @@
 """After a need that no test-run shows, `train` lowers the batch only where `fit` would."""
 
-from pathlib import Path
-
 import pytest
 
 import protofit
 from protofit.run.log import RunLog
 from protofit.tools.train.attempt import Attempt
 from protofit.tools.train.refit import refit
-from protofit.tools.train.terms import Terms
 from tests.nets import dense, layer, shape, softmax_loss, solver
 from tests.plan.test_on_a_pretend_card import deep
 from tests.run.models import codes, dummy_data
@@ -30,8 +27,7 @@ def refitted(batch, middle):
     target = find_target(model, device="cpu", memory="1GiB")
     log = RunLog()
     log.read("Iteration 500, loss = 1")
-    terms = Terms(target, None, Path("log"), print, print)
-    return refit(model, terms, Attempt(log, None, False, False, None))[0].solver.iter_size
+    return refit(model, target, Attempt(log, None, False, False, None))[0].solver.iter_size
 
 
 def test_the_batch_is_at_least_halved():
@@ -43,14 +39,14 @@ def test_the_batch_is_at_least_halved():
 def test_what_fit_refuses_is_refused(batch, middle):
     with pytest.raises(protofit.EditError, match="no smaller batch") as refusal:
         refitted(batch, middle)
-    assert ("`protofit fit`" in str(refusal.value)) == (middle == FORKS_NORM)  # For --min-batch.
+    assert ("--min-batch" in str(refusal.value)) == (middle == FORKS_NORM)
 
 
 def test_no_option_is_named_that_train_lacks(pretend_card):
     card, warned = pretend_card("h200-cudnn9", 2048), []
     model = protofit.load(deep(30))
-    terms = Terms(find_target(model, caffe=card.caffe), None, Path("log"), print, warned.append)
-    refit(model, terms, Attempt(RunLog(), None, False, False, None))
+    target = find_target(model, caffe=card.caffe, notify=warned.append)
+    refit(model, target, Attempt(RunLog(), None, False, False, None))
     assert "squeezed_engine" in codes(warned)
     assert not any("squeeze" in notice.message for notice in warned)
 
@@ -72,7 +68,7 @@ def test_a_refit_learns_the_shapes_of_python_layers_as_fit_does(caffe_python):
     data = dummy_data(64, "TRAIN", "dim: 4")
     model = protofit.load(solver(data + zoom + dense("score", "x") + softmax_loss()))
     machine = {"device": "cpu", "memory": "250MiB", "caffe": caffe_python}
-    terms = Terms(find_target(model, **machine), None, Path("log"), print, print)
-    smaller, _ = refit(model, terms, Attempt(RunLog(), None, False, False, None))
+    target = find_target(model, **machine)
+    smaller, _ = refit(model, target, Attempt(RunLog(), None, False, False, None))
     assert smaller.solver.iter_size == protofit.fit(model, **machine).settings.iter_size > 1
     assert protofit.estimate(smaller).nets[0].blobs["x"][1:] == (1, 1024, 1024)

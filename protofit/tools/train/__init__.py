@@ -1,7 +1,7 @@
 """Runs the real training, and carries it through crashes."""
 
 from protofit.run.log import Score
-from protofit.tools.train.results import Progress, TrainingRun
-from protofit.tools.train.supervisor import train
+from protofit.tools.train.progress import Progress
+from protofit.tools.train.supervisor import TrainingRun, train
 
 __all__ = ["Progress", "Score", "TrainingRun", "train"]

@@ -18,7 +18,6 @@ from protofit.layers import file_fields, rules_of
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.run.log import without_prefix
-from protofit.tools.train.terms import warn_safely
 
 _FLAGS = (
     os.O_WRONLY
@@ -51,7 +50,8 @@ class KeptLog:
     def _give_up(self, why: str | None) -> None:
         self._broken = True
         message = f"cannot write the log {self._path} ({why}); training goes on without it"
-        warn_safely(self._warn, Notice("log_lost", message))
+        with suppress(Exception, SystemExit):  # Caffe may be saving, and must not be cut off.
+            self._warn(Notice("log_lost", message))
 
 
 @contextmanager

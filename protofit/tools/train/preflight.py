@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Iterator
 
 from protofit.errors import FileError, NetError, OptionError
-from protofit.files import short
+from protofit.files import exists, short
 from protofit.files.weights import layer_names
 from protofit.layers import file_fields, frozen_at_zero, rules_of
 from protofit.machine import Target
 from protofit.model import Model, Solver
 from protofit.model.forks import Fork
 from protofit.notices import Notice
-from protofit.run.hazards import folder_hazard
+from protofit.tools.train.snapshots import snapshot_prefix
 
 
 def require_solver(model: Model) -> Solver:
@@ -58,9 +59,11 @@ def require_live_weights(model: Model, solver: Solver, weights: Path | None) -> 
 
 def snapshot_warnings(model: Model, solver: Solver) -> Iterator[Notice]:
     """Raises FileError for a folder that cannot take the snapshot which Ctrl-C asks for."""
-    unusable = folder_hazard(model, solver)
-    if unusable:
-        raise FileError(unusable.message)
+    folder = Path(snapshot_prefix(model, solver) + "_").parent
+    if not exists(folder):
+        raise FileError(f"the snapshot folder {short(folder)} does not exist; create it")
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"the snapshot folder {short(folder)} is read-only; change snapshot_prefix")
     if not 0 < solver.param.snapshot < solver.param.max_iter:
         ever = "before its end" if solver.param.snapshot_after_train else "at all"
         yield Notice(

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Iterable
 
 from protofit.edit import Settings
 from protofit.errors import EditError
-from protofit.files import exists, short
+from protofit.files import Change, exists, short
+from protofit.machine import Target
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Options
 from protofit.plan import Caps, Plan, fit_on
-from protofit.run.hazards import snapshot_prefix
 from protofit.sizes import format_size
 from protofit.tools.train.attempt import Attempt
-from protofit.tools.train.neighbours import NOTABLE
 from protofit.tools.train.preflight import require_solver
-from protofit.tools.train.terms import Terms
-from protofit.wording import phrases
+from protofit.tools.train.progress import NOTABLE
+from protofit.tools.train.snapshots import snapshot_prefix
 
 _OLD_NEWS = (
     "assumed_profile",
@@ -31,12 +32,12 @@ _OLD_NEWS = (
 )
 
 
-def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | None:
+def refit(model: Model, target: Target, died: Attempt) -> tuple[Model, Path] | None:
     """The refitted model and its solver on the disk, or None if the memory has come back.
 
     Raises ProtofitError when nothing fits.
     """
-    target = terms.target.as_it_is_now()
+    target = target.as_it_is_now()
     memory = format_size(target.memory_bytes)
 
     def fitted(caps: Caps, verify: bool, failure: str) -> Plan:
@@ -51,8 +52,7 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
         plan = fit_on(model, replace(target, options=options), caps)
         if plan.fits is False:
             advice = " ".join(plan.advice)
-            whose = " `protofit fit` has every option that is named here." * ("--" in advice)
-            raise EditError(f"{failure} {advice}{whose}")
+            raise EditError(f"{failure} Any option below is one of `protofit fit`. {advice}")
         return plan
 
     plan = fitted(Caps(), True, f"no batch fits into {memory}.")
@@ -65,12 +65,12 @@ def refit(model: Model, terms: Terms, died: Attempt) -> tuple[Model, Path] | Non
         plan = fitted(halved, False, "there is no smaller batch that keeps the training the same.")
     solver = plan.write(_new_folder(model)).paths[0]
     message = (
-        f"refitted to {memory} on a copy, {short(solver)}: {phrases.changes(plan.changes)}. The "
+        f"refitted to {memory} on a copy, {short(solver)}: {_in_one_line(plan.changes)}. The "
         f"effective batch is the same (training: {plan.training})"
     )
     for notice in (Notice("refitted", message), *plan.warnings):
         if notice.code not in _OLD_NEWS and notice not in plan.before.warnings:
-            terms.warn(notice)
+            target.options.notify(notice)
     return plan.model, solver
 
 
@@ -78,6 +78,14 @@ def _at_most_half(settings: Settings, in_test: bool) -> Caps:
     if in_test and any(settings.test_batch_sizes):
         return Caps(test_batch=max(filter(None, settings.test_batch_sizes)) // 2)
     return Caps(batch=(settings.batch_size or 0) // 2)
+
+
+def _in_one_line(changes: Iterable[Change]) -> str:
+    counts = Counter(
+        f"{each.field} {each.new}" if each.old is None else f"{each.field} {each.old} to {each.new}"
+        for each in changes
+    )
+    return ", ".join(text if n == 1 else f"{text} ({n} times)" for text, n in counts.items())
 
 
 def _new_folder(model: Model) -> Path:

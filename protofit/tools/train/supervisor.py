@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Literal
 
 from protofit.errors import OptionError, ProtofitError
 from protofit.files import Input, load, short
@@ -14,27 +14,52 @@ from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Model, portable_path
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Options, PathLike, as_file, as_path
-from protofit.run.hazards import snapshot_prefix
 from protofit.run.log import Score
 from protofit.run.monitor import Death
 from protofit.sizes import Size
 from protofit.tools.train import preflight
-from protofit.tools.train.attempt import Attempt, attempt
-from protofit.tools.train.claims import others_are_training
-from protofit.tools.train.earlier import EarlierRuns
-from protofit.tools.train.kept_log import KeptLog, open_log, require_own_file
-from protofit.tools.train.refit import refit
-from protofit.tools.train.results import STOPPED, Ending, Progress, TrainingRun
-from protofit.tools.train.snapshots import Snapshot, Snapshots
-from protofit.tools.train.stopping import (
+from protofit.tools.train.attempt import (
+    Attempt,
+    attempt,
     can_step,
     fork_as_built,
     no_snapshot_notice,
     why_no_snapshot,
 )
-from protofit.tools.train.terms import Terms
+from protofit.tools.train.kept_log import KeptLog, open_log, require_own_file
+from protofit.tools.train.progress import Progress
+from protofit.tools.train.refit import refit
+from protofit.tools.train.snapshots import (
+    EarlierRuns,
+    Snapshot,
+    Snapshots,
+    others_are_training,
+    snapshot_prefix,
+)
+
+Ending = Literal["finished", "stopped", "out_of_memory", "error"]
 
 _MOST_DEATHS_IN_PLACE = 2
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """To go on from here, train `solver` from `snapshot`, the newest whole one.
+
+    `solver` is the one that was given, or its refitted copy. `scores` are the last that each test
+    net gave in this run.
+    """
+
+    outcome: Ending
+    device: Device
+    iteration: int
+    message: str
+    solver: Path
+    snapshot: Path | None
+    log: Path
+    restarts: int
+    warnings: tuple[Notice, ...]
+    scores: tuple[Score, ...] = ()
 
 
 def train(
@@ -87,23 +112,18 @@ def train(
     if why := why_no_snapshot(model, target.require_caffe()):
         at_start.append(no_snapshot_notice(why))
     written = snapshot_prefix(model, solver)
-    terms = Terms(
-        target=target,
-        weights=weights,
-        log=Path(f"{written}.log" if log is None else as_path("--log", log)),
-        progress=options.progress,
-        warn=warn,
-    )
+    target = replace(target, options=replace(options, notify=warn))
+    log_path = Path(f"{written}.log" if log is None else as_path("--log", log))
     inputs = [path for path in (weights, snapshot) if path]
-    require_own_file(terms.log, model, inputs)
+    require_own_file(log_path, model, inputs)
     for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings, *at_start):
         warn(notice)
     with earlier.free_prefix(snapshots.first) as prefix:
         if others_are_training(written, prefix) and log is None:  # Or their lines would be mixed.
-            terms = replace(terms, log=Path(f"{prefix}.log"))
-            require_own_file(terms.log, model, inputs)
-        with open_log(terms.log, warn) as kept:
-            supervisor = _Supervisor(_saving_under(prefix, model), terms, snapshots, kept)
+            log_path = Path(f"{prefix}.log")
+            require_own_file(log_path, model, inputs)
+        with open_log(log_path, warn) as kept:
+            supervisor = _Supervisor(_saving_under(prefix, model), target, snapshots, kept)
             outcome, message = supervisor.run()
     return TrainingRun(
         outcome=outcome,
@@ -112,7 +132,7 @@ def train(
         message=message,
         solver=supervisor.solver,
         snapshot=supervisor.start.path if supervisor.start else None,
-        log=terms.log,
+        log=log_path,
         restarts=supervisor.restarts,
         warnings=tuple(warnings),
         scores=tuple(score for _, scores in sorted(supervisor.scores.items()) for score in scores),
@@ -151,7 +171,7 @@ def _saving_under(prefix: str, model: Model) -> Model:
 class _Supervisor:
     """`start` is where the next attempt begins: the newest whole snapshot, if there is one."""
 
-    def __init__(self, model: Model, terms: Terms, snapshots: Snapshots, log: KeptLog) -> None:
+    def __init__(self, model: Model, target: Target, snapshots: Snapshots, log: KeptLog) -> None:
         self.solver = model.files[0].path
         self.start = snapshots.first
         self.iteration = _iteration_of(self.start)
@@ -159,7 +179,7 @@ class _Supervisor:
         self.scores: dict[int, list[Score]] = {}
         self._log = log
         self._model = model
-        self._terms = terms
+        self._target = target
         self._snapshots = snapshots
         self._deaths_in_place = 0
 
@@ -167,9 +187,11 @@ class _Supervisor:
         while True:
             self._announce_resumption()
             try:
-                ending = self._after(attempt(self._model, self._terms, self.start, self._log.write))
+                ending = self._after(
+                    attempt(self._model, self._target, self.start, self._log.write)
+                )
             except KeyboardInterrupt:
-                return "stopped", STOPPED
+                return "stopped", "it was stopped while Caffe was not running"
             if ending:
                 return ending
             self.restarts += 1
@@ -187,9 +209,11 @@ class _Supervisor:
         self.iteration = max(last.log.iteration or 0, _iteration_of(self.start))
         self.scores.update(last.log.scores)
         if last.cut_off:
-            return "stopped", f"{STOPPED}, and no snapshot was taken then"
+            return "stopped", "it was stopped, and no snapshot was taken then"
         if death is None:
-            return ("stopped", STOPPED) if last.stopped else ("finished", "it is done")
+            if last.stopped:
+                return "stopped", "it was stopped, and a snapshot was taken"
+            return "finished", "it is done"
         if _is_a_fault(death, last):
             return "error", death.message
         if _iteration_of(self.start) <= _iteration_of(began):
@@ -201,12 +225,12 @@ class _Supervisor:
             return outcome, f"Caffe died twice without reaching a new snapshot: {death.message}"
         how = "ran out of memory" if death.out_of_memory else "died"
         message = f"run {self.restarts + 1} {how} after iteration {self.iteration}: {death.message}"
-        self._terms.warn(Notice("crashed", message))
+        self._target.options.notify(Notice("crashed", message))
         return self._refit(last, death) if death.out_of_memory else None
 
     def _refit(self, last: Attempt, death: Death) -> tuple[Ending, str] | None:
         try:
-            refitted = refit(self._model, self._terms, last)
+            refitted = refit(self._model, self._target, last)
         except ProtofitError as error:
             return "out_of_memory", f"{death.message}\nIt cannot be refitted: {error}"
         if refitted:
@@ -219,9 +243,11 @@ class _Supervisor:
                 f"resuming from iteration {self.start.iteration} ({short(self.start.path)}); Caffe "
                 "reads the data from its beginning again, not from where it was"
             )
-            self._terms.warn(Notice("resumed", message))
+            self._target.options.notify(Notice("resumed", message))
         elif self.restarts:
-            self._terms.warn(Notice("started_over", "there is no snapshot, so it starts over"))
+            self._target.options.notify(
+                Notice("started_over", "there is no snapshot, so it starts over")
+            )
 
 
 def _is_a_fault(death: Death, last: Attempt) -> bool:

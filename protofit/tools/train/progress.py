@@ -1,14 +1,46 @@
-"""Notices other programs that take the card's memory while training runs."""
+"""How a training is doing: its pace, and the other programs on its card."""
 
 from __future__ import annotations
 
+import time
+from dataclasses import dataclass
 from typing import Iterator
 
 from protofit.notices import Notice
+from protofit.run.log import RunPhase
 from protofit.run.monitor import CardMeter
 from protofit.sizes import MIB, format_size
 
 NOTABLE = 32 * MIB
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`iteration` and `loss` are the last that Caffe displayed. What is not known yet is None."""
+
+    phase: RunPhase
+    iteration: int
+    max_iter: int
+    loss: float | None
+    seconds_left: float | None
+    used_bytes: int | None
+
+
+class Pace:
+    def __init__(self, max_iter: int) -> None:
+        self.max_iter = max_iter
+        self._first = self._last = (0, 0.0)
+
+    def seconds_left(self, iteration: int | None) -> float | None:
+        if iteration is None:
+            return None
+        now = time.monotonic()
+        if not self._first[1]:
+            self._first = self._last = (iteration, now)
+        elif iteration > self._last[0]:
+            self._last = (iteration, now)
+        done, took = self._last[0] - self._first[0], self._last[1] - self._first[1]
+        return (self.max_iter - iteration) * took / done if done else None
 
 
 class Neighbours:
