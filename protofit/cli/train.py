@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import signal
 import threading
 import time
@@ -18,12 +17,10 @@ import click
 from protofit.cli import next_steps, options, output
 from protofit.cli.output import Exit
 from protofit.files import short
-from protofit.machine import shell
 from protofit.model import Model
-from protofit.notices import Notice
+from protofit.notices import Notice, counted
 from protofit.sizes import format_size
 from protofit.tools.train import Progress, Score, TrainingRun, train
-from protofit.tools.train.results import STOPPED
 
 _ENDINGS = {
     "finished": ("Finished", "bold green", Exit.DONE),
@@ -77,7 +74,7 @@ def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
         else:
             with _display(how["device"], verbose) as (progress, notify):
                 run = train(model, progress=progress, notify=notify, **how)
-            _report(run, model)
+            _report(run, model, how["log"])
     click.get_current_context().exit(_ENDINGS[run.outcome][2])
 
 
@@ -159,49 +156,27 @@ def _figures(state: Progress, device: str) -> str:
     return "  ".join(figures)
 
 
-def _report(run: TrainingRun, model: Model) -> None:
+def _report(run: TrainingRun, model: Model, given_log: Path | None) -> None:
     ending, style, _ = _ENDINGS[run.outcome]
-    restarts = f", after {run.restarts} restart{'s' * (run.restarts > 1)}" * bool(run.restarts)
+    restarts = f", after {counted(run.restarts, 'restart')}" if run.restarts else ""
     output.line(
         f"{ending} at iteration {run.iteration}, on the {run.device.upper()}{restarts}.", style
     )
-    if run.outcome != "finished" and run.message != STOPPED:
+    if run.outcome != "finished":
         output.line(run.message)
     _show_scores(run.scores)
     output.line(f"Log: {short(run.log)}")
     if run.snapshot and run.outcome == "finished":
         output.line(f"Last snapshot: {short(run.snapshot)}")
     elif run.snapshot:
-        command = shell.quoted(*_resuming(run, run.snapshot, model.root))
-        output.line(f"To go on: {next_steps.python_path(model, run.solver)}{command}")
+        command = next_steps.command_to_resume(model, run.solver, run.snapshot, given_log)
+        output.line(f"To go on: {command}")
 
 
 def _show_scores(scores: tuple[Score, ...]) -> None:
     nets = [list(group) for _, group in groupby(scores, lambda score: score.test_net)]
     for net in nets:
-        which = f" #{net[0].test_net}" * (len(nets) > 1)
+        which = f" #{net[0].test_net}" if len(nets) > 1 else ""
         shown = ", ".join(f"{score.name} {score.value:g}" for score in net[:_SCORES_SHOWN])
-        more = ", and more in the log" * (len(net) > _SCORES_SHOWN)
+        more = ", and more in the log" if len(net) > _SCORES_SHOWN else ""
         output.line(f"Test{which} at iteration {net[0].iteration}: {shown}{more}")
-
-
-def _resuming(run: TrainingRun, snapshot: Path, root: Path) -> list[str]:
-    """The command as it was given, but for the solver and what it starts from."""
-    context = click.get_current_context()
-    given = dict(context.params)
-    given["define"] = tuple(f"{name}={value}" for name, value in given["define"].items())
-    replaced = ["file", "weights", "snapshot"]
-    if short(run.solver) != short(given["file"]):
-        replaced += ["net", "test_net"]
-        given["root"] = short(root) if root.resolve() != Path.cwd().resolve() else None
-    if not (run.log.is_file() or run.log == Path(os.devnull)):  # No one may read the pipe then.
-        replaced.append("log")
-    words = ["protofit", "train", str(short(run.solver)), "--snapshot", str(short(snapshot))]
-    for option in context.command.params:
-        value = given.get(option.name or "")
-        if value is True:
-            words.append(option.opts[0])
-        elif value and value != option.default and option.name not in replaced:
-            for each in value if isinstance(value, tuple) else [value]:
-                words += [option.opts[0], str(each)]
-    return words
