@@ -107,9 +107,7 @@ def require_one_size(rules: Iterable[Rule], factor: Fraction) -> None:
 
 def _varying(graph: Graph) -> Iterator[Rule]:
     """The data layers whose source is worth looking through."""
-    for rule in graph.data_rules:
-        if any(notice.code == "varying_size" for notice in rule.warnings):
-            yield rule
+    return (rule for rule in graph.data_rules if rule.size_may_vary)
 
 
 def find_batches(model: Model, graphs: Sequence[Graph]) -> list[NetBatch]:
