@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import itertools
 import math
+import re
 import time
 from contextlib import closing, suppress
 from functools import wraps
@@ -21,26 +24,46 @@ from typing import (
     cast,
 )
 
-from protofit.errors import FileError
+from protofit.errors import FileError, Location
 from protofit.files.databases import count_records, is_database, open_records
-from protofit.files.locating import exists
+from protofit.files.locating import exists, short
 from protofit.model import Model, Shape
 from protofit.model.schema import message_class
+from protofit.notices import listed
+from protofit.text import Source
+from protofit.text.values import is_utf16
 
 _Reader = TypeVar("_Reader", bound=Callable[..., Any])
 _Item = TypeVar("_Item")
-_LONGEST_LINE = 1 << 16
 _PATIENCE_SECONDS = 5  # For one look through a whole source.
+_MOST_FILES = 1000  # Of a list, that are opened for one answer.
+_START_BYTES = 4096
+_EXTRAS = {"h5py": "hdf5", "plyvel": "leveldb"}
 _EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
-_CHANNELS = {
-    "1": 1,
-    "L": 1,
-    "I": 1,
-    "I;16": 1,
-    "F": 1,
-    "LA": 4,
-    "RGBA": 4,
-}  # As OpenCV decodes them.
+_CHANNELS = {"1": 1, "L": 1, "I": 1, "I;16": 1, "F": 1, "LA": 4, "RGBA": 4}  # As in OpenCV.
+# Stock ImageData takes all before a line's last space for the name. Most forks read by words.
+_BAD_IMAGE_LINES = {
+    rb"\n(?:[ \t\r]*\n|[ \t\r]+\Z)": "takes this blank line for an image's name; delete it",
+    rb"(?m)\.\w+(?:(?:[\t,;] *|  +)-?\d+| -?\d+ +)\r?$": (
+        "needs one space before the label, and none after it"
+    ),
+}
+
+
+class DataMissing(FileError):
+    """The data is not on this machine. `path` is what is missing, as Caffe would spell it."""
+
+    path = ""
+
+
+class DataUnread(FileError):
+    """The data is here, but protofit cannot read it. `extra` names the one that would."""
+
+    extra: str | None = None
+
+
+class DataRefused(FileError):
+    """The data is here, and Caffe would stop at it."""
 
 
 class Record(NamedTuple):
@@ -66,40 +89,46 @@ class Sizes(NamedTuple):
 
 
 def _reader(read: _Reader) -> _Reader:
-    """Read each source once, and turn whatever its library raises into a FileError."""
+    """Read each source once, and give whatever goes wrong one of the three kinds."""
 
     @wraps(read)
     def cached(self: DataFiles, source: str, *arguments: Any, **options: Any) -> Any:
-        key = (read.__name__, source, *arguments, *options.items())
-        if key not in self._results:
+        key, results = (read.__name__, source, *arguments, *options.items()), self._model.data_read
+        if key not in results:
             try:
-                if not source or not exists(self.path(source)):
-                    raise FileError(f"{source or 'its source'} is not here")
-                if self.path(source).is_fifo() or self.path(source).is_char_device():
-                    raise FileError(f"{source} is a stream, which reading would use up")
-                self._results[key] = read(self, source, *arguments, **options)
-            except FileError as error:
-                self._results[key] = error
-            except ImportError as error:
-                self._results[key] = FileError(f"reading {source} needs `pip install {error.name}`")
+                self._require(source)
+                results[key] = read(self, source, *arguments, **options)
+            except (DataMissing, DataRefused) as error:
+                results[key] = error
             except Exception as error:
-                self._results[key] = FileError(f"{source} cannot be read ({error})")
-        if isinstance(self._results[key], FileError):
-            raise FileError(self._results[key].message)
-        return self._results[key]
+                results[key] = _unread(source, error)
+        if isinstance(results[key], FileError):
+            raise results[key].with_traceback(None)
+        return results[key]
 
     return cast(_Reader, cached)
+
+
+def _unread(source: str, error: Exception) -> DataUnread:
+    if isinstance(error, FileError):
+        return DataUnread(error.message)
+    if isinstance(error, ImportError) and error.name in _EXTRAS:
+        extra = _EXTRAS[error.name]
+        unread = DataUnread(f'reading {source} needs `pip install "protofit[{extra}]"`')
+        unread.extra = extra
+        return unread
+    return DataUnread(f"{source} cannot be read ({error})")
 
 
 class DataFiles:
     """A model's data, by the paths in its nets.
 
-    A reader that cannot tell, or not within a few seconds, raises FileError with the reason.
+    A reader that has no answer raises DataMissing, DataUnread or DataRefused.
     """
 
     def __init__(self, model: Model) -> None:
         self.path = model.path
-        self._results = model.data_read
+        self._model = model
 
     @_reader
     def record(self, source: str, annotated: bool = False) -> Record:
@@ -107,7 +136,7 @@ class DataFiles:
         with open_records(self.path(source)) as values:
             value = next(values, None)
         if value is None:
-            raise FileError(f"{source} is empty")
+            raise DataRefused(f"{source} is empty")
         record = _record(value, annotated)
         if min(record.shape) < 1:
             raise FileError(f"the first record of {source} has no shape")
@@ -116,10 +145,9 @@ class DataFiles:
     @_reader
     def listed_image(self, source: str, folder: str, paired: bool = False) -> Shape:
         """The first image in a list of `path label` lines, or of `paired` paths."""
-        name = next(self._listed_names(source, paired), None)
-        if name is None:
-            raise FileError(f"{source} is empty")
-        with self.path(folder + name).open("rb") as image:
+        names = list(itertools.islice(self._listed_names(source, paired), _MOST_FILES))
+        self._require_listed(source, folder, names[0], names)
+        with self.path(folder + names[0]).open("rb") as image:
             return _image_shape(image)
 
     @_reader
@@ -150,6 +178,7 @@ class DataFiles:
                     yield f"record {number}", _record(value, annotated).shape[1:]
         else:
             for name in self._listed_names(source, paired):
+                self._require(folder + name)
                 yield name, _image_size(self.path(folder + name))
 
     @_reader
@@ -160,19 +189,20 @@ class DataFiles:
     @_reader
     def count_lines(self, source: str) -> int:
         """Of a list of samples. Blank lines are not counted."""
-        return sum(1 for _ in _in_time(self._lines(source), source))
+        return sum(1 for _ in self._sample_lines(source))
 
     @_reader
     def count_hdf5_rows(self, source: str, name: str) -> int:
         """Of the data set `name`, in all the files of a list."""
-        files = _in_time(self._hdf5_files(source, (name,)), source)
-        return sum(file.shapes[name][0] for file in files)
+        entries, files = self._hdf5_list(source), self._hdf5_files(source, (name,))
+        if len(files) < len(set(entries)):
+            raise FileError(f"{source} lists too many files to count their rows")
+        return sum(files[written].shapes[name][0] for written in entries)
 
     @_reader
     def window_channels(self, source: str) -> int:
         """A window file starts with `#`, an index, an image's path and its channels."""
-        with self.path(source).open("rb") as lines:
-            return int(lines.read(_LONGEST_LINE).split()[3])
+        return int(self._list(source).split(None, 4)[3])
 
     @_reader
     def mean(self, source: str) -> Shape:
@@ -185,30 +215,105 @@ class DataFiles:
     @_reader
     def largest_hdf5(self, source: str, names: tuple[str, ...]) -> Hdf5File:
         """Of the files in a list, the one whose data sets `names` are largest. No rows are read."""
-        files = self._hdf5_files(source, names)
+        files = self._hdf5_files(source, names).values()
         return max(files, key=lambda file: sum(map(math.prod, file.shapes.values())))
 
-    def _hdf5_files(self, source: str, names: tuple[str, ...]) -> Iterator[Hdf5File]:
-        import h5py
+    @_reader
+    def _hdf5_files(self, source: str, names: tuple[str, ...]) -> dict[str, Hdf5File]:
+        """The largest on the disk, if there are very many."""
+        paths = {written: self.path(written) for written in self._hdf5_list(source)}
+        largest = sorted(paths, key=lambda written: -paths[written].stat().st_size)[:_MOST_FILES]
+        return {written: _hdf5_file(paths[written], names) for written in largest}
 
-        paths = [self.path(written) for line in self._lines(source) for written in line.split()]
-        if not paths:
-            raise FileError(f"{source} lists no files")
-        for path in paths:
-            # Opened as a stream, the file takes no lock.
-            with path.open("rb") as stream, h5py.File(stream, "r") as file:
-                shapes = {name: tuple(file[name].shape) for name in names}
-            yield Hdf5File(path, shapes)
+    @_reader
+    def _hdf5_list(self, source: str) -> list[str]:
+        entries = [_name(word) for word in self._list(source).split()]
+        for written in dict.fromkeys(entries):
+            self._require_listed(source, "", written, entries)
+        return entries
 
     def _listed_names(self, source: str, paired: bool) -> Iterator[str]:
-        for line in self._lines(source):
-            yield line.split()[0] if paired else line.rsplit(" ", 1)[0]
+        for line in self._sample_lines(source):
+            yield _name(line.split()[0] if paired else line.rsplit(None, 1)[0])
 
-    def _lines(self, source: str) -> Iterator[str]:
-        with self.path(source).open(encoding="utf-8-sig", errors="surrogateescape") as stream:
-            while line := stream.readline(_LONGEST_LINE):
-                if not line.isspace():
-                    yield line.rstrip()
+    def _sample_lines(self, source: str) -> Iterator[bytes]:
+        data = self._list(source)
+        if not self._model.fork and not self._model.foreign_sections:
+            for pattern, fault in _BAD_IMAGE_LINES.items():
+                # With a break before the first line, a match starts one byte into its own line.
+                if match := re.search(pattern, b"\n" + data):
+                    raise DataRefused(f"Caffe {fault}", Source(source, data).locate(match.start()))
+        return (line for line in io.BytesIO(data) if not line.isspace())
+
+    def _list(self, source: str) -> bytes:
+        """A list's bytes, which every Caffe takes as they are."""
+        with self.path(source).open("rb") as stream:
+            start = stream.read(_START_BYTES)
+            if is_utf16(start):
+                fault = "is UTF-16, which Caffe cannot read; save it as UTF-8 without a BOM"
+            elif start.startswith(codecs.BOM_UTF8):
+                fault = (
+                    "starts with a byte order mark (BOM), which Caffe takes for a part of the "
+                    "first name; save it as UTF-8 without a BOM"
+                )
+            elif b"\0" in start:
+                fault = "is not plain text; the source must be a text file that lists the data"
+            elif not start.strip():
+                fault = "is empty, so Caffe would stop"
+            else:
+                return start + stream.read()
+        raise DataRefused(f"this list {fault}", Location(source, 1, 1, ""))
+
+    def _require(self, written: str) -> None:
+        path = self.path(written)
+        if not written or not exists(path) or (path.is_dir() and not any(path.iterdir())):
+            missing = DataMissing(f"{written or 'its source'} is not here")
+            missing.path = written
+            raise missing
+        if path.is_fifo() or path.is_char_device():
+            raise FileError(f"{written} is a stream, which reading would use up")
+
+    def _require_listed(self, source: str, folder: str, name: str, entries: list[str]) -> None:
+        """If none of the listed files is here, the data is on another machine."""
+        try:
+            self._require(folder + name)
+        except DataMissing as missing:
+            if not any(exists(self.path(folder + other)) for other in entries):
+                raise
+            data = self._list(source)
+            place = re.search(
+                rb"(?<!\S)%s(?!\S)" % re.escape(name.encode(errors="surrogateescape")), data
+            )
+            raise DataRefused(
+                f"{missing.message}, though other files of this list are, so Caffe would stop",
+                Source(source, data).locate(place.start() if place else 0),
+            ) from None
+
+
+def _name(word: bytes) -> str:
+    return word.decode(errors="surrogateescape")
+
+
+def _hdf5_file(path: Path, names: tuple[str, ...]) -> Hdf5File:
+    import h5py
+
+    with path.open("rb") as stream:  # Opened as a stream, the file takes no lock.
+        try:
+            file = h5py.File(stream, "r")
+        except OSError:
+            raise DataRefused(f"{short(path)} is cut short, or is not an HDF5 file") from None
+        with file:
+            for name in names:
+                if name not in file:
+                    raise DataRefused(
+                        f"{short(path)} has no data set '{name}', which Caffe needs for the top "
+                        f"of that name. It has: {listed(file)}"
+                    )
+            shapes = {name: tuple(file[name].shape) for name in names}
+    if len({shape[:1] for shape in shapes.values()}) > 1:
+        rows = listed(f"'{name}' has {math.prod(shape[:1])}" for name, shape in shapes.items())
+        raise DataRefused(f"Caffe needs as many rows in each data set of {short(path)}, but {rows}")
+    return Hdf5File(path, shapes)
 
 
 def _in_time(items: Iterable[_Item], source: str) -> Iterator[_Item]:
@@ -228,7 +333,7 @@ def _compared(sizes: Iterable[tuple[str, Shape]], source: str) -> Sizes:
         if size != first:
             return Sizes(first, size, where)
     if first is None:
-        raise FileError(f"{source} is empty")
+        raise DataRefused(f"{source} is empty")
     return Sizes(first)
 
 

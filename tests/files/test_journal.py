@@ -15,7 +15,7 @@ import protofit
 from protofit import FileError
 from protofit.files import journal, locks
 from tests import nets
-from tests.model.test_writing import contents
+from tests.files.test_writing import contents
 from tests.support import write
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
