@@ -8,7 +8,7 @@ from typing import Hashable, Iterable, Iterator, Sequence
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import Ties, Tracking, constants_of
 from protofit.errors import EditError, NetError
-from protofit.layers import Rule, mixes_sizes
+from protofit.layers import DataRule, Rule
 from protofit.memory import Graph
 from protofit.model import Model
 from protofit.text import Edit, distinct
@@ -95,7 +95,8 @@ def _numbers_scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
 
 def require_one_size(rules: Iterable[Rule], factor: Fraction) -> None:
     """Images of several sizes may be sorted into batches, which only equal parts leave unmixed."""
-    if factor.numerator > 1 and (rule := next(filter(mixes_sizes, rules), None)):
+    mixing = (rule for rule in rules if isinstance(rule, DataRule) and rule.mixes_sizes())
+    if factor.numerator > 1 and (rule := next(mixing, None)):
         resizing = ", or with new_height and new_width" if rule.takes_new_size else ""
         raise NetError(
             f"{rule.layer} reads images of several sizes, and Caffe stops at the first batch that "
@@ -105,7 +106,7 @@ def require_one_size(rules: Iterable[Rule], factor: Fraction) -> None:
         )
 
 
-def _varying(graph: Graph) -> Iterator[Rule]:
+def _varying(graph: Graph) -> Iterator[DataRule]:
     """The data layers whose source is worth looking through."""
     return (rule for rule in graph.data_rules if rule.size_may_vary)
 

@@ -12,7 +12,7 @@ from typing import Iterator, Sequence
 from protofit.edit.proportions import LONGEST_GAP, NewSize, Resizing, Sides, resizable, size_of
 from protofit.errors import EditError, NetError
 from protofit.files.weights import layer_names
-from protofit.layers import Blob, mixes_sizes, show
+from protofit.layers import Blob, show
 from protofit.memory import Graph
 from protofit.model import Model
 from protofit.notices import Notice, listed
@@ -55,7 +55,7 @@ class Cropping(Resizing):
         lead = self.graphs[0].data_rules[0]
         if lead.size_slots()[0].written:
             return False
-        return len(set(lead.top[0].shape[-2:])) > 1 or bool(mixes_sizes(lead))
+        return len(set(lead.top[0].shape[-2:])) > 1 or bool(lead.mixes_sizes())
 
     @property
     def must_load_weights(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Iterator, NamedTuple
 from protofit.edit.crop import Cropping, reshaped_weights
 from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import rules_of, show
+from protofit.layers import data_rules_of, show
 from protofit.machine.real_size import has_a_stand_in
 from protofit.memory import Graph, build_nets
 from protofit.memory.samples import given_shapes
@@ -135,7 +135,7 @@ class GivenSize:
         return reshaped_weights(self._crop.graphs[0], graph) if self._crop else []
 
     def _is_the_crop(self, image: _Image) -> bool:
-        rules = rules_of(self._model, self._model.nets[0], self._model.nets[0].data_layers)
+        rules = data_rules_of(self._model, self._model.nets[0])
         slots = next(filter(None, (rule.size_slots() for rule in rules)))
         return image.written[-2:] == tuple(slot.value for slot in slots[:2])
 
@@ -235,7 +235,7 @@ def blaming_the_given_size(model: Model) -> Iterator[None]:
 
 def _given_images(model: Model) -> Iterator[_Image]:
     net = model.nets[0]
-    rules, given = rules_of(model, net, net.data_layers), given_shapes(model, net)
+    rules, given = data_rules_of(model, net), given_shapes(model, net)
     if all(rule.is_written_out or rule.written_shapes() for rule in rules):
         for rule in (each for each in rules if each.size_slots()):
             for name, dims in zip(rule.layer.tops, cycle(rule.written_shapes())):

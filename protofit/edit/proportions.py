@@ -11,7 +11,7 @@ from typing import Callable, Iterator, NamedTuple, Sequence, Tuple, Union
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import NetError
-from protofit.layers import Blob, Rule, Slot, show, staged_deploys
+from protofit.layers import Blob, DataRule, Slot, show, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -33,7 +33,7 @@ class _Outcome(NamedTuple):
 
     edits: list[Edit]
     first: Graph
-    cutting: list[Rule]
+    cutting: list[DataRule]
 
 
 class Resizing:
@@ -316,14 +316,14 @@ def _reductions(graph: Graph) -> dict[str, set[tuple[int, int]]]:
     }
 
 
-def _cuts_more(old: Rule, new: Rule) -> bool:
+def _cuts_more(old: DataRule, new: DataRule) -> bool:
     return new.crops and any(
         now.written and (now.value > was.value or not was.written)
         for was, now in zip(cycle(old.size_slots()), new.size_slots())
     )
 
 
-def _require_room_in_every_image(rule: Rule) -> None:
+def _require_room_in_every_image(rule: DataRule) -> None:
     if smallest := rule.smallest_image():
         crop = rule.top[0].shape[2:]
         rule.require(
@@ -349,7 +349,7 @@ def _sides_of(graph: Graph) -> Sides:
     return next(slots).value, next(slots).value
 
 
-def resizable(graph: Graph) -> list[Rule]:
+def resizable(graph: Graph) -> list[DataRule]:
     """The first data layer, and the others that give maps of its size."""
     lead, *others = graph.data_rules
     size = size_of(graph)

@@ -15,6 +15,7 @@ from protofit.layers import (
     MIXES_SAMPLES,
     NO_RULE,
     Blob,
+    DataRule,
     Dependence,
     Rule,
     Samples,
@@ -188,7 +189,9 @@ class Sensitivity:
     def _filled_once(self) -> set[Blob]:
         blobs: set[Blob] = set()
         for rule in self._graph.steps:
-            is_filler = rule.is_written_out and not rule.fed_by_script
+            is_filler = (
+                isinstance(rule, DataRule) and rule.is_written_out and not rule.fed_by_script
+            )
             if is_filler or (rule.is_view and rule.bottom[0] in blobs):
                 blobs.update(rule.top)
         return blobs

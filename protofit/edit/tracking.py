@@ -8,6 +8,7 @@ from protofit.errors import EditError
 from protofit.layers import (
     MIXES_SAMPLES,
     Blob,
+    DataRule,
     Dependence,
     Flow,
     Layout,
@@ -53,10 +54,12 @@ class Tracking:
         self._flows: dict[Rule, Flow] = {}
         self._fewest = self.size or 1
         layouts: dict[Blob, Layout] = {}
-        sources = set(graph.data_rules)
         for rule in graph.steps:
             bottoms = self.bottoms[rule] = [layouts.get(blob) for blob in rule.bottom]
-            flow = self._read(rule, constants) if rule in sources else self._pass(rule, bottoms)
+            if isinstance(rule, DataRule) and rule.top:
+                flow = self._read(rule, constants)
+            else:
+                flow = self._pass(rule, bottoms)
             self._flows[rule] = flow
             layouts.update(zip(rule.top, flow.tops))
             if flow.slots and self.size:
@@ -123,7 +126,7 @@ class Tracking:
                     return rule
         return None
 
-    def _read(self, rule: Rule, constants: Collection[Source]) -> Flow:
+    def _read(self, rule: DataRule, constants: Collection[Source]) -> Flow:
         slots = rule.batch_slots()
         if not rule.is_written_out:
             batch = max(slots[0].value, 1) if slots else 1
@@ -210,9 +213,9 @@ def _ties(tracking: Tracking) -> tuple[Ties, list[Source]]:
     ties = Ties()
     pinned: list[Source] = []
     origins: dict[Blob, Source] = {}
-    for rule in tracking.graph.data_rules:
-        places = _slot_of_each_top(rule, len(rule.batch_slots()) if rule.is_written_out else 1)
-        origins.update((top, (rule.layer, place or 0)) for top, place in zip(rule.top, places))
+    for data in tracking.graph.data_rules:
+        places = _slot_of_each_top(data, len(data.batch_slots()) if data.is_written_out else 1)
+        origins.update((top, (data.layer, place or 0)) for top, place in zip(data.top, places))
     for rule in tracking.graph.steps:
         held = [
             (origins[blob], (rule.meets_at(place) + samples.axis, samples.length))
