@@ -49,9 +49,6 @@ class Batched(DataRule):
     def batch_slots(self) -> list[Slot]:
         return [Slot(self.batch, partial(self.layer.assign, f"{self.block}.batch_size"))]
 
-    def backward(self) -> None:
-        pass
-
 
 class Prefetching(Batched):
     """Keeps several batches on the card. One of them is the top."""

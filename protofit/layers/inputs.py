@@ -54,9 +54,6 @@ class Literal(DataRule):
     def forward(self) -> None:
         self.fill_on_host()
 
-    def backward(self) -> None:
-        pass
-
     def batch_slots(self) -> list[Slot]:
         firsts = {dims[0].value_start: dims[0] for dims in self.written_shapes() if dims}
         return [self.slot(node) for node in firsts.values()]

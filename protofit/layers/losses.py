@@ -9,7 +9,7 @@ from protofit.layers.blob import TYPE_FIELDS, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Samples, Total
 from protofit.layers.neurons import forward_inner_sigmoid
 from protofit.layers.normalization import set_up_softmax
-from protofit.layers.rule import Flow, Rule, rule
+from protofit.layers.rule import Flow, OnHost, Rule, rule
 from protofit.model import Shape
 
 _IGNORES_LABELS = Dependence(
@@ -188,13 +188,7 @@ class ContrastiveLoss(Loss):
 
 
 @rule("MultinomialLogisticLoss")
-class LossOnHost(Loss):
-    def forward(self) -> None:
-        pass
-
-    def backward(self) -> None:
-        pass
-
+class LossOnHost(OnHost, Loss):
     def crosses(self, axis: int) -> Dependence | None:
         # It reads one label for each row from the start of the blob, however many there are.
         scores, labels = self.bottom[:2]

@@ -20,7 +20,7 @@ def pooled(size: int, window: Window, *, round_up: bool, padded: bool) -> int:
     room = size + 2 * window.pad - window.kernel
     output = (-(-room // window.stride) if round_up else room // window.stride) + 1
     starts_in_padding = (output - 1) * window.stride >= size + window.pad
-    return output - (padded and starts_in_padding)
+    return output - 1 if padded and starts_in_padding else output
 
 
 def has_index(method: int, training: bool) -> bool:

@@ -460,3 +460,13 @@ class Rule:
         self.warnings.append(
             LayerNotice("unknown_shape", f"{self.layer} {message}", top, "", asks_for_shape=True)
         )
+
+
+class OnHost(Rule):
+    """Has no GPU code. The layers around it bring its tops and gradients to the card."""
+
+    def forward(self) -> None:
+        pass
+
+    def backward(self) -> None:
+        pass

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from protofit.layers.blob import show, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Samples, Total
-from protofit.layers.rule import Flow, Rule, Sizes, rule
+from protofit.layers.rule import Flow, OnHost, Rule, Sizes, rule
 from protofit.model import Shape
 from protofit.text import Edit
 
@@ -64,7 +64,7 @@ class Reshape(View):
         first, last = self._replaced_axes()
         slots = dict(enumerate(map(self.slot, self.layer.find_all(_DIMS)), first))
         found = {each.axis: each for each in samples.reshaped(self.shape, self.top[0].shape)}
-        kept = samples.axis + (first + len(slots) - last) * (samples.axis >= last)
+        kept = samples.axis + first + len(slots) - last if samples.axis >= last else samples.axis
         is_copied = kept in slots and slots[kept].value == 0
         if is_copied or not first <= samples.axis < last:
             return Flow([found[kept]]) if kept in found else self.lost()
@@ -191,9 +191,7 @@ class Crop(Rule):
 
 
 @rule("ArgMax")
-class ArgMax(Rule):
-    """Runs on the host."""
-
+class ArgMax(OnHost):
     axis_field = "argmax_param.axis"
 
     def set_up(self) -> list[Shape]:
@@ -210,12 +208,6 @@ class ArgMax(Rule):
         )
         columns = 2 if settings.out_max_val else 1
         return [(self.shape[0], columns, settings.top_k, *[1] * (len(self.shape) - 3))]
-
-    def forward(self) -> None:
-        pass
-
-    def backward(self) -> None:
-        pass
 
 
 @rule("Reduction")

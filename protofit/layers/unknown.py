@@ -14,7 +14,7 @@ from protofit.layers.blob import Blob, Buffer, touch
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.learned import layer_key, tops_for, unpacked
-from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot
+from protofit.layers.rule import MANY, RULES, VARIANTS, Context, OnHost, Rule, Slot
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.forks import family_of
 from protofit.text import Edit, Node, Replace, decode
@@ -63,7 +63,9 @@ def _registered(layer: Layer) -> type[Rule]:
     return Unknown if layer.bottoms else UnknownData
 
 
-class Unknown(Rule):
+class Unknown(OnHost):
+    """It may run on the host, so it is taken to touch nothing."""
+
     bottom_range = top_range = (0, MANY)
 
     def __init__(self, layer: Layer, context: Context) -> None:
@@ -103,12 +105,6 @@ class Unknown(Rule):
 
     def batch(self) -> Shape:
         return self.shape[:1]
-
-    def forward(self) -> None:
-        pass  # It may run on the host.
-
-    def backward(self) -> None:
-        pass
 
     def dependence(self) -> Dependence | None:
         return NO_RULE

@@ -83,16 +83,6 @@ class ForkRule(Rule):
         return [edit for slot, side in zip(slots, new_map) for edit in slot.write(side)]
 
 
-class OnHost(Rule):
-    """Has no GPU code. The layers around it bring its tops and gradients to the card."""
-
-    def forward(self) -> None:
-        pass
-
-    def backward(self) -> None:
-        pass
-
-
 class BuiltInPrefetch(Prefetching):
     """From before `data_param.prefetch`. The top is a copy, so it is one of `batches_on_card`."""
 

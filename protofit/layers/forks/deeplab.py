@@ -8,9 +8,9 @@ from protofit.layers.blob import show, touch
 from protofit.layers.convolution import Convolution, Window
 from protofit.layers.data import ImageList
 from protofit.layers.dependence import Dependence
-from protofit.layers.forks.base import BuiltInPrefetch, ForkRule, OnHost, WithLabelMap, has_field
+from protofit.layers.forks.base import BuiltInPrefetch, ForkRule, WithLabelMap, has_field
 from protofit.layers.losses import SoftmaxWithLoss
-from protofit.layers.rule import MANY, Sizes, rule, variant
+from protofit.layers.rule import MANY, OnHost, Sizes, rule, variant
 from protofit.model import Shape
 from protofit.text import Edit
 

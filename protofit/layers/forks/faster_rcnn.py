@@ -11,9 +11,8 @@ from typing import Any, ClassVar, Iterable, Sequence
 from protofit.files.config import DEFAULTS, FILE
 from protofit.layers.blob import FLOAT, Buffer, show
 from protofit.layers.data_rule import DataRule
-from protofit.layers.forks.base import OnHost
 from protofit.layers.inputs import Input
-from protofit.layers.rule import Context, Rule, Slot, rule, variant
+from protofit.layers.rule import Context, OnHost, Rule, Slot, rule, variant
 from protofit.layers.unknown import count_in, in_param_str
 from protofit.model import Layer, Net, Shape
 from protofit.notices import counted

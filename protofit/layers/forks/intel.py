@@ -6,10 +6,10 @@ from math import prod
 
 from protofit.layers.blob import show, touch
 from protofit.layers.convolution import Window
-from protofit.layers.forks.base import ForkRule, OnHost
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.losses import Loss
 from protofit.layers.pooling import Pooling
-from protofit.layers.rule import Rule, Sizes, rule, variant
+from protofit.layers.rule import OnHost, Rule, Sizes, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import INTEL
 from protofit.text import Edit

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from protofit.layers.blob import touch
 from protofit.layers.dependence import Dependence
-from protofit.layers.forks.base import ForkRule, OnHost
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.faster_rcnn import REGION, counts_regions
 from protofit.layers.losses import Loss, NormalizedLoss, SoftmaxWithLoss
-from protofit.layers.rule import rule
+from protofit.layers.rule import OnHost, rule
 from protofit.model import Shape
 
 _FASTER_RCNN = "rbgirshick/caffe-fast-rcnn"

@@ -7,10 +7,10 @@ from math import isclose, log2, prod
 
 from protofit.layers.blob import touch
 from protofit.layers.dependence import NO_RULE, Dependence
-from protofit.layers.forks.base import ForkRule, OnHost
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.ssd_data import SSD
 from protofit.layers.losses import NormalizedLoss
-from protofit.layers.rule import Sizes, rule
+from protofit.layers.rule import OnHost, Sizes, rule
 from protofit.model import Layer, Shape
 from protofit.text import Edit, Node
 
