@@ -155,14 +155,18 @@ class Prototxt(File):
     def diff(self) -> str:
         return changes.diff([self])
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Write the file atomically. Raises EditError if the edits broke a net that was whole."""
+    def write(self, path: str | os.PathLike[str]) -> Path | None:
+        """Write the file atomically. Returns the backup, if a different file was there.
+
+        Raises EditError if the edits broke a net that was whole.
+        """
         target = Path(as_path("path", path))
         in_place = self.original is not None and target.resolve() == self.path.resolve()
         fault = _fault(self)
         if fault and not _fault(read_file(self.first_text)):
             raise EditError(f"the edits would break the net: {fault.message}", fault.location)
-        replace_files({target: self.document.mended().data}, based_on=[self] if in_place else [])
+        contents = {target: self.document.mended().data}
+        return replace_files(contents, based_on=[self] if in_place else []).get(target)
 
     def _start(self, layer: str | None, phase: Phase | None) -> Node:
         paths.check_phase(phase)

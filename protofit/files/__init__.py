@@ -3,13 +3,12 @@
 from protofit.files.changes import Change
 from protofit.files.data_files import DataFiles, DataMissing, DataRefused, DataUnread
 from protofit.files.loading import load
-from protofit.files.locating import Locator, exists, short
-from protofit.files.reading import Input, read_file
-from protofit.files.transaction import replace_files
-from protofit.files.writing import Written
+from protofit.files.reading import Input, Locator, exists, read_file, short
+from protofit.files.writing import Contents, Written, replace_files, replaced_notices
 
 __all__ = [
     "Change",
+    "Contents",
     "DataFiles",
     "DataMissing",
     "DataRefused",
@@ -21,5 +20,6 @@ __all__ = [
     "load",
     "read_file",
     "replace_files",
+    "replaced_notices",
     "short",
 ]

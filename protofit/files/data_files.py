@@ -26,7 +26,7 @@ from typing import (
 
 from protofit.errors import FileError, Location
 from protofit.files.databases import count_records, is_database, open_records
-from protofit.files.locating import exists, short
+from protofit.files.reading import exists, short
 from protofit.model import Model, Shape
 from protofit.model.schema import message_class
 from protofit.notices import listed

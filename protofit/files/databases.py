@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Iterator, Tuple
 
 from protofit.errors import FileError
-from protofit.files.locating import exists
+from protofit.files.reading import exists
 from protofit.sizes import MIB
 
 _Pairs = Iterator[Tuple[bytes, bytes]]

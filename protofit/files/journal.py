@@ -12,9 +12,10 @@ import os
 import re
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Collection, Iterator, NamedTuple, Sequence
+from typing import IO, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.errors import FileError
+from protofit.sizes import MIB
 
 NAME = ".protofit-journal"
 _VERSION = 1
@@ -123,10 +124,13 @@ def temporary_name() -> str:
     return f".protofit-{os.urandom(6).hex()}"
 
 
-def fingerprint(data: bytes) -> str:
+def fingerprint(chunks: Iterable[bytes]) -> str:
     import hashlib
 
-    return hashlib.sha256(data).hexdigest()
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def fingerprint_at(path: Path) -> str | None:
@@ -134,8 +138,14 @@ def fingerprint_at(path: Path) -> str | None:
     if is_too_long(path):
         return None
     if path.is_symlink():
-        return f"link to {fingerprint(os.readlink(os.fsencode(path)))}"
-    return fingerprint(path.read_bytes()) if path.is_file() else None
+        return f"link to {fingerprint([os.readlink(os.fsencode(path))])}"
+    return fingerprint(chunks_of(path)) if path.is_file() else None
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        while chunk := stream.read(MIB):
+            yield chunk
 
 
 def is_too_long(path: Path) -> bool:
@@ -167,13 +177,10 @@ def _settle(swaps: Sequence[Swap]) -> list[Path]:
         else:
             swap.beside(swap.backup).replace(swap.target)
     for swap in swaps:
-        backup = swap.beside(swap.backup)
         _discard(swap.beside(swap.staged))
-        is_needless = found[swap] == swap.old and fingerprint_at(backup) in (
-            swap.old,
-            fingerprint(b""),
-        )
-        if is_needless or re.fullmatch(_TEMPORARY, swap.backup):
+        backup = swap.beside(swap.backup)
+        is_spare = found[swap] == swap.old and fingerprint_at(backup) in (swap.old, fingerprint([]))
+        if is_spare or re.fullmatch(_TEMPORARY, swap.backup):
             _discard(backup)
     return [swap.target for swap in undone]
 

@@ -9,14 +9,12 @@ from typing import Iterable, Mapping
 
 from protofit.errors import FileError, NetError, OptionError
 from protofit.files.config import read_config
-from protofit.files.locating import Locator
-from protofit.files.reading import Input, check_source, check_unchanged, read_file
+from protofit.files.reading import Input, Locator, check_source, check_unchanged, read_file
 from protofit.model import portable_path
-from protofit.model.file import File
-from protofit.model.model import Model
+from protofit.model.filling import Defines, value_of
+from protofit.model.model import File, Model
 from protofit.model.net import Net
 from protofit.model.solver import TRAIN_NETS, Solver, is_net, is_solver
-from protofit.model.templates import Defines, value_of
 from protofit.notices import Notice
 from protofit.options import DataShape, Mode, Options
 from protofit.text import Add, distinct, encode

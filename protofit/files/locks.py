@@ -1,8 +1,10 @@
-"""A file that one process holds at a time, and that a killed process lets go of."""
+"""A file that one process holds at a time, and that a killed process lets go of.
+
+It is locked as an open file, because libraries that lock a path empty it or leave it behind.
+"""
 
 from __future__ import annotations
 
-import errno
 import os
 import sys
 import time
@@ -10,12 +12,12 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Iterator
 
+import portalocker
+
 from protofit.errors import FileError
 
 _PATIENCE_SECONDS = 10
 _FLAGS = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
-_BUSY = (errno.EACCES, errno.EAGAIN)
-_WINDOWS = sys.platform == "win32"
 
 
 @contextmanager
@@ -52,7 +54,9 @@ def _letting_go(path: Path, stream: IO[bytes]) -> Iterator[None]:
     finally:
         with stream, suppress(OSError):
             if os.fstat(stream.fileno()).st_size == 0:
-                if _WINDOWS:  # It removes no open file, so none that the next run has taken.
+                if (
+                    sys.platform == "win32"
+                ):  # It removes no open file, so none that the next run has taken.
                     stream.close()
                 path.unlink()
 
@@ -67,22 +71,12 @@ def _take(path: Path) -> IO[bytes] | None:
             return None
     stream = os.fdopen(descriptor, "r+b", buffering=0)
     try:
-        _lock(descriptor)
+        portalocker.lock(stream, portalocker.LOCK_EX | portalocker.LOCK_NB)
         is_ours = os.path.samestat(os.fstat(descriptor), path.stat())  # Its holder may remove it.
-    except OSError as error:
-        # On a disk without locks, the file belongs to whoever made it.
-        is_ours = is_new and error.errno not in (*_BUSY, errno.ENOENT)
+    except (portalocker.AlreadyLocked, FileNotFoundError):
+        is_ours = False
+    except portalocker.LockException:  # On a disk without locks, it belongs to whoever made it.
+        is_ours = is_new
     if not is_ours:
         stream.close()
     return stream if is_ours else None
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

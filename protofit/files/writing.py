@@ -1,26 +1,166 @@
-"""Writes a model's files: into a folder as a set that belongs together, or over themselves."""
+"""The one writer: files change together or not at all, and what was there is kept."""
 
 from __future__ import annotations
 
 import itertools
+import os
+import signal
+import stat
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Union
 
 from protofit.errors import FileError
+from protofit.files import journal
 from protofit.files.changes import Change, describe
-from protofit.files.journal import real_place
-from protofit.files.locating import exists, short
-from protofit.files.transaction import replace_files
-from protofit.model.file import File
-from protofit.model.model import Model
+from protofit.files.journal import Swap, real_place
+from protofit.files.reading import check_unchanged, exists, short
+from protofit.model.model import File, Model
 from protofit.notices import Notice
+from protofit.text import Edit
+
+Contents = Union[bytes, Callable[[], Iterable[bytes]]]
+"""A file's bytes, or for a large one, a function that gives them in pieces. It is called twice."""
+
+
+def replace_files(
+    contents: Mapping[Path, Contents], *, follow_links: bool = True, based_on: Sequence[File] = ()
+) -> dict[Path, Path]:
+    """Write every file, or leave all as they were. Returns the backup of each that was different.
+
+    Everything that needs room on the disk happens first; then only renames are left, and each can
+    be undone by another rename. Permissions are kept, and a file that already has its bytes is left
+    alone. Runs take turns, and the files `based_on` must still be as they were read.
+    """
+    places = {path: _real_path(path) if follow_links else real_place(path) for path in contents}
+    targets = {places[path]: data for path, data in contents.items()}
+    folders = {target.parent for target in targets}
+    read = {_real_path(file.path).parent for file in based_on if file.original is not None}
+    target = next(iter(targets), Path())
+    try:
+        with ExitStack() as undo:
+            for target in targets:
+                _make_folder(target.parent, undo)
+            with journal.locked(folders, read if targets else ()) as notes:
+                for file in based_on:
+                    check_unchanged(file)
+                swaps = []
+                for target, data in targets.items():
+                    old, new = journal.fingerprint_at(target), journal.fingerprint(_chunks(data))
+                    if old != new:
+                        swaps.append(_planned(target, old, new, targets))
+                with _signals_held(), notes.noting(swaps):
+                    for swap in swaps:
+                        target = swap.target
+                        _stage(swap, targets[target])
+                    for swap in swaps:
+                        target = swap.target
+                        swap.beside(swap.staged).replace(target)
+                    undo.pop_all()
+    except OSError as error:
+        raise FileError(
+            f"cannot write {target}: {error.strerror or error}; no file was changed"
+        ) from None
+    backups = {swap.target: short(swap.beside(swap.backup)) for swap in swaps if swap.old}
+    return {path: backups[place] for path, place in places.items() if place in backups}
+
+
+def replaced_notices(backups: Mapping[Path, Path]) -> tuple[Notice, ...]:
+    return tuple(
+        Notice("replaced", f"{path} was another file, which is kept as {backup}")
+        for path, backup in backups.items()
+    )
+
+
+def _real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _chunks(data: Contents) -> Iterable[bytes]:
+    return [data] if isinstance(data, bytes) else data()
+
+
+def _planned(target: Path, old: str | None, new: str, taken: Collection[Path]) -> Swap:
+    if not target.is_symlink() and target.exists():
+        if not target.is_file():
+            raise FileError(f"{short(target)} is not a plain file; no file was changed")
+        # A rename would replace a read-only file, and root may write to any.
+        if not target.stat().st_mode & 0o222 or not os.access(target, os.W_OK):
+            raise FileError(
+                f"{short(target)} is read-only; no file was changed. Make it writable, or write to "
+                "another folder"
+            )
+    names = (target.with_name(f"{target.name}.bak{number or ''}") for number in itertools.count())
+    free = (path.name for path in names if not os.path.lexists(path) and path not in taken)
+    swap = Swap(target, old, new, staged=journal.temporary_name(), backup=next(free))
+    if swap.old and journal.is_too_long(swap.beside(swap.backup)):
+        raise FileError(
+            f"the name of {short(target)} is too long to add .bak for its backup; no file was "
+            "changed. Shorten the name, or write to a new folder"
+        )
+    return swap
+
+
+def _stage(swap: Swap, data: Contents) -> None:
+    like = None
+    if swap.target.is_symlink():
+        swap.beside(swap.backup).symlink_to(os.readlink(swap.target))
+    elif swap.old:
+        like = swap.target.stat()
+        _create(swap.beside(swap.backup), journal.chunks_of(swap.target), like)
+    _create(swap.beside(swap.staged), _chunks(data), like)
+
+
+def _create(path: Path, chunks: Iterable[bytes], like: os.stat_result | None) -> None:
+    stream = path.open("xb")
+    try:
+        with stream:
+            if like:
+                path.chmod(stat.S_IMODE(like.st_mode))
+                # Only root may give a file away, and Windows has no chown.
+                with suppress(OSError, AttributeError):
+                    os.chown(path, like.st_uid, like.st_gid)
+            stream.writelines(chunks)
+            stream.flush()
+            os.fsync(stream.fileno())
+    except BaseException:
+        path.unlink()
+        raise
+
+
+def _make_folder(folder: Path, undo: ExitStack) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent, undo)
+        folder.mkdir(exist_ok=True)
+        undo.callback(_remove_if_empty, folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @dataclass(frozen=True)
 class Written:
-    """`paths` has one entry for each of the model's files, the solver first.
+    """`paths` has the model's files, the solver first, and then any that were written with them.
 
-    `changes` are those that writing itself made: the solver's paths to its nets.
+    `changes` are those that writing itself made: the solvers' paths to their nets. `solvers` has
+    the first file of each model.
     """
 
     model: Model
@@ -28,58 +168,95 @@ class Written:
     backups: tuple[Path, ...] = ()
     changes: tuple[Change, ...] = ()
     warnings: tuple[Notice, ...] = ()
+    solvers: tuple[Path, ...] = ()
 
 
-def write_to(model: Model, folder: Path) -> Written:
-    """Write every file into `folder`, the solver's paths leading from the root to the new nets.
+def write_to(
+    model: Model,
+    folder: Path,
+    others: Sequence[Model] = (),
+    more: Mapping[str, Contents] | None = None,
+) -> Written:
+    """Write every file into `folder`, the solvers' paths leading from the root to the new nets.
 
-    A different file of the same name is kept as a backup. So is a link, which is not followed.
+    A net that the `others` share is written once. `more` has further files, by name. A different
+    file of the same name is kept as a backup. So is a link, which is not followed.
     """
-    paths = [folder / name for name in _distinct_names(model.files)]
-    inputs = [file.path for file in model.files if file.original is not None and exists(file.path)]
-    for path, source in itertools.product(filter(exists, paths), inputs):
+    models = (model, *others)
+    files = _distinct_files(models)
+    names = _distinct_names([*(file.path for file in files.values()), *map(Path, more or ())])
+    paths = [folder / name for name in names]
+    _spare_inputs(paths, models)
+    path_of = dict(zip(files, paths))
+    contents: dict[Path, Contents] = dict(zip(paths[len(files) :], (more or {}).values()))
+    moved, edits = [], []
+    for each in models:
+        own = [path_of[_identity(file)] for file in each.files]
+        new_paths = _net_path_edits(each, own)
+        edits += new_paths
+        moved.append(each.edited(new_paths))
+        contents.update((path, file.data) for path, file in zip(own, moved[-1].files))
+    backups = replace_files({path: contents[path] for path in paths}, follow_links=False)
+    renamed = (
+        Notice("renamed", f"two files are called {old.name}, so {old} is written as {new}")
+        for old, new in zip((file.path for file in files.values()), paths)
+        if new.name != old.name
+    )
+    return Written(
+        model=moved[0],
+        paths=tuple(paths),
+        backups=tuple(backups.values()),
+        changes=describe(edits),
+        warnings=(*replaced_notices(backups), *renamed),
+        solvers=tuple(path_of[_identity(each.files[0])] for each in models),
+    )
+
+
+def write_in_place(model: Model, others: Sequence[Model] = ()) -> Written:
+    """Overwrite the files that changed, and keep a backup beside each."""
+    models = (model, *others)
+    files = list(_distinct_files(models).values())
+    changed = {file.path: file.data for file in files if file.data != file.original}
+    backups = replace_files(changed, based_on=files)
+    return Written(
+        model=model,
+        paths=tuple(file.path for file in files),
+        backups=tuple(backups.values()),
+        solvers=tuple(each.files[0].path for each in models),
+    )
+
+
+def _identity(file: File) -> Path | File:
+    return file if file.original is None else _real_path(file.path)
+
+
+def _distinct_files(models: Sequence[Model]) -> dict[Path | File, File]:
+    files: dict[Path | File, File] = {}
+    for file in (file for model in models for file in model.files):
+        if files.setdefault(_identity(file), file).data != file.data:
+            raise FileError(f"the solvers need different edits of {file.path}; nothing was written")
+    return files
+
+
+def _spare_inputs(paths: Sequence[Path], models: Sequence[Model]) -> None:
+    inputs = [file.path for model in models for file in model.files if file.original is not None]
+    inputs += [model.weights for model in models if model.weights]
+    for path, source in itertools.product(filter(exists, paths), filter(exists, inputs)):
         if path.samefile(source):
             raise FileError(
-                f"writing to {folder} would overwrite {source}; choose another folder, or "
+                f"writing to {path.parent} would overwrite {source}; choose another folder, or "
                 "--in-place"
             )
-    solver = model.solver
-    edits = (
-        [
-            edit
-            for node, index in zip(solver.net_paths, model.net_files)
-            for edit in solver.replace(node, _as_written(paths[index], model.root))
-        ]
-        if solver
-        else []
-    )
-    moved = model.edited(edits)
-    contents = {path: file.data for path, file in zip(paths, moved.files)}
-    backups = replace_files(contents, keep_backups=True, follow_links=False)
-    kept = {
-        path: folder / backups[real_place(path)].name
-        for path in paths
-        if real_place(path) in backups
-    }
-    replaced = tuple(
-        Notice("replaced", f"{path} was another file, which is kept as {backup}")
-        for path, backup in kept.items()
-    )
-    renamed = tuple(
-        Notice(
-            "renamed", f"two files are called {file.path.name}, so {file.path} is written as {path}"
-        )
-        for path, file in zip(paths, model.files)
-        if path.name != file.path.name
-    )
-    return Written(moved, tuple(paths), tuple(kept.values()), describe(edits), replaced + renamed)
 
 
-def write_in_place(model: Model) -> Written:
-    """Overwrite the files that changed, and keep a backup beside each."""
-    changed = {file.path: file.data for file in model.files if file.data != file.original}
-    backups = replace_files(changed, keep_backups=True, based_on=model.files).values()
-    return Written(model, tuple(file.path for file in model.files), tuple(map(short, backups)))
+def _net_path_edits(model: Model, paths: Sequence[Path]) -> list[Edit]:
+    if model.solver is None:
+        return []
+    return [
+        edit
+        for node, index in zip(model.solver.net_paths, model.net_files)
+        for edit in model.solver.replace(node, _as_written(paths[index], model.root))
+    ]
 
 
 def _as_written(net: Path, root: Path) -> str:
@@ -93,16 +270,14 @@ def _as_written(net: Path, root: Path) -> str:
     return text
 
 
-def _distinct_names(files: tuple[File, ...]) -> list[str]:
-    own = {file.path.name.casefold() for file in files}
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    own = {path.name.casefold() for path in paths}
     taken: set[str] = set()
     names = []
-    for file in files:
-        name = file.path.name
+    for path in paths:
+        name = path.name
         if name.casefold() in taken:
-            numbered = (
-                f"{file.path.stem}_{number}{file.path.suffix}" for number in itertools.count(2)
-            )
+            numbered = (f"{path.stem}_{number}{path.suffix}" for number in itertools.count(2))
             name = next(name for name in numbered if name.casefold() not in taken | own)
         taken.add(name.casefold())
         names.append(name)

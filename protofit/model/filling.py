@@ -1,15 +1,48 @@
-"""Fills protobuf messages from scanned nodes, which gives the fields types and defaults."""
+"""Fills protobuf messages from scanned nodes, and placeholders with what `--define` gives them."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Any, Collection, NoReturn
+from typing import Any, Collection, Mapping, NoReturn
 
 from protofit.errors import ParseError
 from protofit.model.schema import Field, fields_of, message_class
-from protofit.model.templates import Defines, placeholder_names, value_of
 from protofit.text import Node, Replace, Value, Word, decode, encode
+
+Defines = Mapping[str, str]
+
+_PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)|@(\w+)@|\{\{ *(\w+) *\}\}")
+
+
+def value_of(node: Node, defines: Defines) -> Value:
+    """A scalar's value, with the placeholders filled that can be."""
+    value = decode(node.raw or b"''")
+    if not defines or not isinstance(value, str):
+        return value
+    filled = _PLACEHOLDER.sub(lambda match: defines.get(_name(match), match[0]), value)
+    if not isinstance(value, Word):
+        return filled
+    filled = defines.get(value, filled)
+    try:
+        return decode(filled.encode(errors="surrogateescape"))
+    except ValueError:
+        return Word(filled)
+
+
+def placeholder_names(value: Value) -> list[str]:
+    return (
+        [_name(match) for match in _PLACEHOLDER.finditer(value)] if isinstance(value, str) else []
+    )
+
+
+def how_to_define(value: str) -> str:
+    return " ".join(f"--define {name}=…" for name in placeholder_names(value) or [value])
+
+
+def _name(match: re.Match[str]) -> str:
+    return match[match.lastindex or 0]
+
 
 _RANGES = {"int32": range(-(2**31), 2**31), "uint32": range(2**32), "int64": range(-(2**63), 2**63)}
 _BOOLEANS: dict[Value, bool] = {0: False, 1: True, "f": False, "t": True}

@@ -1,4 +1,4 @@
-"""The set of files that Caffe runs together."""
+"""A prototxt file, and the set of them that Caffe runs together."""
 
 from __future__ import annotations
 
@@ -7,15 +7,46 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence, Tuple
 
-from protofit.model.file import File, portable_path
+from protofit.model.filling import Defines, value_of
 from protofit.model.net import PHASES, LayerCache, Net, NetDefinition
 from protofit.model.schema import message_class
 from protofit.model.section import Section
 from protofit.model.solver import Solver, is_solver
-from protofit.model.templates import Defines, value_of
 from protofit.notices import Notice
 from protofit.options import Mode, Tests
-from protofit.text import Edit, Node, Replace, decode, encode
+from protofit.text import Document, Edit, Node, Replace, decode, encode
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """`original` is what the disk held when the file was read, or None if it never lay there.
+
+    `first_text` is the text that diffs start from.
+    """
+
+    path: Path
+    document: Document = field(repr=False)
+    original: bytes | None = field(repr=False)
+    first_text: bytes = field(repr=False)
+
+    @property
+    def data(self) -> bytes:
+        return self.document.data
+
+    def own(self, edits: Sequence[Edit]) -> list[Edit]:
+        return [edit for edit in edits if edit.node.source is self.document.source]
+
+    def edited(self, edits: Sequence[Edit]) -> File:
+        return replace(self, document=self.document.edited(edits))
+
+    def previewed(self, edits: Sequence[Edit]) -> File:
+        return replace(self, document=self.document.previewed(edits))
+
+
+def portable_path(written: str) -> Path:
+    """A path from a prototxt, which may have been written on Windows."""
+    return Path(written.replace("\\", "/"))
+
 
 Shape = Tuple[int, ...]
 

@@ -9,9 +9,9 @@ from typing import Any, Dict, Iterator, Literal, Sequence
 
 from protofit.errors import EditError, NetError
 from protofit.model import dialects
+from protofit.model.filling import Defines
 from protofit.model.schema import message_class
 from protofit.model.section import Section
-from protofit.model.templates import Defines
 from protofit.text import Edit, Node, Value
 from protofit.text.edits import apply_to_tree
 

@@ -6,8 +6,7 @@ import os
 from typing import Any, Collection
 
 from protofit.errors import EditError, Location, ParseError, PlaceholderError
-from protofit.model.filling import Filling
-from protofit.model.templates import Defines, how_to_define, value_of
+from protofit.model.filling import Defines, Filling, how_to_define, value_of
 from protofit.text import Add, Edit, Node, Replace, Value, Word, decode, encode
 
 

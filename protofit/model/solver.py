@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from protofit.errors import NetError
+from protofit.model.filling import Defines
 from protofit.model.schema import fields_of
 from protofit.model.section import Section
-from protofit.model.templates import Defines
 from protofit.text import Node
 
 NET_PATHS = ("net", "train_net", "test_net")

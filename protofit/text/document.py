@@ -6,8 +6,7 @@ from typing import Sequence
 
 from protofit.errors import EditError, ParseError
 from protofit.sizes import MIB, format_size
-from protofit.text.edits import Edit, apply_to_tree, same_fields
-from protofit.text.layout import Splice, splice, splices_for
+from protofit.text.edits import Edit, Splice, apply_to_tree, same_fields, splice, splices_for
 from protofit.text.nodes import Flaw, Node, Source
 from protofit.text.scanner import scan
 from protofit.text.values import is_utf16, text_of

@@ -8,7 +8,7 @@ import pytest
 
 import protofit
 from protofit import Word
-from protofit.files import changes, diffs
+from protofit.files import changes
 from protofit.files.changes import unified_diff
 from tests.nets import inputs
 
@@ -101,9 +101,13 @@ def test_a_long_run_of_repairs_is_compared_line_by_line(monkeypatch):
 
 
 def test_a_diff_has_an_end_and_so_has_each_line(monkeypatch):
-    monkeypatch.setattr(diffs, "_LONGEST_LINE", 5)
-    monkeypatch.setattr(diffs, "_LONGEST_DIFF", 80)
+    monkeypatch.setattr(changes, "_LONGEST_LINE", 5)
+    monkeypatch.setattr(changes, "_LONGEST_DIFF", 80)
     lines = unified_diff("f", b"# a long line\n", b"# a long line\n" + b"a\n" * 99).splitlines()
     assert lines[3:6] == [" # a l", "\\ This line is too long, and the rest is left out", "+a"]
     assert lines[-1] == "\\ The diff is too long, and the rest is left out"
     assert len(lines) < 12
+
+
+def test_each_new_line_is_traced_to_an_old_one():
+    assert changes.old_lines(b"a\nb\nc\nd\ne\n", b"a\nx\nb\ny\nz\nd\n") == [1, 2, 2, 3, 3, 4]

@@ -189,7 +189,7 @@ def failing(number):
 
 
 def test_a_disk_without_locks_is_written_but_never_undone(plan, monkeypatch):
-    monkeypatch.setattr(locks, "_lock", failing(errno.ENOLCK))
+    monkeypatch.setattr("portalocker.portalocker.LOCKER", failing(errno.ENOLCK))
     monkeypatch.setattr(locks, "_PATIENCE_SECONDS", 0)
     protofit.load(plan.write("out").paths[0])
     kill(plan.write_in_place)

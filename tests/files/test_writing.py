@@ -1,16 +1,19 @@
 import errno
 import os
 import stat
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import protofit
 from protofit import FileError
-from protofit.files.locating import Locator
+from protofit.files import Locator
+from protofit.files.writing import write_in_place, write_to
 from tests import nets
 from tests.nets import BODY, codes, database, message
-from tests.support import write
+from tests.support import pycaffe, write
 
 
 def contents():
@@ -201,3 +204,60 @@ def test_a_folder_that_the_solver_cannot_name_is_refused(plan, folder):
     with pytest.raises(FileError, match="cannot name its net"):
         plan.write(folder)
     assert contents() == before
+
+
+def test_one_file_keeps_what_was_there():
+    net = protofit.read(write("net.prototxt", BODY)).set("name", "new")
+    assert net.write("other.prototxt") is net.write("other.prototxt") is None
+    assert net.write("net.prototxt").read_text() == BODY
+
+
+def test_a_large_file_is_streamed_with_the_set(plan):
+    write("out/w.caffemodel", "old")
+    written = write_to(plan.model, Path("out"), more={"w.caffemodel": lambda: iter([b"a", b"b"])})
+    assert written.paths[-1].read_bytes() == b"ab"
+    assert [path.read_text() for path in written.backups] == ["old"]
+
+
+@pytest.mark.parametrize("failing_call", [1, 2])
+def test_a_stream_that_fails_writes_nothing(plan, failing_call):
+    before, calls = contents(), []
+
+    def pieces():
+        calls.append(True)
+        yield b"a"
+        if len(calls) == failing_call:
+            raise FileError("damaged")
+
+    with pytest.raises(FileError, match="damaged"):
+        write_to(plan.model, Path("out"), more={"w.caffemodel": pieces})
+    assert contents() == before
+
+
+def test_the_given_weights_are_never_replaced(plan):
+    model = replace(plan.model, weights=write("out/w.caffemodel", "trained"))
+    with pytest.raises(FileError, match="would overwrite"):
+        write_to(model, Path("out"), more={"w.caffemodel": b"folded"})
+
+
+def test_solvers_of_one_net_are_written_together(plan):
+    second = write("later/solver.prototxt", Path("solver.prototxt").read_text() + "iter_size: 2")
+    other = protofit.set(second, batch_size=4).model
+    with pytest.raises(FileError, match="different edits"):
+        write_in_place(plan.model, [protofit.load(second)])
+    for written in write_to(plan.model, Path("out"), [other]), write_in_place(plan.model, [other]):
+        models = [protofit.load(solver) for solver in written.solvers]
+        assert len(written.paths) == 3
+        assert [model.solver.iter_size for model in models] == [4, 8]
+        assert {model.files[1].path for model in models} == {written.paths[1]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs names that are not UTF-8")
+@pytest.mark.parametrize("folder", ["./-x", os.fsdecode(b"caf\xe9"), 'a "b" $c'])
+def test_caffe_finds_the_net_in_a_folder_with_an_odd_name(folder, caffe_python):
+    net = 'layer { name: "d" type: "DummyData" top: "d" dummy_data_param { shape { dim: 7 } } }'
+    solver = protofit.set(nets.solver(net), batch_size=1).write(folder).paths[0]
+    assert protofit.load(solver).files[1].path == Path(folder, "net.prototxt")
+    solver.replace("moved.prototxt")
+    script = "print(caffe.get_solver('moved.prototxt').net.blobs['d'].count)"
+    assert pycaffe(caffe_python, script) == 1
