@@ -10,7 +10,7 @@ from typing import NamedTuple, Sequence
 import click
 
 from protofit.files import exists, short
-from protofit.layers import forks, frozen_at_zero, python_rules, rules_of
+from protofit.layers import data_rules_of, forks, frozen_at_zero, python_rules, rules_of
 from protofit.machine import Caffe, find_caffe, shell
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
@@ -119,9 +119,9 @@ def _caffe(model: Model, solver: Solver, file: Path, options: Options) -> str | 
 def _needs_its_script(model: Model) -> bool:
     """Whether only a script fills its inputs or its frozen weights, or gives it its real sizes."""
     rules = rules_of(model, model.nets[0])
-    inputs = [rule for rule in rules if rule.layer in model.nets[0].data_layers]
+    inputs = data_rules_of(model, model.nets[0])
     return (
-        any(rule.fed_by_script for rule in rules)
+        any(rule.fed_by_script for rule in inputs)
         or (any(frozen_at_zero(rules)) and not model.weights)
         or forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
     )

@@ -9,7 +9,7 @@ from typing import Iterator
 from protofit.errors import FileError, NetError, OptionError
 from protofit.files import exists, short
 from protofit.files.weights import layer_names
-from protofit.layers import file_fields, frozen_at_zero, rules_of
+from protofit.layers import data_rules_of, frozen_at_zero, rules_of
 from protofit.machine import Target
 from protofit.model import Model, Solver
 from protofit.model.forks import Fork
@@ -29,8 +29,8 @@ def require_solver(model: Model) -> Solver:
 
 def require_data(model: Model) -> None:
     for net in model.nets:
-        for rule in rules_of(model, net):
-            if rule.layer in net.data_layers and (lack := file_fields.missing_data(rule)):
+        for rule in data_rules_of(model, net):
+            if lack := rule.missing_data():
                 cure = (
                     "give --root DIR if Caffe is started in another folder than "
                     f"{model.root}, or correct the path"
