@@ -7,6 +7,7 @@ from math import prod
 from typing import ClassVar, Sequence
 
 from protofit.errors import FileError
+from protofit.files import DataMissing, DataUnread
 from protofit.files.data_files import Sizes
 from protofit.layers.blob import FLOAT, Buffer, show, touch
 from protofit.layers.data_rule import DataRule
@@ -90,14 +91,14 @@ class Images(Prefetching):
 
     def stored_sizes(self) -> Sizes:
         """Raises FileError."""
-        raise FileError(f"{self.source} is not read")
+        raise DataUnread(f"{self.source} is not read")
 
     def mixes_sizes(self) -> bool | None:
         if self.crop() or self.resized():
             return False
         try:
             return not self.stored_sizes().same
-        except FileError:
+        except (DataMissing, DataUnread):
             return None
 
     def smallest_image(self) -> Shape | None:
@@ -105,7 +106,7 @@ class Images(Prefetching):
             return None
         try:
             least = self.least_sides()
-        except FileError:
+        except (DataMissing, DataUnread):
             return None
         return self.resize(least) if least else None
 
@@ -147,7 +148,7 @@ class Images(Prefetching):
             self.reject(f"reads images, so its --data-shape must be C,H,W and not {show(given)}")
         try:
             shape = given or self.read_sample()
-        except FileError as error:
+        except (DataMissing, DataUnread) as error:
             return self._assumed_sample(error.message, crop)
         image = self.stored = (shape[0], *self.resize(shape[1:]))
         sample = self.cropped(image, crop)
@@ -266,7 +267,7 @@ class ImageList(Images):
     def read_sample(self) -> Shape:
         try:
             size = self.context.data.listed_image(self.source, self.folder, self.paired)[1:]
-        except FileError:
+        except (DataMissing, DataUnread):
             size = self.resized() or ()
             if not size:
                 raise
@@ -307,7 +308,7 @@ class Windows(Images):
         try:
             given = self.context.given.get(self.layer.tops[0])
             channels = given[0] if given else self.context.data.window_channels(self.source)
-        except FileError as error:
+        except (DataMissing, DataUnread) as error:
             channels = self.channels() or _USUAL_CHANNELS
             self.say_shape_is_assumed(f"{channels} channels", f": {error.message}")
         return channels, crop, crop
@@ -331,7 +332,7 @@ class Hdf5(Batched):
         samples = {name: clue.shape for name, clue in self.context.clues.items() if clue.pins_size}
         try:
             file = self.context.data.largest_hdf5(self.source, names)
-        except FileError as error:
+        except (DataMissing, DataUnread) as error:
             why = error.message
         else:
             samples = {name: shape[1:] for name, shape in file.shapes.items()}

@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import ClassVar
 
-from protofit.errors import FileError
-from protofit.files import exists
+from protofit.files import DataMissing, DataUnread, exists
 from protofit.layers.blob import FLOAT
 from protofit.layers.rule import Rule, Slot
 from protofit.model import Shape
@@ -68,7 +67,7 @@ class DataRule(Rule):
         """How many one round through the source gives. None if that is not cheap to tell."""
         try:
             return self.count_source()
-        except FileError:
+        except (DataMissing, DataUnread):
             return None
 
     def count_source(self) -> int | None:

@@ -160,3 +160,11 @@ def test_nvcaffe_resizes_before_it_crops():
     assert "needs_fork" in small.codes - allowed.codes
     assert by_short_side.rule.stored == (3, 16, 24)
     assert "cannot cut" in rejection(NVCAFFE + images("crop_size: 16 allow_upscale: true"))
+
+
+def test_a_list_that_caffe_would_refuse_is_an_error():
+    Path("list.txt").write_bytes(b"")
+    sized = 'image_data_param { source: "list.txt" new_height: 8 new_width: 8 }'
+    model = protofit.load(layer("ImageData", "", "x y", sized))
+    with pytest.raises(protofit.FileError, match=r"list\.txt"):
+        protofit.estimate(model)

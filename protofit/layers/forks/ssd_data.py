@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from protofit.errors import FileError
+from protofit.files import DataUnread
 from protofit.layers.data import Database, ImageList, Images
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
 from protofit.layers.rule import Rule, rule, variant
@@ -120,7 +120,7 @@ class Camera(Resizing):
     def read_sample(self) -> Shape:
         size = self.resized()
         if size is None:
-            raise FileError("protofit opens no cameras or videos")
+            raise DataUnread("protofit opens no cameras or videos")
         return (self.channels(), *size)
 
     def channels(self) -> int:

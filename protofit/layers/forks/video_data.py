@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from protofit.errors import FileError
+from protofit.files import DataUnread
 from protofit.layers.data import Images
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
 from protofit.layers.forks.ssd_data import Camera
@@ -35,7 +35,7 @@ class Frames(ForkRule, Images):
     def read_sample(self) -> Shape:
         size = self.resized() or self.crop()
         if size is None:
-            raise FileError("protofit opens no videos")
+            raise DataUnread("protofit opens no videos")
         return (self.channels(), *size)
 
     def sample(self) -> Shape | None:
