@@ -56,7 +56,7 @@ class Graph:
         return all(rule.complete for rule in self.rules)
 
     @cached_property
-    def data_rules(self) -> list[Any]:
+    def data_rules(self) -> list[DataRule]:
         """The data layers: those that read data, then written-out shapes, and mere vectors last."""
         return sorted(
             (rule for rule in self.rules if isinstance(rule, DataRule) and rule.top),
