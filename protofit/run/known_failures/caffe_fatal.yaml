@@ -4,7 +4,7 @@ meaning: The program stopped at one of its own checks, which protofit does not k
 patterns:
   - '\[ERROR\] Train Caffe Model: (?=[\s\S]{0,600}failed with error code)'
   - 'Check failed: '
-  - 'F\d{4}(?:\d{4})? \d\d:\d\d:\d\d\.\d+ \d+ [\w.]+:\d+\]'
+  - 'F\d{4}(?:\d{4})? \d\d:\d\d:\d\d\.\d+ \w+ [\w.]+:\d+\]'
 advice:
   - >-
     The line names the condition that failed. While Caffe sets up, the last "Creating layer" before
