@@ -39,10 +39,9 @@ Danger = Literal[
     "snapshot_folder_missing",  # Caffe will abort when it saves
     "snapshot_folder_read_only",  # Caffe will abort when it saves
     "snapshots_overwritten",  # Training replaces snapshots that are there now
-    "solver_cut",  # The log cuts off the solver, so `type` and `iter_size` are not known
     "solver_factors",  # No solver was given, so `iter_size` and `test_iter` could not follow
     "stand_in_size",  # The input's size in the file is only a stand-in
-    "test_net_missing",  # The log ends before the test net, so the settings may not fit
+    "test_net_missing",  # The log lacks the test net, so it is taken to be like the training net
     "unknown_layer",  # A layer has no rule, so the figures are lower bounds
     "unknown_shape",  # A blob's size is not known, so the figures are lower bounds
     "unknown_solver",  # Stock Caffe has no such solver type, so it is counted as SGD
@@ -65,7 +64,6 @@ Action = Literal[
     "file_per_batch",  # A layer writes one file for each batch, so the files change
     "frozen",  # `--freeze-to` stopped some layers from learning
     "gpu_order",  # Caffe may number the cards differently
-    "guessed_layers",  # The log lacks some layers, so they were guessed
     "idle_test_net",  # The solver never runs a test net, but a script may
     "ignore_label",  # The loss divides by the labels that count, which differ in each pass
     "later_run",  # A later run in the log shows no failure
@@ -80,6 +78,7 @@ Action = Literal[
     "no_model",  # The log is not enough to work out settings
     "old_dialect",  # The net is in an old format, so its Caffe may lack `iter_size`
     "output_size",  # An output no longer has the input's height and width
+    "profile_from_log",  # The card or libraries in the log rule out some profiles
     "refitted",  # Memory ran out, so a copy of the files has a smaller batch
     "replaced",  # `-o` replaced a different file, and kept it as a backup
     "results_depend_on_batch",  # Scores and outputs change with a test or deploy batch
@@ -95,6 +94,7 @@ Action = Literal[
     "started_over",  # There was no snapshot to resume from
     "stopped",  # The command was stopped when the time was up. Later needs were not seen
     "stopping",  # Caffe will stop after this iteration, and save if it can
+    "survived",  # Training went on after an error in the log, so that is not counted
     "test_coverage",  # A test scores only a part of its data, or goes round it many times
     "tests_skipped",  # Training no longer runs the tests
     "tiny_size",  # A size is under 50,000 bytes, and may lack its unit
@@ -118,11 +118,9 @@ Note = Literal[
     "many_handles",  # cuDNN makes hundreds of handles, and each takes memory
     "no_solver",  # There is no solver, so plain SGD is assumed
     "not_calibrated",  # `calibrate` took a term from a built-in profile
-    "profile_from_log",  # The card or libraries in the log chose the profile
     "renamed",  # Two files have one name, so one is written under another
     "resized",  # The input has another size
     "resumed",  # Training goes on from a snapshot. The data is read from its beginning
-    "survived",  # Training went on after an error in the log, so that is not counted
     "takes_free_memory",  # NVCaffe takes some of the free memory, more than it needs
     "test_net_not_run",  # The solver never runs a test net, so the test-run only set it up
     "trial_failed",  # The settings of one test-run did not fit

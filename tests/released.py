@@ -204,7 +204,7 @@ WARNING_CODES = """
     advice ambiguous_net assumed_bound assumed_shape batch_elsewhere batch_norm blob_too_large
     cached_data counts_passes crashed crop_cuts crop_impossible crop_unchecked cudnn_2d_only
     deploy_kept deploy_not_given derived_rule desktop_not_counted diverged effective_batch
-    fed_by_script file_per_batch foreign_fields fork given_shape gpu_order guessed_layers
+    fed_by_script file_per_batch foreign_fields fork given_shape gpu_order
     headroom_taken host_memory idle_not_measured ignore_label later_run less_free loss_weight
     many_handles matched_priors may_have_spilled mended mixes_samples needs_fork net_path
     no_iter_size no_model no_snapshots no_solver old_dialect output_size overwritten_gradient

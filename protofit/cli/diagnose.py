@@ -60,10 +60,11 @@ def command(log: str, verbose: bool, as_json: bool, **given: Any) -> None:
 
 def _show(diagnosis: Diagnosis, verbose: bool) -> None:
     requested, profile = diagnosis.requested_bytes, _profile(diagnosis)
+    is_inference = diagnosis.mode == "inference" and diagnosis.phase != "setup"
     facts = {
         "cause": _CAUSES[diagnosis.cause],
         "framework": _FRAMEWORKS.get(diagnosis.framework or ""),
-        "phase": _PHASES.get(diagnosis.phase or ""),
+        "phase": "inference" if is_inference else _PHASES.get(diagnosis.phase or ""),
         "asked for": requested and format_size(requested),
         "line": diagnosis.line,
         "profile": profile and str(profile),
@@ -75,12 +76,10 @@ def _show(diagnosis: Diagnosis, verbose: bool) -> None:
     output.paragraph(diagnosis.summary)
     if diagnosis.advice:
         output.line()
-    for number, advice in enumerate(diagnosis.advice, 1):
-        # A command that ends a remedy gets a line of its own, so that it can be copied.
-        text, _, words = advice.partition(": `protofit ")
-        output.paragraph(f"{text}:" if words else text, "bold", label=f"{number}. ")
-        if words:
-            output.line(f"  protofit {words.rstrip('`')}", "cyan")
+    for number, (text, command) in enumerate(diagnosis.hints, 1):
+        output.paragraph(f"{text}:" if command else text, "bold", label=f"{number}. ")
+        if command:
+            output.line(f"  {command}", "cyan")
     warnings = [each for each in diagnosis.warnings if verbose or each.gravity != "note"]
     if warnings:
         output.line()
@@ -101,6 +100,7 @@ def _as_json(diagnosis: Diagnosis) -> dict[str, object]:
         "cause": diagnosis.cause,
         "framework": diagnosis.framework,
         "phase": diagnosis.phase,
+        "mode": diagnosis.mode,
         "requested_bytes": diagnosis.requested_bytes,
         "line": diagnosis.line,
         "summary": diagnosis.summary,

@@ -1,6 +1,6 @@
 """One small rule per layer type. Importing a module of rules is what registers them.
 
-The modules that only a test-run or a log needs are left for those to import.
+The modules that only a test-run needs are left for it to import.
 """
 
 from protofit.layers import (  # noqa: F401
@@ -32,7 +32,7 @@ from protofit.layers.dependence import (
 )
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
 from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
-from protofit.layers.inputs import staged_deploys
+from protofit.layers.inputs import staged_deploys, writes_its_shapes
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import (
     Context,
@@ -88,4 +88,5 @@ __all__ = [
     "staged_deploys",
     "touch",
     "with_3d_cudnn",
+    "writes_its_shapes",
 ]

@@ -8,9 +8,11 @@ from typing import Sequence
 from protofit.layers.blob import show
 from protofit.layers.data import Batched
 from protofit.layers.data_rule import DataRule
+from protofit.layers.dense import Parameter
 from protofit.layers.dependence import Dependence
-from protofit.layers.rule import MANY, Rule, Slot, rule
+from protofit.layers.rule import MANY, RULES, Rule, Slot, rule
 from protofit.model import Model, Net, Shape
+from protofit.model.dialects import current_type
 from protofit.model.schema import message_class
 from protofit.text import Node
 
@@ -175,3 +177,9 @@ def staged_deploys(model: Model) -> tuple[Net, ...]:
     stages = dict.fromkeys(tuple(rule.stage) for layer in inputs for rule in layer.param.include)
     state = message_class("NetState")
     return tuple(definition.select("test", state(stage=each)) for each in stages if each)
+
+
+def writes_its_shapes(written_type: str) -> bool:
+    """Whether the net's text has the shapes of a layer of this type that has no bottoms."""
+    kind = RULES.get(written_type) or RULES.get(current_type(written_type))
+    return kind is Parameter or bool(kind and issubclass(kind, DataRule) and kind.is_written_out)

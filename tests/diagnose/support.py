@@ -58,6 +58,7 @@ PASTES = {
     "syslog": _each_line("Jun  1 10:15:30 box job[77]: {}"),
     "compose": _each_line("trainer_1  | {}"),
     "quoted": _each_line("> {}"),
+    "hex threads": lambda log: re.sub(r"(\.\d{6}) +\d+ ", r"\1 0x7f3a9c1ff6c0 ", log).encode(),
     "web spaces": lambda log: log.replace("  ", " \xa0").encode(),
     "one line": lambda log: " ".join(log.split()).encode(),
     "breaks dropped": lambda log: log.replace("\n", "").encode(),

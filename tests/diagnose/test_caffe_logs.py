@@ -79,7 +79,8 @@ def test_a_log_that_ends_before_the_test_net_says_so():
     assert (batch * iter_size, test_batches) == (256, ())
     assert batch < 256
     assert "test_net_missing" in codes(diagnosis)
-    assert "test_iter" not in diagnosis.advice[0]
+    assert [net.batch_size for net in diagnosis.estimate.nets] == [256, 256]
+    assert "or less in the test net" in diagnosis.advice[0]
 
 
 def test_without_the_solver_the_factors_are_given():
@@ -118,7 +119,7 @@ def test_clipping_follows_the_split():
     assert f"clip_gradients: {5 * diagnosis.plan.settings.iter_size}" in diagnosis.advice[0]
 
 
-def test_a_cudnn_build_is_named_when_it_is_the_cure():
+def test_a_cudnn_build_is_named_when_it_would_fit():
     log = f"""{PREFIX}Initializing net from parameters:
         layer {{ name: "in" type: "Input" top: "x"
             input_param {{ shape {{ dim: 1 dim: 64 dim: 1000 dim: 1000 }} }} }}

@@ -13,8 +13,6 @@ from tests.support import cli
 
 EXAMPLES = int(os.environ.get("PROTOFIT_FUZZ_EXAMPLES", "100"))
 CAFFE_LOGS = [caffe_log(name) for name in ("setup", "test", "backward")]
-# As when glog cuts a net short, so that its layers are guessed from their shapes.
-CAFFE_LOGS.append(re.sub(r'(?s)name: "c3"\n.*?(?=I1225)', "", CAFFE_LOGS[-1]))
 JUNK = [
     "",
     "0",

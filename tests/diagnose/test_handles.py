@@ -10,8 +10,6 @@ import re
 import pytest
 
 from protofit.errors import OptionError
-from protofit.files import load
-from protofit.plan import estimate
 from protofit.tools.diagnose import diagnose
 from tests.diagnose.support import PASTES, caffe_log
 from tests.support import cli, write
@@ -98,13 +96,15 @@ def test_the_handles_and_the_card_are_read_however_the_log_was_pasted(paste):
     assert diagnosis.estimate.profile.name == "ampere"
 
 
-def test_the_same_error_at_the_first_handle_is_ambiguous():
-    assert diagnose(in_training_net("conv0")).cause == "ambiguous"
-
-
-def test_a_failure_to_choose_an_algorithm_is_not_blamed_on_handles():
-    frame = "    @     0x7fa7c7cd2236  caffe::CuDNNConvolutionLayer<>::Reshape()\n"
-    assert diagnose(in_training_net() + frame).cause == "ambiguous"
+@pytest.mark.parametrize("memory", [None, "1GiB", "64GiB"])
+@pytest.mark.parametrize(
+    ("layer", "method"), [("conv0", None), ("conv0", "LayerSetUp"), ("conv19", "Reshape")]
+)
+def test_a_failure_that_handles_do_not_explain_still_names_the_engine_edit(layer, method, memory):
+    stack = frames(f"CuDNNConvolutionLayer<>::{method}") if method else ""
+    diagnosis = diagnose(in_training_net(layer) + stack, memory=memory)
+    assert diagnosis.cause == "ambiguous"
+    assert f"at the layer '{layer}'. Give layers `engine: CAFFE`" in " ".join(diagnosis.advice)
 
 
 def test_a_log_without_its_start_still_shows_many_layers():
@@ -140,25 +140,25 @@ def test_a_test_net_that_was_never_printed_makes_as_many_handles_again():
     diagnosis = diagnose(in_training_net(), memory="1200MiB")
     assert diagnosis.estimate.cudnn_handles == 2 * 4 * BLOCKS
     assert diagnosis.plan.settings.test_batch_sizes == ()
-    assert "test net's batch_size at 8 or less" in diagnosis.advice[0]
+    assert "batch_size: 8 or less in the test net" in diagnosis.advice[0]
 
 
-def test_a_test_net_that_was_cut_keeps_its_own_batch():
-    files = load(
-        SOLVER.encode(),
-        net=net_text("TRAIN", 8).encode(),
-        test_net=[net_text("TEST", 2).encode()],
-        data_shape={"data": (4, 8, 8)},
-    )
+def test_a_test_net_that_was_cut_is_taken_to_be_like_the_training_net():
     diagnosis = diagnose(in_test_net(cut=True))
-    expected = estimate(files, engine="cudnn", profile="hopper")
-    assert diagnosis.estimate.total_bytes == expected.total_bytes
-    assert [net.batch_size for net in diagnosis.estimate.nets] == [8, 2]
+    assert "after many were made" in diagnosis.summary
+    assert [net.batch_size for net in diagnosis.estimate.nets] == [8, 8]
+
+
+def test_a_training_net_that_was_cut_gets_the_engine_edit_and_no_settings():
+    diagnosis = diagnose(log(set_up("TRAIN", 8, "conv19", cut=True)), memory="1GiB")
+    assert (diagnosis.cause, diagnosis.estimate) == ("gpu_memory", None)
+    assert "`engine: CAFFE`" in diagnosis.advice[0]
+    assert "protofit fit solver.prototxt" in diagnosis.advice[1]
 
 
 def test_a_plan_of_engine_edits_alone_counts_them_by_kind():
     diagnosis = diagnose(in_test_net(), memory="1200MiB")
-    convolutions = diagnosis.plan.settings.plain_convolutions
+    convolutions = len(diagnosis.plan.settings.plain_layers) - BLOCKS
     assert diagnosis.advice[0].startswith(
         f"Give {BLOCKS + convolutions} layers `engine: CAFFE` (20 ReLU, {convolutions} of the 20 "
         "Convolution). No batch_size needs to change. That is predicted"
@@ -242,9 +242,9 @@ def card_logs(public):
 @pytest.mark.parametrize("memory", [None, "4GiB"])
 def test_a_real_card_that_handles_filled(card_logs, memory):
     diagnosis = diagnose(card_logs / "cudnn9-handles-fill-the-card.log", memory=memory)
-    assert (diagnosis.cause, diagnosis.estimate.profile.name) == ("gpu_memory", "hopper")
+    assert (diagnosis.cause, diagnosis.estimate) == ("gpu_memory", None)
     assert "`engine: CAFFE`" in diagnosis.advice[0]
-    assert [net.batch_size for net in diagnosis.estimate.nets] == [16, 25]
+    assert "protofit fit solver.prototxt" in diagnosis.advice[1]
 
 
 def test_a_real_card_that_a_test_pass_filled(card_logs):

@@ -125,10 +125,11 @@ def test_the_shells_word_for_killed_is_read_in_shift_jis():
 
 
 def test_warnings_come_gravest_first_and_notes_only_when_asked_for():
-    card = "I0314 09:12:01.100000  4100 caffe.cpp:1] GPU 0: Tesla V100\n"
-    write("a.log", card + caffe_log("setup") + STEP * 3)
-    plain, verbose = (cli("diagnose", "a.log", *more).text for more in ([], ["-v"]))
-    note, action, danger = "so the profile is", "seems to go on", "ends before the test net"
+    write("a.log", caffe_log("setup") + STEP * 3)
+    plain, verbose = (
+        cli("diagnose", "a.log", "--memory=9GiB", *more).text for more in ([], ["-v"])
+    )
+    note, action, danger = "a desktop", "seems to go on", "all of the test net"
     assert note not in plain
     assert plain.index(danger) < plain.index(action)
     assert verbose.index(danger) < verbose.index(action) < verbose.index(note)

@@ -1,18 +1,21 @@
 """Logs of failures that real Caffe is made to have, on the CPU."""
 
+import math
 import os
+import shlex
 import subprocess
 import sys
+from functools import partial
 
 import h5py
 import pytest
+from PIL import Image
 
 from protofit.errors import FileError
-from protofit.files import load
-from protofit.plan import estimate
+from protofit.model.schema import message_class
 from protofit.tools.diagnose import diagnose
 from protofit.tools.diagnose.rebuilding import rebuild
-from tests.support import write
+from tests.support import cli, write
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
 
@@ -149,37 +152,93 @@ def test_a_memory_error_in_pycaffe(caffe_python):
     assert diagnose(run.stderr).cause == "host_memory"
 
 
-def residual_net(blocks):
-    def convolution(name, bottom, width, kernel, stride=1):
-        settings = f"num_output: {width} kernel_size: {kernel} pad: {kernel // 2} stride: {stride}"
-        return (
-            layer(f"conv{name}", "Convolution", bottom, name, f"convolution_param {{ {settings} }}")
-            + layer(f"bn{name}", "BatchNorm", name, name)
-            + layer(f"scale{name}", "Scale", name, name, "scale_param { bias_term: true }")
-        )
+LONG_NET = dummy(4, 8) + "".join(layer(f"relu{n}", "ReLU", "x", "x") for n in range(500))
+OUT_OF_MEMORY = (
+    b"F0314 09:12:03.100000  4100 syncedmem.cpp:71] Check failed: error == cudaSuccess (2 vs. 0)\n"
+)
 
-    net, last = dummy(4, 8, 16, 16), "x"
-    for block in range(blocks):
-        net += convolution(f"{block}_wide", last, 16, 1) + convolution(
-            f"{block}_out", f"{block}_wide", 8, 3
-        )
-        net += layer(f"sum{block}", "Eltwise", f"{last} {block}_out", f"sum{block}")
-        last = f"sum{block}"
-    return (
-        net
-        + convolution("_last", last, 32, 3, stride=2)
-        + layer("pool", "Pooling", "_last", "p", "pooling_param { pool: AVE kernel_size: 8 }")
-        + layer("fc", "InnerProduct", "p", "y", "inner_product_param { num_output: 5 }")
-        + layer("loss", "EuclideanLoss", "y y", "loss")
+
+def dying_after(mark, log):
+    """A real log up to a line, and then the failure that only a card can give."""
+    return log[: log.index(b"\n", log.index(mark)) + 1] + OUT_OF_MEMORY
+
+
+def test_a_net_that_the_log_cuts_short_is_left_to_fit(train):
+    diagnosis = diagnose(dying_after(b"scaffolding done", train(LONG_NET)), memory="1GiB")
+    (warning,) = diagnosis.warnings
+    assert (warning.code, diagnosis.estimate) == ("no_model", None)
+    assert "30,000 characters" in warning.message
+    assert diagnosis.hints[0].command.startswith("protofit fit solver.prototxt --memory 1GiB")
+
+
+def test_caffe_test_after_training_gets_the_settings_for_inference(train, caffe_binary):
+    net = layer("d", "Input", "", "x", "input_param { shape { dim: 64 dim: 1048576 } }") + dense(1)
+    trained = train(net.replace("64", "1"))
+    write("deploy.prototxt", net)
+    command = [caffe_binary, "test", "-model", "deploy.prototxt", "-weights", "s_iter_1.caffemodel"]
+    tested = subprocess.run([*command, "-iterations", "3"], capture_output=True).stderr
+    log = trained + dying_after(b"Running for", tested)
+    diagnosis = diagnose(log, memory="100MiB", overhead=0)
+    batch = diagnosis.plan.settings.batch_size
+    assert (diagnosis.mode, diagnosis.phase) == ("inference", "test")
+    assert f"batch_size to {batch}. " in diagnosis.advice[0]
+    assert f"-iterations {math.ceil(3 * 64 / batch)}," in diagnosis.advice[0]
+    fitted = cli(*shlex.split(diagnosis.hints[1].command)[1:], "--no-verify", "--json")
+    assert fitted.json["settings"]["batch_size"] == batch < 64
+    assert "phase      inference" in cli("diagnose", "-", stdin=log).out
+
+
+def images(*sides, settings=""):
+    for number, side in enumerate(sides):
+        Image.new("RGB", (side, side)).save(f"{number}.png")
+    write("list.txt", "".join(f"{number}.png 0\n" for number in range(len(sides))))
+    source = 'image_data_param { source: "list.txt" batch_size: 2 }'
+    return layer(
+        "d", "ImageData", "", "x", f'top: "label" {source} transform_param {{ {settings} }}'
     )
 
 
-def test_a_net_that_the_log_cuts_short_is_completed_from_its_shapes(train):
-    rebuilt = rebuild(train(residual_net(45)).decode())
-    guessed, real = (estimate(model) for model in (rebuilt.model, load("solver.prototxt")))
-    assert [warning.code for warning in rebuilt.warnings] == ["guessed_layers"]
-    assert guessed.nets[0].blobs == real.nets[0].blobs
-    assert guessed.buffer_bytes == pytest.approx(real.buffer_bytes, rel=0.01)
+def with_a_mean_of(side):
+    mean = message_class("BlobProto")(num=1, channels=3, height=side, width=side)
+    mean.data.extend([0] * 3 * side * side)
+    write("mean", mean.SerializeToString())
+    return images(8, 8, settings='crop_size: 4 mean_file: "mean"')
+
+
+def reading_two(kind, first, second):
+    other = dummy(*second).replace('"x"', '"other"').replace('"d"', '"e"')
+    return dummy(*first) + other + layer("both", kind, "x other", "y")
+
+
+KERNEL = "convolution_param { num_output: 1 kernel_size: 9 }"
+WRONG_SIZES = {
+    "crop": (lambda: images(30, 30, settings="crop_size: 36"), "crop is larger than the image"),
+    "crop, later": (lambda: images(40, 30, settings="crop_size: 36"), "smaller than the crop"),
+    "larger image": (lambda: images(30, 40), "differs from the first image"),
+    "mean": (lambda: with_a_mean_of(4), "mean file has another size"),
+    **{
+        kind: (partial(reading_two, kind, (2, 3, 8, 8), (2, 1, 6, 6)), "label does not match")
+        for kind in ("SoftmaxWithLoss", "Accuracy", "EuclideanLoss", "SigmoidCrossEntropyLoss")
+    },
+    "label's batch": (partial(reading_two, "HingeLoss", (2, 3), (4,)), "label does not match"),
+    **{
+        kind: (partial(reading_two, kind, (2, 3, 6, 6), (2, 3, 8, 8)), "do not go together")
+        for kind in ("Eltwise", "Concat", "Crop")
+    },
+    "kernel": (
+        lambda: dummy(1, 1, 4, 4) + layer("c", "Convolution", "x", "y", KERNEL),
+        "too small",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_SIZES)
+def test_a_size_that_caffe_refuses_is_named_and_not_blamed_on_memory(train, name):
+    net, words = WRONG_SIZES[name]
+    diagnosis = diagnose(train(net()))
+    assert (diagnosis.cause, diagnosis.mode) == ("model", "train")
+    assert words in diagnosis.summary, diagnosis.line
+    assert "not a lack of memory" in diagnosis.advice[-1]
 
 
 def test_a_recurrent_layers_inner_net_is_not_taken_for_the_test_net(train):
@@ -188,18 +247,4 @@ def test_a_recurrent_layers_inner_net_is_not_taken_for_the_test_net(train):
     log = train(net, solver="solver_mode: CPU test_iter: 1 test_interval: 1")
     rebuilt = rebuild(log.decode())
     assert [len(each.layers) for each in rebuilt.model.nets] == [3, 3]
-    assert rebuilt.warnings == ()
-
-
-def test_a_long_net_inside_the_solver_is_rebuilt(caffe_binary):
-    settings = SOLVER.replace('net: "net.prototxt"', "solver_mode: CPU iter_size: 3")
-    write("solver.prototxt", f"{settings} net_param {{ {residual_net(45)} }}")
-    log = subprocess.run([caffe_binary, "train", "-solver", "solver.prototxt"], capture_output=True)
-    started = log.stderr.decode().partition("Solver scaffolding done")[0]
-    real = estimate(load("solver.prototxt"), device="cpu")
-    diagnosis = diagnose(
-        f"{started}\nstd::bad_alloc\n", memory=real.buffer_bytes * 3 // 4, overhead=0, headroom=0
-    )
-    assert diagnosis.estimate.nets[0].blobs == real.nets[0].blobs
-    assert "solver_cut" in [warning.code for warning in diagnosis.warnings]
-    assert "batch_size: 2 in the training net, with its iter_size × 2" in diagnosis.advice[0]
+    assert not rebuilt.assumes_tests

@@ -1,4 +1,4 @@
-"""From an error log to its cause and the remedies."""
+"""From an error log to its cause and what to try."""
 
 from protofit.tools.diagnose.diagnosis import Diagnosis, diagnose
 

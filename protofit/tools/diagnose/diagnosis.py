@@ -8,32 +8,33 @@ from typing import Iterator
 from protofit.machine.profile_choice import named_profile
 from protofit.memory import Estimate, Profile
 from protofit.notices import Notice
-from protofit.options import Cards, Engine, Options, PathLike
+from protofit.options import Cards, Engine, Mode, Options, PathLike
 from protofit.plan import Plan
 from protofit.run.log import RunPhase
 from protofit.run.signatures import Cause, Framework
 from protofit.sizes import Size
-from protofit.tools.diagnose import caffe, chainer, nnabla, pytorch
-from protofit.tools.diagnose.advising import Remedies, settings_for
-from protofit.tools.diagnose.clues import detail, diverged_loss, framework_of, requested_bytes
-from protofit.tools.diagnose.handles import explain_handles
-from protofit.tools.diagnose.origin import origin_of
-from protofit.tools.diagnose.phases import phase_of
+from protofit.tools.diagnose import caffe, frameworks
+from protofit.tools.diagnose.advising import Findings, Hint
+from protofit.tools.diagnose.clues import (
+    detail,
+    diverged_loss,
+    framework_of,
+    phase_of,
+    requested_bytes,
+)
+from protofit.tools.diagnose.origin import Origin, origin_of
 from protofit.tools.diagnose.reading import Log, blocks, legible
 from protofit.tools.diagnose.scanning import Scan, Scene
 
-_NOT_MEMORY = "This is not a lack of memory, and no batch size cures it."
+_NOT_MEMORY = "This is not a lack of memory, so a smaller batch is not the answer."
 _MAYBE_MEMORY = "If the line does not explain it, try once at batch size 1 to rule out memory."
-_GPU_REMEDIES = {
-    "pytorch": pytorch.pytorch_remedies,
-    "nnabla": nnabla.nnabla_remedies,
-    "chainer": chainer.chainer_remedies,
-}
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`line` is the log's own. `advice` is in the order to try it.
+    """`line` is the log's own. `mode` says whether Caffe trained, or only ran a net forward.
+
+    `advice` is in the order to try it. `hints` is the same, with each command apart from its text.
 
     `estimate` and `plan` are predictions for the model that was rebuilt from a Caffe log. For
     NVCaffe that is one card's share, but `plan.settings` has the batches to write in the files.
@@ -49,6 +50,8 @@ class Diagnosis:
     warnings: tuple[Notice, ...] = ()
     estimate: Estimate | None = field(default=None, repr=False)
     plan: Plan | None = field(default=None, repr=False)
+    mode: Mode | None = None
+    hints: tuple[Hint, ...] = field(default=(), repr=False)
 
 
 def diagnose(
@@ -104,15 +107,15 @@ def _explain(scene: Scene, head: str, given: Options) -> Diagnosis:
         scene.before[-4000:] + scene.after[:4000], scene.around, head
     )
     phase = phase_of(scene, framework)
-    signature, handles = explain_handles(scene, phase, head)
-    if handles is not None:
-        remedies = settings_for(scene.startup.printout, given, origin_of(scene, head), handles)
-    elif signature.cause in ("setup", "model"):
-        remedies = Remedies((_NOT_MEMORY if signature.rules_out_memory else _MAYBE_MEMORY,))
+    signature = scene.failure.signature
+    origin = origin_of(scene, head) if framework == "caffe" else Origin()
+    if signature.cause in ("setup", "model"):
+        found = Findings((Hint(_NOT_MEMORY if signature.rules_out_memory else _MAYBE_MEMORY),))
     elif framework == "caffe":
-        remedies = caffe.remedies(scene, phase, given, origin_of(scene, head))
+        signature, found = caffe.explain(scene, phase, given, origin)
     else:
-        remedies = Remedies(tuple(_remedies(scene, framework, phase)))
+        found = Findings(tuple(map(Hint, frameworks.advice_for(scene, framework, phase))))
+    hints = (*map(Hint, signature.advice), *found.hints)
     return Diagnosis(
         cause=signature.cause,
         summary=" ".join(filter(None, [signature.meaning, detail(scene)])),
@@ -120,28 +123,13 @@ def _explain(scene: Scene, head: str, given: Options) -> Diagnosis:
         phase=phase,
         requested_bytes=requested_bytes(scene),
         line=legible(scene.failure.line),
-        advice=(*signature.advice, *remedies.advice),
-        warnings=(*_afterwards(scene), *_divergence(scene.before), *remedies.warnings),
-        estimate=remedies.estimate,
-        plan=remedies.plan,
+        advice=tuple(map(str, hints)),
+        warnings=(*_afterwards(scene), *_divergence(scene.before), *found.warnings),
+        estimate=found.estimate,
+        plan=found.plan,
+        mode=origin.mode,
+        hints=hints,
     )
-
-
-def _remedies(scene: Scene, framework: Framework | None, phase: RunPhase | None) -> Iterator[str]:
-    cause = scene.failure.cause
-    if cause == "gpu_memory" and framework in _GPU_REMEDIES:
-        yield from _GPU_REMEDIES[framework](scene, phase)
-    elif cause == "gpu_memory":
-        yield "See with `protofit gpus` or nvidia-smi whether other programs use the card."
-        yield "Halve the batch size, and accumulate the gradients of two batches for each update."
-    elif cause == "host_memory" and framework == "pytorch":
-        yield from pytorch.host_remedies(phase)
-    elif cause == "host_memory":
-        yield (
-            "This is host RAM, not the GPU. Keep the data set on disk, in HDF5 for example, and "
-            "read it batch by batch."
-        )
-        yield "Close other programs, or raise the limit of the job or container."
 
 
 def _afterwards(scene: Scene) -> Iterator[Notice]:

@@ -1,4 +1,4 @@
-"""What a Caffe log tells of the machine that wrote it, which may not be this one."""
+"""What a Caffe log tells of its run, and of its machine, which may not be this one."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from protofit.machine.build import Build
 from protofit.machine.profile_choice import matching_profile
 from protofit.memory import Profile
 from protofit.model.forks import Fork, fork_in_log
-from protofit.options import Engine
+from protofit.options import Engine, Mode
+from protofit.tools.diagnose.clues import caffe_mode
 from protofit.tools.diagnose.scanning import Scene
 
 _USES_CUDNN = re.compile(r"caffe::CuDNN|\bcudnn_\w+\.(?:cpp|cu)|CUDNN_STATUS")
 _LACKS_CUDNN = re.compile(r"caffe::ConvolutionLayer<\w*>::\w+_gpu|USE_CUDNN is not defined")
-_CARD = re.compile(r"\] GPU \d+: ((?:(?![IWEF]\d{4}(?:\d{4})? \d)[A-Za-z\d ()-]){1,60})")
+_CARD = re.compile(
+    r"\] GPU (?:\d+|device name): ((?:(?![IWEF]\d{4}(?:\d{4})? \d)[A-Za-z\d ()-]){1,60})"
+)
 _GPUS = re.compile(r"Using GPUs (\d{1,3}(?:, ?\d{1,3}){0,63})")
+_ITERATIONS = re.compile(r"Running for (\d{1,10}) iterations")
 _NEW_STATUS = re.compile(r"CUDNN_STATUS_SUCCESS\s*\([1-5]\d{3}\s*vs")  # Before cuDNN 9: up to 14.
 # NVCaffe prints these. nvidia-smi's "CUDA Version" is the driver's, and says nothing of the build.
 _CUDA_VERSION = re.compile(r"\] CUDA version: (\d{1,2})0(\d)0")
@@ -31,13 +35,18 @@ _CAPABILITIES = {
 
 
 class Origin(NamedTuple):
-    """What the log does not show is None. `clues` are those that the profile rests on."""
+    """What the log does not show is None. `clues` are those that the profile rests on.
 
+    `iterations` is the number of batches that `caffe test` was to score.
+    """
+
+    mode: Mode | None = None
+    iterations: int | None = None
     engine: Engine | None = None
     profile: Profile | None = None
     clues: tuple[str, ...] = ()
     fork: Fork | None = None
-    gpus: tuple[int, ...] | None = None
+    gpus: tuple[int, ...] = ()
 
 
 def origin_of(scene: Scene, head: str) -> Origin:
@@ -63,12 +72,15 @@ def origin_of(scene: Scene, head: str) -> Origin:
     elif _LACKS_CUDNN.search(head + scene.after):
         engine = "caffe"
     used = _GPUS.findall(scene.startup.preamble)
+    iterations = _ITERATIONS.search(scene.own_run)
     return Origin(
+        caffe_mode(scene),
+        int(iterations[1]) if iterations else None,
         engine,
         matching_profile(card, build),
         tuple(clue for clue in clues if clue),
         fork_in_log(text),
-        tuple(map(int, used[-1].split(","))) if used else None,
+        tuple(map(int, used[-1].split(","))) if used else (),
     )
 
 

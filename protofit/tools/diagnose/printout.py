@@ -27,7 +27,6 @@ _STEP = re.compile(
     r"Creat(?:ing|ed) Layer (?P<name>\S+)|.{1,200}? <- (?P<bottom>\S+)|.{1,200}? -> (?P<top>\S+)"
     r"|(?:Top shape:|\w+ Top shape for layer \d+ '.{0,200}?') (?P<shape>(?:\d{1,10} +){0,32})\("
     r"|.{0,40}?[Oo]utput data size: (?P<size>\d{1,10}(?:, ?\d{1,10}){3})"
-    r"| *(?P<loss>with loss weight)"
 )
 
 
@@ -39,25 +38,37 @@ class Step:
     bottoms: list[str] = field(default_factory=list)
     tops: list[str] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
-    is_loss: bool = False
     announced: Shape = ()  # A data layer gives its first shape before it allocates.
+
+    @property
+    def is_split(self) -> bool:
+        """Caffe adds these itself."""
+        return self.name.endswith("_split") and len(self.bottoms) == 1
 
 
 @dataclass
 class Printed:
-    """A solver or net. It is `whole` unless its text was cut, and `built` once it is made.
-
-    `last` is the first line of the last field that was begun.
-    """
+    """A solver or net. It is `whole` unless its text was cut, and `built` once it is made."""
 
     entries: list[Entry]
     whole: bool
-    last: str
     steps: list[Step] = field(default_factory=list)
     built: bool = False
 
     def values(self, name: str) -> list[str]:
         return values([entry[0] for entry in self.entries], name)
+
+    @property
+    def layers(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry[0] in ("layer {", "layers {")]
+
+    @property
+    def lacks_layers(self) -> bool:
+        """Whether Caffe set up more layers than the text has."""
+        return sum(not step.is_split for step in self.steps) > len(self.layers)
+
+    def is_in(self, phase: str) -> bool:
+        return any(entry[0] == "state {" and f"phase: {phase}" in entry for entry in self.entries)
 
 
 def values(lines: list[str], name: str) -> list[str]:
@@ -97,7 +108,7 @@ def _printed(record: str, *, ended: bool) -> Printed:
         length += 2 * (depth - (line == "}")) + len(line) + 1
         depth += line.endswith("{") - (line == "}")
     whole = ended and not depth and length < _LONGEST_MESSAGE
-    return Printed(entries[:-1] if depth else entries, whole, entries[-1][0] if entries else "")
+    return Printed(entries[:-1] if depth else entries, whole)
 
 
 def _add_step(steps: list[Step], record: str) -> None:
@@ -108,7 +119,6 @@ def _add_step(steps: list[Step], record: str) -> None:
         step = steps[-1]
         step.bottoms += filter(None, [match["bottom"]])
         step.tops += filter(None, [match["top"]])
-        step.is_loss = step.is_loss or bool(match["loss"])
         if match["shape"] is not None:
             step.shapes.append(tuple(map(int, match["shape"].split())))
         if match["size"]:

@@ -1,169 +1,101 @@
-"""Makes a `Model` out of what Caffe printed."""
+"""Makes a `Model` out of what Caffe printed, and holds it against the shapes in the log."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Iterable, Iterator
 
 from protofit.errors import NetError
 from protofit.files import load
-from protofit.layers import from_shapes
+from protofit.layers import Rule, show, writes_its_shapes
+from protofit.memory import build_nets
 from protofit.model import Model, Shape
-from protofit.notices import Notice
 from protofit.options import Mode
-from protofit.tools.diagnose.guessing import completed, is_split
-from protofit.tools.diagnose.printout import Entry, Printed, Step, read_printout, values
+from protofit.tools.diagnose.printout import Entry, Printed, read_printout, values
 
 # The printed nets are those that these fields led to, with their states already applied.
 _NET_FIELDS = re.compile(r"(?:train_|test_)?net(?:_param)?\b|(?:train|test)_state\b|test_iter\b")
 # The paths in a log may be those of another machine, so nothing is read from them.
 _DATA_PATH = re.compile(rb'(?m)^((?:source|mean_?file): )".*"$')
 _OTHER_PHASE = {"phase: TRAIN": "phase: TEST", "phase: TEST": "phase: TRAIN"}
-# Fields are printed in the order of their numbers, so these come after a net that is in the solver.
-_SOLVER_CUT = Notice(
-    "solver_cut",
-    "The solver holds a long net, and the log cuts off the fields after it, such as type, "
-    "iter_size and clip_gradients. The figures assume SGD; Adam and AdaDelta keep one more copy of "
-    "the weights. `protofit fit` reads the whole solver from its file.",
-)
 
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """`warnings` say where the log fell short. `file` is the likeliest name of what was run.
-
-    The batches of the first `known_tests` test nets are from the log, and any others are assumed.
-    Without `whole_solver`, its `iter_size` is unknown. `steps` has the log's account of each net,
-    or nothing for one that was guessed in part.
-    """
+    """The first `known_tests` test nets are the log's. Any others are like the training net."""
 
     model: Model
-    file: str
-    warnings: tuple[Notice, ...]
     known_tests: int
-    whole_solver: bool
-    steps: tuple[list[Step], ...]
+
+    @property
+    def assumes_tests(self) -> bool:
+        return len(self.model.nets) > 1 + self.known_tests
 
 
-def rebuild(printout: str, *, assume_tests: bool = False) -> Rebuilt:
-    """Raises a ProtofitError that says what the log lacks.
-
-    With `assume_tests`, a test net that the log lacks is taken to have the training net's layers.
-    """
+def rebuild(printout: str, mode: Mode | None = None, fork: str | None = None) -> Rebuilt:
+    """Raises a ProtofitError that says what the log lacks."""
     solver, nets = read_printout(printout)
-    if not solver:
-        nets = _last_model(nets, printout)
-    if not nets or not _is_known(nets[0]):
-        raise NetError("it does not have all of the net")
-    if solver and _is_in("TEST", nets[0]):
+    if not solver:  # The last training net with the nets after it, or else the last net.
+        training = [number for number, net in enumerate(nets) if net.is_in("TRAIN")]
+        nets = nets[training[-1] if training else -1 :]
+    if not nets:
+        raise NetError("it does not have the net")
+    if not _is_complete(nets[0]):
+        raise NetError("it lacks a part of the net (Caffe prints only 30,000 characters of one)")
+    if mode == "train" and nets[0].is_in("TEST"):
         raise NetError("it lacks the training net")
-    if solver and not solver.whole and not solver.last.endswith("net_param {"):
+    if solver and not solver.whole:
         raise NetError("it does not have all of the solver")
     test_iters = solver.values("test_iter") if solver else []
-    begun = nets[: 1 + len(test_iters) if solver else None]
-    nets = [net for net in begun if _is_known(net)]
-    missing = max(0, 1 + len(test_iters) - len(nets))
-    warnings, known_tests = tuple(_gaps(nets, missing, assume_tests)), len(nets) - 1
-    steps = tuple([] if _unprinted(net) else net.steps for net in nets)
-    if solver and not solver.whole:
-        warnings += (_SOLVER_CUT,)
-    if missing and assume_tests:
-        inputs = {} if _is_known(begun[-1]) else _inputs(begun[-1])
-        inputs = inputs if inputs.keys() == _inputs(nets[0]).keys() else {}
-        known_tests += bool(inputs)
-        nets += [_as_test_net(nets[0], each) for each in (inputs, *[{}] * (missing - 1))]
+    nets = list(takewhile(_is_complete, nets[: 1 + len(test_iters)] if solver else nets))
+    assumed = [_as_test_net(nets[0])] * (1 + len(test_iters) - len(nets))
+
     shapes: dict[str, Shape] = {}
-    first, *tests = (_net_text(net, number, shapes) for number, net in enumerate(nets))
+    first, *tests = (_net_text(net, number, shapes) for number, net in enumerate(nets + assumed))
     if solver:
         settings = [entry for entry in solver.entries if not _NET_FIELDS.match(entry[0])]
-        settings += [[f"test_iter: {count}"] for count in test_iters[: len(tests)]]
+        settings += [[f"test_iter: {count}"] for count in test_iters]
         model = load(_text(settings), net=first, test_net=tests, data_shape=shapes)
     else:
-        mode: Mode = "train" if _trains(nets[0]) else "inference"
-        model = load(first, test_net=tests, data_shape=shapes, mode=mode)
-    file = "deploy.prototxt" if model.mode == "inference" else "solver.prototxt"
-    return Rebuilt(model, file, warnings, known_tests, bool(solver and solver.whole), steps)
+        model = load(first, test_net=tests, data_shape=shapes, mode=_mode(nets[0]))
+    model = replace(model, fork=fork or model.fork)
+    _require_agreement(model, nets)
+    return Rebuilt(model, known_tests=len(nets) - 1)
 
 
-def models_set_up(printout: str) -> Iterator[Model]:
-    """A model for each net, with only the layers that Caffe had finished setting up."""
-    for net in read_printout(printout)[1]:
-        steps = net.steps if net.built else net.steps[:-1]
-        names = {step.name for step in steps}
-        unmade = [each for each in _layers(net) if names.isdisjoint(values(each, "name")[:1])]
-        made = replace(
-            net,
-            entries=[each for each in net.entries if each not in unmade],
-            steps=steps,
-            built=True,
-        )
-        if _layers(made):
+def handles_made(nets: list[Printed]) -> int:
+    """The cuDNN handles of the layers that were both printed and set up."""
+    made = 0
+    for net in nets:
+        names = {step.name for step in (net.steps if net.built else net.steps[:-1])}
+        if names and net.layers:
             shapes: dict[str, Shape] = {}
-            text = _net_text(made, 0, shapes)
-            yield load(text, data_shape=shapes, mode="train" if _trains(net) else "inference")
+            model = load(_net_text(net, 0, shapes), data_shape=shapes, mode=_mode(net))
+            rules = build_nets(model, cudnn=True)[0].rules
+            made += sum(rule.handles for rule in rules if rule.layer.name in names)
+    return made
 
 
-def _inputs(net: Printed) -> dict[tuple[str, ...], tuple[Entry, Step]]:
-    """The data layers that were both printed and set up, by their tops."""
-    steps = {tuple(step.tops): step for step in net.steps if step.shapes and not step.bottoms}
-    layers = {
-        tuple(values(each, "top")): each for each in _layers(net) if not values(each, "bottom")
-    }
-    return {tops: (layers[tops], step) for tops, step in steps.items() if tops in layers}
+def _is_complete(net: Printed) -> bool:
+    return (net.whole or net.built) and not net.lacks_layers
 
 
-def _as_test_net(training: Printed, inputs: dict[tuple[str, ...], tuple[Entry, Step]]) -> Printed:
-    """The training net in the test phase, with these data layers in place of its own."""
+def _mode(net: Printed) -> Mode:
+    return "train" if net.is_in("TRAIN") else "inference"
+
+
+def _as_test_net(training: Printed) -> Printed:
     entries = [[_OTHER_PHASE.get(line, line) for line in entry] for entry in training.entries]
-    steps = list(training.steps)
-    for tops, (layer, step) in inputs.items():
-        old_layer, old = _inputs(training)[tops]
-        entries[training.entries.index(old_layer)] = layer
-        # Layers are guessed by comparing shapes, so all of those keep the training batch.
-        shapes = [was[:1] + shape[1:] for was, shape in zip(old.shapes, step.shapes)]
-        steps[training.steps.index(old)] = replace(step, shapes=shapes)
-    return replace(training, entries=entries, steps=steps)
-
-
-def _last_model(nets: list[Printed], printout: str) -> list[Printed]:
-    """Without a solver: the last training net with the nets after it, or else the last net."""
-    training = [number for number, net in enumerate(nets) if _trains(net)]
-    if not training and "solver.cpp" in printout:
-        raise NetError("it starts after the training net")
-    return nets[training[-1] if training else -1 :]
-
-
-def _trains(net: Printed) -> bool:
-    return _is_in("TRAIN", net)
-
-
-def _is_in(phase: str, net: Printed) -> bool:
-    return any(entry[0] == "state {" and f"phase: {phase}" in entry for entry in net.entries)
-
-
-def _is_known(net: Printed) -> bool:
-    return net.whole or net.built
-
-
-def _layers(net: Printed) -> list[Entry]:
-    return [entry for entry in net.entries if entry[0] in ("layer {", "layers {")]
-
-
-def _unprinted(net: Printed) -> int:
-    built = sum(not is_split(step) for step in net.steps) if net.built else 0
-    return max(0, built - len(_layers(net)))
+    return replace(training, entries=entries)
 
 
 def _net_text(net: Printed, number: int, shapes: dict[str, Shape]) -> bytes:
     """Adds the net's samples to `shapes`, under a new name where another net's differ."""
-    entries, layers = net.entries, _layers(net)
-    if _unprinted(net):
-        head = [entry for entry in entries if not entry[0].startswith("layer")]
-        entries = [*head, *completed(layers, net.steps)]
-    if not all(values(layer, "type") for layer in layers):
+    if not all(values(layer, "type") for layer in net.layers):
         raise NetError("the type of a layer cannot be read in it")
-    text = _DATA_PATH.sub(rb'\1""', _text(entries))
+    text = _DATA_PATH.sub(rb'\1""', _text(net.entries))
     for name, sample in _samples(net):
         if shapes.setdefault(name, sample) != sample:
             shapes[f"{name} #{number}"] = sample
@@ -177,8 +109,8 @@ def _net_text(net: Printed, number: int, shapes: dict[str, Shape]) -> bytes:
 def _samples(net: Printed) -> Iterator[tuple[str, Shape]]:
     read = {
         top
-        for layer in _layers(net)
-        if not any(map(from_shapes.writes_its_shapes, values(layer, "type")))
+        for layer in net.layers
+        if not any(map(writes_its_shapes, values(layer, "type")))
         for top in values(layer, "top")
     }
     for step in net.steps:
@@ -191,26 +123,28 @@ def _text(entries: Iterable[Entry]) -> bytes:
     return "".join(f"{line}\n" for entry in entries for line in entry).encode(errors="replace")
 
 
-def _gaps(nets: list[Printed], missing: int, assumed: bool) -> Iterator[Notice]:
-    if missing and assumed:
-        yield Notice(
-            "test_net_missing",
-            "The log does not have all of the test net. It is counted with the training net's "
-            "layers and as many handles. If the log does not show its batch, the training batch is "
-            "used. `protofit fit` reads the real test net from the files.",
-        )
-    elif missing:
-        yield Notice(
-            "test_net_missing",
-            "The log ends before the test net is printed, so its memory is not counted and its "
-            "batch_size and test_iter are unknown. `protofit fit` reads it from the files, and may "
-            "need a smaller batch.",
-        )
-    guessed = max(map(_unprinted, nets))
-    if guessed:
-        yield Notice(
-            "guessed_layers",
-            f"The log lacks the text of {guessed} layers (Caffe cuts a net at 30,000 characters), "
-            "so they were guessed from their names and shapes. The figures are approximate; "
-            "`protofit fit` reads the real ones from the files.",
-        )
+def _require_agreement(model: Model, nets: list[Printed]) -> None:
+    """The log's own shapes show whether text was lost or misread."""
+    for graph, net in zip(build_nets(model), nets):
+        logged = {step.name: step.shapes for step in net.steps if not step.is_split}
+        for difference in _differences(graph.rules, logged):
+            raise NetError(f"a part of the net is missing or misread, for {difference}")
+
+
+def _differences(rules: list[Rule], logged: dict[str, list[Shape]]) -> Iterator[str]:
+    """Shapes count only around layers with weights: others may change theirs after set-up."""
+    names = {word for rule in rules for word in rule.layer.name.split()}
+    yield from (f"the text has no '{it}'" for it in logged if it.isascii() and it not in names)
+    if any(_difference(rule, logged) for rule in rules if not rule.bottom):
+        return
+    weighed = {blob for rule in rules if rule.weights for blob in rule.bottom}
+    compared = (rule for rule in rules if rule.weights or weighed.intersection(rule.top))
+    yield from filter(None, (_difference(rule, logged) for rule in compared))
+
+
+def _difference(rule: Rule, logged: dict[str, list[Shape]]) -> str | None:
+    """The batch is left out, since NVCaffe divides it and proposals vary in number."""
+    for top, shape in zip(rule.top, logged.get(rule.layer.name, ())):
+        if top.known and top.shape[1:] != shape[1:]:
+            return f"'{rule.layer.name}' would give {show(top.shape)}, but gave {show(shape)}"
+    return None

@@ -17,7 +17,9 @@ _SET_UP_ENDS = "Solver scaffolding done"
 _CONTEXT = 64 * KIB
 _PREAMBLE = 8 * KIB
 _LONGEST_PRINTOUT = 8 * MIB
-_BEFORE_SOLVER = re.compile(f"(?={SOLVER_STARTS})")
+# The first words of a solver, of `caffe test` on a card and on the CPU, and of pycaffe.
+_RUN_STARTS = (SOLVER_STARTS, "Use GPU with device ID", "] Use CPU.", "before InitGoogleLogging")
+_BEFORE_A_RUN = re.compile(f"(?={'|'.join(map(re.escape, _RUN_STARTS))})")
 _PROGRESS = re.compile(
     r"(?i)(?:\b(?:loss|cost|acc)\w{0,9}[ =:]{1,3}\d+\.\d|it/s"
     r"|\b(?:iteration|epoch)[ :\[]{1,3}\d).{0,80}"
@@ -67,6 +69,11 @@ class Scene:
         return self.before + self.after
 
     @property
+    def own_run(self) -> str:
+        """As `around`, without what earlier runs wrote."""
+        return _BEFORE_A_RUN.split(self.before)[-1] + self.after
+
+    @property
     def survived(self) -> bool:
         """Training that ended well, or that went on after a mere warning or exception."""
         if self.went_on and (self.finished or self.failure.is_exception):
@@ -109,7 +116,8 @@ class Scan:
             self._read(block[position:])
 
     def _read(self, text: str) -> None:
-        first, *new_runs = _BEFORE_SOLVER.split(text) if SOLVER_STARTS in text else [text]
+        has_a_start = any(start in text for start in _RUN_STARTS)
+        first, *new_runs = _BEFORE_A_RUN.split(text) if has_a_start else [text]
         self._follow(first)
         for part in new_runs:
             self._startup = Startup(self.tail[-_PREAMBLE:])

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from protofit.errors import FileError, OptionError
-from protofit.files import exists
-from protofit.files.locating import Locator
+from protofit.files import Locator, exists
 from protofit.model import portable_path
 from protofit.notices import Notice
 from protofit.options import PathLike, as_path

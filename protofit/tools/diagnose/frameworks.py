@@ -1,4 +1,4 @@
-"""Remedies for PyTorch, whose message says where the card's memory went."""
+"""Advice for the frameworks other than Caffe, of whose models a log says nothing."""
 
 from __future__ import annotations
 
@@ -7,17 +7,67 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from protofit.run.log import RunPhase
-from protofit.sizes import MIB, format_size
+from protofit.run.signatures import Framework
+from protofit.sizes import GIB, MIB, format_size
 from protofit.tools.diagnose.clues import SIZE, as_bytes, message, requested_bytes
 from protofit.tools.diagnose.scanning import Scene
+
+_SEE_THE_CARD = "See with `protofit gpus` or nvidia-smi whether other programs use the card."
 
 # What PyTorch's figures leave out, even on a card of its own: its context, and the desktop.
 _USUAL_OUTSIDE = 1536 * MIB
 
+# Neural Network Console's wording, and the library's.
+_IN_NETWORK = re.compile(r"executing\s+(forward|backward)\s+of\s+function\s+(\S+)\s*(\(nn\.\w+\))?")
+_IN_GRAPH = re.compile(r"during\s+(forward|backward)\s+propagation")
+_MARKED = re.compile(r"\b(\w{1,80})\s*<--\s*ERROR")
+
+_POOL = re.compile(rf"\((total|allocatedsofar:){SIZE}")
+_LARGE = 256 * MIB  # More than most batches, if nothing else is on the card yet.
+_VERY_LARGE = GIB
+_BY_BATCH = (
+    "Keep it in NumPy arrays and send one batch at a time, with to_gpu() inside the loop or with "
+    "the updater's `device`."
+)
+
+
+def advice_for(scene: Scene, framework: Framework | None, phase: RunPhase | None) -> Iterator[str]:
+    if scene.failure.cause == "host_memory":
+        yield from _on_the_host(framework, phase)
+    elif scene.failure.cause == "gpu_memory":
+        on_the_card = {"pytorch": _pytorch, "nnabla": _nnabla, "chainer": _chainer}
+        yield from on_the_card.get(framework or "", _any_framework)(scene, phase)
+
+
+def _any_framework(_scene: Scene, _phase: RunPhase | None) -> Iterator[str]:
+    yield _SEE_THE_CARD
+    yield "Halve the batch size, and accumulate the gradients of two batches for each update."
+
+
+def _on_the_host(framework: Framework | None, phase: RunPhase | None) -> Iterator[str]:
+    on_disk = (
+        "This is host RAM, not the GPU. Keep the data set on disk, in HDF5 for example, and read "
+        "it batch by batch"
+    )
+    if framework != "pytorch":
+        yield f"{on_disk}."
+        yield "Close other programs, or raise the limit of the job or container."
+        return
+    yield f"{on_disk} in a Dataset, not into one tensor."
+    if phase == "test":
+        yield "Run validation inside `with torch.no_grad():`, and a batch at a time."
+    yield (
+        "Use fewer DataLoader workers, because each has a copy of the Dataset. If the model itself "
+        "runs on the CPU, lower the batch size."
+    )
+
 
 @dataclass(frozen=True)
 class Usage:
-    """`reserved` includes `allocated`. `own` adds the context; only new versions give it."""
+    """PyTorch's account of the card.
+
+    `reserved` includes `allocated`. `own` adds the context; only new versions give it.
+    """
 
     tried: int
     total: int
@@ -46,7 +96,7 @@ class Usage:
         return self.unused > self.total / 10 and self.unused + self.free >= self.tried
 
 
-def read_usage(scene: Scene) -> Usage | None:
+def _usage(scene: Scene) -> Usage | None:
     text = message(scene)
 
     def figure(*wordings: str) -> int | None:
@@ -66,8 +116,8 @@ def read_usage(scene: Scene) -> Usage | None:
     return Usage(tried, total, free, allocated, reserved, own, allowed)
 
 
-def pytorch_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
-    usage = read_usage(scene)
+def _pytorch(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
+    usage = _usage(scene)
     findings = list(_findings(usage)) if usage else []
     yield from findings
     full = f"The card is full: {_figures(usage)}. " if usage and not findings else ""
@@ -97,7 +147,7 @@ def pytorch_remedies(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
             "inputs."
         )
     if not usage:
-        yield "See with `protofit gpus` or nvidia-smi whether other programs use the card."
+        yield _SEE_THE_CARD
 
 
 def _findings(usage: Usage) -> Iterator[str]:
@@ -141,14 +191,57 @@ def _figures(usage: Usage) -> str:
     )
 
 
-def host_remedies(phase: RunPhase | None) -> Iterator[str]:
-    yield (
-        "This is host RAM, not the GPU. Keep the data set on disk, in HDF5 for example, and read "
-        "it batch by batch in a Dataset, not into one tensor."
+def _nnabla(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
+    place = _place(scene.before[-2000:] + scene.after)
+    smaller = (
+        "Lower the batch size, which is 'Batch Size' in Neural Network Console's CONFIG tab."
+        if phase == "test"
+        else "Halve the batch size and double the update interval ('Batch Size' and the "
+        "optimizer's 'Update Interval' in Neural Network Console's CONFIG tab), so that each "
+        "update sees the same number of samples."
     )
+    yield f"It failed in {place}. {smaller}" if place else smaller
+    yield (
+        "Use fewer channels ('OutMaps') or smaller images, first in the layers with the largest "
+        "outputs. That changes the model."
+    )
+    yield "Run it once on the CPU to confirm: if it trains there, the only problem is GPU memory."
+
+
+def _place(text: str) -> str:
+    named, direction, marked = (each.search(text) for each in (_IN_NETWORK, _IN_GRAPH, _MARKED))
+    if named:
+        return f"the {named[1]} pass of {named[2]} {named[3] or ''}".rstrip()
+    where = [direction and f"the {direction[1]} pass", marked and marked[1]]
+    return " of ".join(filter(None, where))
+
+
+def _chainer(scene: Scene, phase: RunPhase | None) -> Iterator[str]:
+    requested = requested_bytes(scene)
+    if requested and requested >= min(_VERY_LARGE, max(_LARGE, _held(scene, requested))):
+        yield (
+            f"A single request of {format_size(requested)} suggests that the whole data set was "
+            f"moved to the GPU. {_BY_BATCH}"
+        )
     if phase == "test":
-        yield "Run validation inside `with torch.no_grad():`, and a batch at a time."
-    yield (
-        "Use fewer DataLoader workers, because each has a copy of the Dataset. If the model itself "
-        "runs on the CPU, lower the batch size."
-    )
+        yield (
+            "Evaluate inside `with chainer.no_backprop_mode():`, and with a smaller batch, which "
+            "changes no result."
+        )
+    else:
+        yield (
+            "Halve the batch size and accumulate gradients: divide the loss by 2, and call "
+            "cleargrads() and update() once for every two calls of backward()."
+        )
+    if not requested:
+        yield f"Check that the whole data set is not moved to the GPU. {_BY_BATCH}"
+    yield _SEE_THE_CARD
+
+
+def _held(scene: Scene, requested: int) -> int:
+    """What CuPy had before the request, which its older wording counts into the total."""
+    match = _POOL.search(message(scene))
+    if match is None:
+        return _VERY_LARGE
+    held = as_bytes(match[2])
+    return held - requested if match[1] == "total" else held
