@@ -220,7 +220,9 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
                 message += ", or --data-shape C,H,W to run on stand-in data"
             raise FileError(message, layer.location)
         real = nets[index].layers[place]
-        hidden = real.parts.get("prefetch", 0) + real.overhead_bytes
+        hidden = real.parts.get("prefetch", 0)
+        if target.uses_profile and rules_of(model, model.nets[index])[place].prefetches:
+            hidden += target.profile.thread
         yield _StandIn(index, trial_layers.stand_in_edits(layer, shapes), lack, hidden)
 
 
