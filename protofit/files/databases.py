@@ -112,10 +112,12 @@ def _copy_first_records(database: Path, shadow: Path) -> bool:
 
 
 def _link(target: Path, link: Path) -> bool:
-    for make in (os.symlink, os.link):  # Windows grants symbolic links to few.
-        with suppress(OSError):
-            make(target.resolve(), link)
-            return True
+    with suppress(OSError, ValueError):  # Relative, so that it holds in a container too.
+        link.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()))
+        return True
+    with suppress(OSError):  # Windows grants symbolic links to few.
+        os.link(target.resolve(), link)
+        return True
     return False
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from functools import lru_cache
 from typing import Any, Collection, Mapping, NoReturn
 
 from protofit.errors import ParseError
-from protofit.model.schema import Field, fields_of, message_class
+from protofit.model.schema import Field, fields_of, message_class, near_miss
 from protofit.text import Node, Replace, Value, Word, decode, encode
 
 Defines = Mapping[str, str]
@@ -54,14 +55,8 @@ _REPEATED_IN_FORKS = {
     ("PoolingParameter", "pad"),
     ("PoolingParameter", "stride"),
 }
-_WORTH_A_SPELLING_CHECK = (
-    "batch_size",
-    "crop_size",
-    "iter_size",
-    "kernel_size",
-    "num_output",
-    "test_iter",
-)
+# No estimate is possible without these, so their near misses are errors with any Caffe.
+_SIZES = ("batch_size", "crop_size", "iter_size", "kernel_size", "num_output", "test_iter")
 _PATHS = {
     "file_name",
     "mean_file",
@@ -83,6 +78,7 @@ class Filling:
     ) -> None:
         self.message: Any = message_class(name)()
         self.foreign: list[Node] = []
+        self.slips: list[tuple[Node, str]] = []
         self.placeholders: list[Node] = []
         self.mends: list[Replace] = []
         self._defines = defines
@@ -99,7 +95,7 @@ class Filling:
             field = fields.get(key)
             if field is None:
                 if key not in skip:
-                    _check_spelling(node, block, fields)
+                    self._check_spelling(node, name, block)
                     self.foreign.append(node)
                 continue
             kind, repeated, inner, _ = field
@@ -126,6 +122,22 @@ class Filling:
                 getattr(message, key).append(value)
             elif value is not None:
                 setattr(message, key, value)
+
+    def _check_spelling(self, node: Node, message: str, block: Node) -> None:
+        """Tell a slip from a fork's field, which stands beside the stock one or is a new block."""
+        meant = _stock_near_miss(message, node.name)
+        if meant is None:
+            return
+        is_plain = not node.is_block and _squeezed(meant) == _squeezed(node.name)
+        if not is_plain and block.find(meant) and not fields_of(message)[meant].repeated:
+            return
+        if is_plain or (meant in _SIZES and abs(len(meant) - len(node.name)) < 2):
+            problem = f"Caffe has no field {node.name}; did you mean {meant}?"
+            raise ParseError(problem, node.location)
+        kind = block.find("type")
+        own_blocks = ("transform", _squeezed(str(value_of(kind, {}))) if kind else "")
+        if not node.name.endswith("_param") or _squeezed(meant) in own_blocks:
+            self.slips.append((node, meant))
 
     def _convert(self, node: Node, field: Field, value: Value) -> Value | None:
         if field.kind == "string":
@@ -200,24 +212,13 @@ def _string(node: Node, value: Value) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _check_spelling(node: Node, block: Node, known: Collection[str]) -> None:
-    """Tell a slip from a fork's field: a slip is all but a stock name that the block lacks."""
-    if node.is_block:
-        return
-    plain = node.name.replace("_", "").lower()
-    vital = [
-        name
-        for name in _WORTH_A_SPELLING_CHECK
-        if name in known and abs(len(name) - len(node.name)) < 2
-    ]
-    meant = [name for name in known if name.replace("_", "") == plain]
-    if vital and not meant:
-        from difflib import get_close_matches
+@lru_cache(maxsize=1024)  # Each of hundreds of layers may have a fork's field.
+def _stock_near_miss(message: str, name: str) -> str | None:
+    return near_miss(name, fields_of(message))
 
-        close = get_close_matches(node.name, vital, cutoff=0.87)
-        meant = [name for name in close if not block.find(name)]
-    if meant:
-        raise ParseError(f"Caffe has no field {node.name}; did you mean {meant[0]}?", node.location)
+
+def _squeezed(name: str) -> str:
+    return name.replace("_param", "").replace("_", "").lower()
 
 
 def _reject(node: Node, wanted: str) -> NoReturn:

@@ -1,10 +1,13 @@
-"""Stock Caffe's schema, in a pool of its own so that it never meets `caffe_pb2`."""
+"""Stock Caffe's schema, and the near misses of its names.
+
+The schema is in a pool of its own, so that it never meets `caffe_pb2`.
+"""
 
 from __future__ import annotations
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Collection, Mapping, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -21,6 +24,8 @@ _KINDS = {
     _Type.TYPE_STRING: "string",
     _Type.TYPE_UINT32: "uint32",
 }
+
+_ALIKE = 0.65  # As `rate` and `ratio` are.
 
 _FILE = descriptor_pb2.FileDescriptorSet.FromString(
     Path(__file__).with_name("caffe.desc").read_bytes()
@@ -60,3 +65,24 @@ def _describe(field: descriptor_pb2.FieldDescriptorProto) -> Field:
         message=field.type_name.rpartition(".")[2],
         choices={value.name: value.number for value in values},
     )
+
+
+def near_miss(name: str, known: Collection[str]) -> str | None:
+    """The known name that differs in one misspelt, shortened or lengthened word.
+
+    Forks name their fields with other words, or with letters as in `kernel_d`.
+    """
+    from difflib import SequenceMatcher
+
+    words, likeness = name.lower().split("_"), {}
+    for other in known:
+        theirs = other.split("_")
+        if "".join(theirs) == "".join(words) or other == f"{name}_size":
+            return other
+        differing = [pair for pair in zip(words, theirs) if pair[0] != pair[1]]
+        if len(words) == len(theirs) and len(differing) == 1:
+            short, long = sorted(differing[0], key=len)
+            ratio = SequenceMatcher(None, short, long).ratio()
+            if len(short) > 2 and (long.startswith(short) or ratio >= _ALIKE):
+                likeness[other] = ratio
+    return max(likeness, key=likeness.__getitem__, default=None)

@@ -25,6 +25,9 @@ class Section:
         self.defines = defines
         self.param: Any = filling.message
         self.foreign = tuple(filling.foreign)
+        self.slips = tuple(
+            filling.slips
+        )  # Foreign nodes, with the stock names that they nearly have.
         self.placeholders = tuple(filling.placeholders)
         self.mends = tuple(filling.mends)
 

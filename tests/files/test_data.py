@@ -110,7 +110,7 @@ def no_links(monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.EXDEV, "another drive")
 
-    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(Path, "symlink_to", refuse)
     monkeypatch.setattr(os, "link", refuse)
     monkeypatch.setattr(databases, "_COPIED_BYTES", 1)
 
