@@ -23,6 +23,7 @@ Danger = Literal[
     "host_memory",  # Caffe will need more RAM than this machine has
     "less_free",  # Less than `--memory` is free on the card
     "may_have_spilled",  # The card was full, and Windows may have lent host memory
+    "misspelt_field",  # A field is nearly a stock one, and no Caffe is here to ask
     "no_iter_size",  # This Caffe, or the net's fork, will refuse a solver with `iter_size`
     "no_snapshot_on_stop",  # This Caffe cannot take a snapshot on Ctrl-C
     "no_snapshots",  # The solver saves nothing on the way, so a crash loses all
@@ -51,6 +52,7 @@ Danger = Literal[
 ]
 Action = Literal[
     "advice",  # A way to make the model fit, or to use the room that is left
+    "another_caffe",  # The Caffe that was found lacks the model's fields, so it is not used
     "assumed_loss",  # A net without a loss is counted as if it had one
     "batch_norm",  # Live BatchNorm takes its statistics from one pass
     "cached_data",  # NVCaffe keeps the whole data set in RAM, which is not counted
@@ -80,7 +82,7 @@ Action = Literal[
     "output_size",  # An output no longer has the input's height and width
     "profile_from_log",  # The card or libraries in the log rule out some profiles
     "refitted",  # Memory ran out, so a copy of the files has a smaller batch
-    "replaced",  # `-o` replaced a different file, and kept it as a backup
+    "replaced",  # A different file was there, and is kept as a backup
     "results_depend_on_batch",  # Scores and outputs change with a test or deploy batch
     "several_cards",  # The figures are for one of several cards
     "several_gpus",  # One card was tried. With several, each needs more

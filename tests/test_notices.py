@@ -187,6 +187,8 @@ PROVOCATIONS = {
     "needs_fork": lambda: estimate(VOLUME + pool("x", "data", "kernel_size: 2")),
     "many_handles": lambda: estimate(GROUPED, "cudnn"),
     "less_free": less_free,
+    "misspelt_field": "test_without_caffe_a_near_miss_is_a_warning",
+    "another_caffe": "test_a_caffe_that_was_only_found_gives_way_to_a_forks_net",
     "replaced": "test_a_folder_keeps_a_different_file_but_not_the_same_one",
     "takes_free_memory": "test_it_goes_on_until_the_workspace_is_taken",
     "not_real_size": "test_a_run_at_a_size_that_is_never_used_says_so",

@@ -13,7 +13,7 @@ from tests import nets
 from tests.nets import codes
 from tests.support import write
 
-NET = """layer {{ name: "d" type: "Input" top: "d" input_param {{ shape {{ dim: [1, 3, 9, 9] }} }} }}
+NET = """layer {{ type: "Input" top: "d" input_param {{ shape {{ dim: [1, 3, 9, 9] }} }} }}
 layer {{ name: "c" type: "Convolution" bottom: "d" top: "c" {1}
   convolution_param {{ num_output: 2 kernel_size: 3 {0} }} }}"""
 SLIPS = pytest.mark.parametrize(
