@@ -169,7 +169,7 @@ def test_other_memory_must_stay_still_if_the_whole_card_is_measured(
             tick()
         return 500
 
-    monkeypatch.setattr("protofit.tools.calibrate.quiet._PATIENCE", 0)
+    monkeypatch.setattr("protofit.tools.calibrate.bench._PATIENCE", 0)
     card = pretend_card(PLAIN, 8192)
     Machine(card.folder).hold(11, 300, kind="G")
     scripted.warnings = (protofit.Notice("whole_card_measured", ""),)
@@ -194,6 +194,15 @@ def test_a_copy_that_cannot_be_written_keeps_nothing(pretend_card, scripted):
     refused(pretend_card(PLAIN, 2048), "cannot write", protofit.FileError, output="file/copy.json")
 
 
+def test_a_file_in_the_place_of_the_copy_is_kept(pretend_card, scripted):
+    scripted(400, 420)
+    write("copy.json", "mine")
+    result = cli("calibrate", "--caffe", pretend_card(PLAIN, 2048).caffe, "-o", "copy.json")
+    assert Path("copy.json.bak").read_text() == "mine"
+    assert "copy.json.bak" in result.text
+    assert json.loads(Path("copy.json").read_text())["format"] == 1
+
+
 def test_bad_requests(pretend_card):
     card = pretend_card(PLAIN, 2048)
     refused(card, "one card at a time", OptionError, gpu="0,1")
@@ -211,7 +220,7 @@ def test_without_a_card(no_driver, no_caffe_found):
 
 
 def test_real_caffe_runs_the_small_nets(caffe_binary):
-    bench._write_database(Path("first"))
+    bench.write_database(Path("first"))
     shutil.copytree("first", "second")
     write("solver.prototxt", bench._SOLVER)
     nets = small_nets.reading(["first", "second"]), small_nets.with_handles(4, 6)

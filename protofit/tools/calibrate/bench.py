@@ -1,25 +1,30 @@
-"""Runs small nets on a card, and reads what each took."""
+"""Runs small nets on a card, and reads what Caffe alone took for each."""
 
 from __future__ import annotations
 
+import time
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from protofit.errors import CaffeError, FileError, GpuError
 from protofit.files import load
 from protofit.machine import Target
+from protofit.machine.cards import rereading
+from protofit.machine.nvml import Gpu, open_driver
 from protofit.memory import Estimate, Profile, predict
+from protofit.model import Model
 from protofit.model.schema import message_class
-from protofit.notices import Notice
-from protofit.run.trial import run_trial
+from protofit.notices import Code, Notice
+from protofit.run.trial import Trial, run_trial
 from protofit.sizes import MIB, format_size
-from protofit.tools.calibrate.quiet import QuietCard
 
 SIZES = ("context", "thread", "cudnn", "handle", "stream")
 TERMS = (*SIZES, "workspace")
 
 _SOLVER = 'net: "net.prototxt" base_lr: 0.01 lr_policy: "fixed" max_iter: 1\n'
-_DATABASES = ("first", "second")
+_DRIFT = 4 * MIB  # Two of CUDA's blocks.
+_PATIENCE = 2.0  # The driver needs a moment to take back what a run held.
 
 
 class Reading(NamedTuple):
@@ -35,56 +40,90 @@ class Rejected(CaffeError):
 
 
 class Bench:
-    """Runs small nets, one after the other, on a card that must stay quiet."""
+    """Runs nets one after the other. Raises GpuError if another program could spoil a figure."""
 
-    def __init__(
-        self,
-        target: Target,
-        folder: Path,
-        quiet: QuietCard,
-        timeout: float | None,
-        progress: Callable[[str], None],
-    ) -> None:
-        self.target, self.folder = target, folder
-        self._quiet, self._timeout, self._progress = quiet, timeout, progress
+    def __init__(self, target: Target, card: Gpu, folder: Path) -> None:
+        self.target, self.card, self.folder = target, card, folder
         self.runs = 0
         self.warnings: list[Notice] = []
 
     def run(self, what: str, net: str) -> Reading:
-        def tick(_text: str) -> None:
-            self._progress(f"run {self.runs} of at most {len(TERMS)}: measuring {what}")
-            self._quiet.during_a_run()
-
+        self._refuse_company(own=0)
         self.runs += 1
         (self.folder / "net.prototxt").write_text(net)
         (self.folder / "solver.prototxt").write_text(_SOLVER)
         model = load(self.folder / "solver.prototxt", root=self.folder)
-        trial = run_trial(model, self.target, timeout=self._timeout, progress=tick, one_step=True)
-        notices = {notice.code: notice for notice in trial.warnings}
-        self._quiet.after_a_run(by_process="whole_card_measured" not in notices)
-        if trial.survived and trial.peak_bytes and "may_have_spilled" not in notices:
-            self.warnings += filter(None, [notices.get("whole_card_measured")])
-            return Reading(predict(model, self.target.engine or "cudnn"), trial.peak_bytes)
-        if trial.outcome == "out_of_memory" or "may_have_spilled" in notices:
+        trial = self._undisturbed_trial(model, what)
+        died_of_memory = trial.outcome == "out_of_memory" and not trial.survived
+        if died_of_memory or _has(trial, "may_have_spilled"):
             raise self.too_full(what)
-        if trial.survived:
-            raise GpuError(f"Caffe ran, but the driver showed no memory on {self.target.card}")
-        failure = Rejected if trial.outcome == "error" else CaffeError
-        raise failure(f"Caffe failed in the run that measures {what}: {trial.message}")
-
-    def write_databases(self) -> tuple[str, ...]:
-        for name in _DATABASES:
-            _write_database(self.folder / name)
-        return _DATABASES
+        if not trial.survived:
+            failure = Rejected if trial.outcome == "error" else CaffeError
+            raise failure(f"Caffe failed in the run that measures {what}: {trial.message}")
+        if not trial.peak_bytes:
+            raise GpuError(f"the run that measures {what} gave no figure: {trial.message}")
+        self.warnings += (each for each in trial.warnings if each.code == "whole_card_measured")
+        return Reading(predict(model, self.target.engine or "cudnn"), trial.peak_bytes)
 
     def too_full(self, what: str) -> GpuError:
         return GpuError(
-            f"only {format_size(self.target.room_bytes)} is free on {self.target.card}, which is "
+            f"only {format_size(self.target.room_bytes)} is free on {self.card}, which is "
             f"too little to measure {what}; close other programs, and try again"
         )
 
+    def _undisturbed_trial(self, model: Model, what: str) -> Trial:
+        options, in_use = self.target.options, [0]
 
-def _write_database(path: Path) -> None:
+        def tick(_text: str) -> None:
+            options.progress(f"run {self.runs} of at most {len(TERMS)}: measuring {what}")
+            self._refuse_company(own=1)
+            in_use.append(self._now().used_bytes or 0)
+
+        def drift() -> int:
+            """What others hold matters only if the driver gave no figure for Caffe alone."""
+            if not _has(trial, "whole_card_measured"):
+                return 0
+            # Caffe itself gives nothing back until it ends.
+            fall = max(most - used for most, used in zip(accumulate(in_use, max), in_use))
+            return max(fall, abs((self._now().used_bytes or 0) - (self.card.used_bytes or 0)))
+
+        trial = run_trial(model, self.target, timeout=options.timeout, progress=tick, one_step=True)
+        deadline = time.monotonic() + _PATIENCE
+        while (self._computing() or drift() > _DRIFT) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._refuse_company(own=0)
+        if (change := drift()) > _DRIFT:
+            raise GpuError(
+                f"the memory of other programs on {self.card} changed by {format_size(change)}, "
+                "and the driver gives no figure for Caffe alone; close them, and try again"
+            )
+        return trial
+
+    def _refuse_company(self, own: int) -> None:
+        """They are counted, because in a container Caffe goes by another number."""
+        if len(pids := self._computing()) > own:
+            names = ", ".join(str(each) for each in self._now().processes if each.pid in pids)
+            raise GpuError(
+                f"{self.card} is busy with {names or 'another program'}; try again when nothing "
+                "else computes on it"
+            )
+
+    def _now(self) -> Gpu:
+        with rereading(self.card) as read:
+            return read() or self.card
+
+    def _computing(self) -> set[int]:
+        if self.card.shares_host_memory:  # No driver lists its processes.
+            return set()
+        with open_driver() as driver:
+            return driver.computing(self.card.index)
+
+
+def _has(trial: Trial, code: Code) -> bool:
+    return any(notice.code == code for notice in trial.warnings)
+
+
+def write_database(path: Path) -> None:
     """An LMDB of one pixel."""
     import lmdb
 

@@ -1,22 +1,38 @@
-"""`calibrate`: a few small runs measure the profile of this card and this Caffe."""
+"""`calibrate`: a few small runs measure the profile of this card and this Caffe.
+
+Each run differs from an earlier one in one term of the profile. docs/calibrate.md has the method.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable, Iterator, Sequence
 
 from protofit.errors import GpuError, OptionError
-from protofit.files import exists
+from protofit.files import exists, replace_files, replaced_notices
+from protofit.layers import small_nets
 from protofit.machine import Caffe, Gpu, Target, find_target, gpus
-from protofit.machine.profile_choice import keep_profile, matching_profile
+from protofit.machine.profile_choice import kept_path, matching_profile, profile_text
 from protofit.memory import Profile
 from protofit.notices import Notice
 from protofit.options import Cards, Options, PathLike, as_path
 from protofit.run.process import scratch_folder
-from protofit.tools.calibrate.bench import TERMS, Bench
-from protofit.tools.calibrate.measuring import Measuring
-from protofit.tools.calibrate.quiet import quiet_card
+from protofit.sizes import GIB, MIB
+from protofit.tools.calibrate.bench import SIZES, TERMS, Bench, Reading, Rejected, write_database
+
+_DATABASES = ("first", "second")
+_BLOCK = 2 * MIB  # CUDA's memory grows in these steps.
+_NOISE = 3 * _BLOCK
+_FEWEST_HANDLES, _MOST_HANDLES = 3, 384
+_DEAREST_HANDLE = 32 * MIB  # Three times what any stack is known to take.
+_PHYSICAL = {
+    "context": range(8 * MIB, 4 * GIB),
+    "thread": range(GIB),
+    "cudnn": range(4 * GIB),
+    "handle": range(128 * MIB),
+    "stream": range(128 * MIB),
+}
 
 
 @dataclass(frozen=True)
@@ -45,20 +61,18 @@ def calibrate(
     copy = None if output is None else Path(as_path("--output", output))
     if copy and exists(copy) and not copy.is_file():
         raise OptionError(f"--output names {copy}, which is not a file")
-    options = Options.of(locals())
-    target, card, found = _machine(options)
-    built_in = matching_profile(card, found.build) or target.profile
-    with scratch_folder() as folder, quiet_card(card) as quiet:
-        bench = Bench(target, folder, quiet, options.timeout, options.progress)
-        measuring = Measuring(bench, built_in, card.name)
+    target, card, found = _machine(Options.of(locals()))
+    with scratch_folder() as folder:
+        bench = Bench(target, card, folder)
+        measuring = _Measuring(bench, [matching_profile(card, found.build) or target.profile])
         measuring.measure()
-    warnings = (*target.card_warnings, *bench.warnings, *measuring.warnings())
+    path, text = kept_path(card, found), profile_text(measuring.profile, card, found)
+    backups = replace_files(dict.fromkeys(filter(None, (path, copy)), text))
+    replaced = replaced_notices({file: kept for file, kept in backups.items() if file == copy})
+    warnings = (*target.card_warnings, *bench.warnings, *measuring.warnings(), *replaced)
+    unmeasured = tuple(term for term in TERMS if term in measuring.unmeasured)
     return Calibration(
-        profile=measuring.profile,
-        path=keep_profile(measuring.profile, card, found, copy),
-        runs=bench.runs,
-        unmeasured=tuple(term for term in TERMS if term in measuring.unmeasured),
-        warnings=tuple(dict.fromkeys(warnings)),
+        measuring.profile, path, bench.runs, unmeasured, tuple(dict.fromkeys(warnings))
     )
 
 
@@ -75,3 +89,129 @@ def _machine(options: Options) -> tuple[Target, Gpu, Caffe]:
     if target.card.free_bytes is None:
         raise GpuError(f"the driver does not say what is in use on {target.card}")
     return target, target.card, target.require_caffe()
+
+
+class _Measuring:
+    """Starts from the worst of the profiles that are `possible`, and measures term by term."""
+
+    def __init__(self, bench: Bench, possible: Sequence[Profile]) -> None:
+        self._bench, self._possible = bench, possible
+        sizes: dict[str, Any] = {term: max(getattr(it, term) for it in possible) for term in SIZES}
+        self.profile = replace(possible[-1], name=bench.card.name, basis="calibrated", **sizes)
+        self.unmeasured: dict[str, str] = {}  # Each term, with the reason.
+        self._has_handles = False
+
+    def measure(self) -> None:
+        bare = self._bench.run("the context", small_nets.bare())
+        self._solve("context", bare)
+        self._require_physical(bare)
+        self._measure_thread(bare)
+        if self._bench.target.engine == "caffe":
+            self._skip("this Caffe has no cuDNN", "cudnn", "handle", "stream", "workspace")
+            return
+        first = self._bench.run("cuDNN's own code", small_nets.with_handles())
+        if self.profile.workspace == "shared":
+            self._solve("cudnn", first, bare)
+            self._require_physical(first)
+            self._skip("this fork shares them among its layers", "handle", "stream", "workspace")
+            return
+        self._measure_handles(bare, first)
+        if self.profile.workspace == "pooled":
+            self._skip("this fork has a pool for it", "workspace")
+        elif self._has_handles or self._bench.target.engine:
+            self._measure_workspace()
+        else:
+            self.profile = replace(self.profile, algorithm="winograd", workspace="capped")
+            self.unmeasured["workspace"] = "no cuDNN was seen, so the smallest kind is used"
+
+    def warnings(self) -> Iterator[Notice]:
+        for reason in dict.fromkeys(self.unmeasured.values()):
+            terms = ", ".join(term for term, why in self.unmeasured.items() if why == reason)
+            yield Notice("not_calibrated", f"not measured: {terms}; {reason}")
+        if self._bench.target.engine is None:
+            engine = "cudnn" if self._has_handles else "caffe"
+            yield Notice(
+                "library_not_read",
+                "Caffe's library could not be read, so calibrate again yourself when it changes. "
+                f"The runs show {'a' if self._has_handles else 'no'} cost for cuDNN; give "
+                f"--engine {engine} to plan for that build alone",
+            )
+
+    def _measure_thread(self, bare: Reading) -> None:
+        for name in _DATABASES:
+            write_database(self._bench.folder / name)
+        try:
+            reading = self._bench.run("a prefetching thread", small_nets.reading(_DATABASES))
+        except Rejected as error:
+            self._skip(f"this Caffe may have no LMDB ({error})", "thread")
+        else:
+            self._solve("thread", reading, bare)
+            self._require_physical(reading)
+
+    def _measure_handles(self, bare: Reading, first: Reading) -> None:
+        """What the runs so far have shown decides how many handles the next one can afford."""
+        each = min((first.peak - bare.peak + _BLOCK) // first.need.cudnn_handles, _DEAREST_HANDLE)
+        count = self._affordable(first, each)
+        plain = self._bench.run("a cuDNN handle", small_nets.with_handles(plain=count))
+        self._solve("handle", plain, first)
+        count = self._affordable(first, self.profile.handle * 5 // 4 + _BLOCK // 2)
+        streams = self._bench.run("a stream", small_nets.with_handles(with_streams=count))
+        self._solve("stream", streams, first)
+        if not self.profile.stream:  # Both runs measure a handle, and this one is sized better.
+            self._solve("handle", streams, first)
+        self._solve("cudnn", first, bare)
+        self._require_physical(first, plain, streams)
+        self._has_handles = streams.peak - bare.peak > _NOISE
+
+    def _affordable(self, base: Reading, each: int) -> int:
+        room = min((self._bench.target.room_bytes - base.peak) // 2, GIB)
+        count = min(room // max(each, 1), _MOST_HANDLES)
+        if count < _FEWEST_HANDLES:
+            raise self._bench.too_full("a cuDNN handle")
+        return count
+
+    def _measure_workspace(self) -> None:
+        run, expected = self._bench.run("the workspace", small_nets.with_workspaces()), self.profile
+        kind = self._possible[0].workspace
+        laws = [
+            replace(expected, algorithm="copies", workspace=kind),
+            replace(expected, algorithm="winograd", workspace=kind),
+            replace(expected, algorithm="copies", workspace="uncapped"),  # A port without the mark.
+        ]
+        best = min(laws, key=lambda law: abs(run.unexplained(law)))
+        predicted = run.need.under(best).overhead_parts["workspace"]
+        if run.unexplained(best) > 2 * predicted + 8 * _NOISE:
+            raise self._impossible()
+        # cuDNN may take less for one shape than it does as a rule. More is never set aside.
+        if abs(run.unexplained(best)) <= _NOISE + predicted // 4 or run.unexplained(expected) > 0:
+            self.profile = best
+        else:
+            self._skip("the run took less than expected, and matched no known kind", "workspace")
+
+    def _solve(self, term: str, run: Reading, base: Reading | None = None) -> None:
+        """Give `term` the size that explains what `run` took more than `base`."""
+
+        def sized(size: int) -> Profile:
+            change: dict[str, Any] = {term: size}
+            return replace(self.profile, **change)
+
+        def gap(size: int) -> int:
+            return run.unexplained(sized(size)) - (base.unexplained(sized(size)) if base else 0)
+
+        self.profile = sized(max(0, gap(0) // (gap(0) - gap(1))))
+
+    def _require_physical(self, *runs: Reading) -> None:
+        """A size below zero was raised to zero, and then the profile does not explain its run."""
+        possible = all(getattr(self.profile, term) in _PHYSICAL[term] for term in SIZES)
+        misses = (abs(run.unexplained(self.profile)) - run.peak // 50 for run in runs)
+        if not possible or max(misses) > _NOISE:
+            raise self._impossible()
+
+    def _impossible(self) -> GpuError:
+        return GpuError(
+            f"the runs on {self._bench.card} gave figures that cannot be right; close "
+            "other programs that use the card, and try again"
+        )
+
+    def _skip(self, reason: str, *terms: str) -> None:
+        self.unmeasured.update(dict.fromkeys(terms, f"{reason}, so built-in figures are used"))
