@@ -22,6 +22,7 @@ class DataRule(Rule):
     needs_script: ClassVar[bool] = False  # Caffe stops if no script has fed it.
     reads_images: ClassVar[bool] = False
     takes_new_size: ClassVar[bool] = False  # It has `new_height` and `new_width`.
+    stand_in_values: ClassVar[tuple[int, ...]] = ()  # By top, where zeros would not do as data.
     prefetches = False  # It reads in a thread of its own.
 
     # Found in set-up.
@@ -42,13 +43,17 @@ class DataRule(Rule):
         """If its source is a list of files, those that the first line names."""
         return []
 
+    def data_files(self) -> list[str]:
+        """The paths that it reads, as written. Of those in a list, only the first line's."""
+        nodes = (node for node in self.layer.view.walk() if node.name in _DATA_FIELDS)
+        named = (self.layer.read(node) for node in nodes if not node.is_block)
+        return [*(str(path) for path in named if path), *self.first_listed_files()]
+
     def missing_data(self) -> str | None:
         """Why it cannot read its data here, if it cannot."""
         if self.needs_script:
             return f"{self.layer} is fed by a script"
-        nodes = (node for node in self.layer.view.walk() if node.name in _DATA_FIELDS)
-        named = (self.layer.read(node) for node in nodes if not node.is_block)
-        for path in [*map(str, filter(None, named)), *self.first_listed_files()]:
+        for path in self.data_files():
             if not exists(self.context.data.path(path)):
                 return f"{path} is not here"
         return None

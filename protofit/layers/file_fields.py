@@ -9,6 +9,7 @@ from protofit.layers.data_rule import DataRule
 from protofit.layers.rule import Rule
 from protofit.text import Node
 
+_LABEL_FIELDS = ("label_map_file", "name_size_file")
 _OUTPUT_FIELD = r"(?:out|output|save|dump)_?(?:dir|directory|folder|file|path|prefix)"
 _FOLDER_ENDINGS = ("dir", "directory", "folder")
 
@@ -26,6 +27,11 @@ def source_fields(rule: Rule) -> list[Node]:
     """The fields that may name a database."""
     nodes = rule.layer.view.walk()
     return [node for node in nodes if node.is_string and node.name.endswith("source")]
+
+
+def label_fields(rule: Rule) -> list[Node]:
+    """SSD's lists of classes and image sizes. They come with the data, and it runs without them."""
+    return [node for node in rule.layer.view.walk() if node.name in _LABEL_FIELDS]
 
 
 def output_fields(rule: Rule) -> list[OutputField]:

@@ -19,6 +19,12 @@ IDLE_NET = (
 )
 """A net that does nothing, in the dialect that old and new Caffes both read."""
 
+LEAST_TRAINING_NET = IDLE_NET + (
+    b'layers { name: "protofit_weight" type: INNER_PRODUCT bottom: "idle" top: "out" '
+    b"loss_weight: 1 inner_product_param { num_output: 1 } }\n"
+)
+"""NVCaffe 0.16 waits for ever for the update of a net without weights."""
+
 WARM_UP_NET = (
     'input: "x" input_dim: 512 input_dim: 512 input_dim: 1 input_dim: 1 '
     'layers { type: INNER_PRODUCT bottom: "x" top: "y" inner_product_param { num_output: 512 } }'
@@ -83,6 +89,12 @@ def around_python_layer(layer: Layer, phase: Phase, bottoms: Sequence[Shape], mo
     return b"\n".join([*zeros, own, watcher])
 
 
+def python_only(module: str) -> bytes:
+    """A net with only that module's `Probe`, for an idle Caffe that has started its Python."""
+    settings = b'%s layer: "Probe"' % _fields(b"module", [module])
+    return b'layer { name: "probe" type: "Python" python_param { %s } }\n' % settings
+
+
 def python_class(layer: Layer) -> str:
     """What `users_layer` stands for, as `module:Class`."""
     return f"{layer.param.python_param.module}:{layer.param.python_param.layer}"
@@ -115,13 +127,14 @@ def _zeros(name: str, batch: int, channels: int, side: int) -> str:
     return f'name: "{name}" type: DUMMY_DATA top: "{name}" dummy_data_param {{ {shape} }}'
 
 
-def stand_in_edits(layer: Layer, shapes: Sequence[Shape]) -> list[Edit]:
-    """Make a data layer give zeros, which are valid labels too. Raises EditError in a V0 net.
+def stand_in_edits(layer: Layer, shapes: Sequence[Shape], values: Sequence[int] = ()) -> list[Edit]:
+    """Make a data layer give `values`, by top, or else zeros, which are valid labels too.
 
-    The layer's other fields do no harm.
+    The layer's other fields do no harm. Raises EditError in a V0 net.
     """
     dims = (" ".join(f"dim: {dim}" for dim in shape) for shape in shapes)
     block = " ".join(f"shape {{ {text} }}" for text in dims)
+    block += "".join(f" data_filler {{ value: {value} }}" for value in values[: len(shapes)])
     if layer.dialect == "V0":
         raise EditError(f"{layer} cannot be given stand-in data in a V0 net", layer.location)
     return [

@@ -98,6 +98,7 @@ class AnnotatedData(Resizing, Database):
     """Its label has a row for each box in the batch. Its shape is given as for a single box."""
 
     annotated = True
+    stand_in_values = (0, -1)  # SSD's mark for a batch without boxes.
 
     def set_up(self) -> Sequence[Shape | None]:
         self.require(self.batch == 1 or not self.keeps_aspect, "takes FIT_SMALL_SIZE at batch 1")
