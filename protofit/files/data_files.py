@@ -44,6 +44,7 @@ _CHANNELS = {"1": 1, "L": 1, "I": 1, "I;16": 1, "F": 1, "LA": 4, "RGBA": 4}  # A
 # Stock ImageData takes all before a line's last space for the name. Most forks read by words.
 _BAD_IMAGE_LINES = {
     rb"\n(?:[ \t\r]*\n|[ \t\r]+\Z)": "takes this blank line for an image's name; delete it",
+    rb"\r[^\r\n]": "does not take CR alone for the end of a line; save the list with LF or CRLF",
     rb"(?m)\.\w+(?:(?:[\t,;] *|  +)-?\d+| -?\d+ +)\r?$": (
         "needs one space before the label, and none after it"
     ),

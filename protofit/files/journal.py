@@ -179,8 +179,8 @@ def _settle(swaps: Sequence[Swap]) -> list[Path]:
     for swap in swaps:
         _discard(swap.beside(swap.staged))
         backup = swap.beside(swap.backup)
-        is_spare = found[swap] == swap.old and fingerprint_at(backup) in (swap.old, fingerprint([]))
-        if is_spare or re.fullmatch(_TEMPORARY, swap.backup):
+        is_spare = found[swap] == swap.old and fingerprint_at(backup) == swap.old
+        if is_spare or re.fullmatch(_TEMPORARY, swap.backup):  # As 0.1.0 named some backups.
             _discard(backup)
     return [swap.target for swap in undone]
 

@@ -117,7 +117,8 @@ class _Files:
         if is_solver(file.document.root):
             raise FileError(f"{file.path} is a solver, not a net")
         if not is_net(file.document.root):
-            raise FileError(f"{file.path} is neither a net nor a solver")
+            what = "is neither a net nor a solver" if file.data.strip() else "is empty"
+            raise FileError(f"{file.path} {what}")
         return self.add(file)
 
 

@@ -108,25 +108,21 @@ def _stage(swap: Swap, data: Contents) -> None:
         swap.beside(swap.backup).symlink_to(os.readlink(swap.target))
     elif swap.old:
         like = swap.target.stat()
-        _create(swap.beside(swap.backup), journal.chunks_of(swap.target), like)
+        _create(swap.beside(swap.staged), journal.chunks_of(swap.target), like)
+        swap.beside(swap.staged).rename(swap.beside(swap.backup))  # No kill leaves half a backup.
     _create(swap.beside(swap.staged), _chunks(data), like)
 
 
 def _create(path: Path, chunks: Iterable[bytes], like: os.stat_result | None) -> None:
-    stream = path.open("xb")
-    try:
-        with stream:
-            if like:
-                path.chmod(stat.S_IMODE(like.st_mode))
-                # Only root may give a file away, and Windows has no chown.
-                with suppress(OSError, AttributeError):
-                    os.chown(path, like.st_uid, like.st_gid)
-            stream.writelines(chunks)
-            stream.flush()
-            os.fsync(stream.fileno())
-    except BaseException:
-        path.unlink()
-        raise
+    with path.open("xb") as stream:
+        if like:
+            path.chmod(stat.S_IMODE(like.st_mode))
+            # Only root may give a file away, and Windows has no chown.
+            with suppress(OSError, AttributeError):
+                os.chown(path, like.st_uid, like.st_gid)
+        stream.writelines(chunks)
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def _make_folder(folder: Path, undo: ExitStack) -> None:

@@ -27,16 +27,21 @@ class Document:
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Document:
-        """Scan `data`. Only UTF-16 is not kept byte for byte: it becomes UTF-8, noted as a flaw."""
+        """Scan `data`. It is kept byte for byte, unless it must be converted to be scanned."""
         if len(data) > MAX_BYTES:
             raise ParseError(
                 f"{name} is larger than {format_size(MAX_BYTES)}, which is protofit's limit"
             )
-        source = Source(name, text_of(data).encode() if is_utf16(data) else data)
-        root, flaws = scan(source)
+        converted = []
         if is_utf16(data):
-            flaws = (Flaw(0, 0, b"", "UTF-16 text"), *flaws)
-        return cls(source, root, flaws)
+            data = text_of(data).encode()
+            converted.append("UTF-16 text")
+        if b"#" in data and b"\r" in data.rstrip() and b"\n" not in data.rstrip():
+            data = b"\n".join(data.splitlines()) + b"\n"  # Or the first comment would never end.
+            converted.append("comments in lines that end in CR alone")
+        source = Source(name, data)
+        root, flaws = scan(source)
+        return cls(source, root, (*(Flaw(0, 0, b"", what) for what in converted), *flaws))
 
     @property
     def data(self) -> bytes:

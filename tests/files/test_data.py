@@ -171,6 +171,7 @@ LISTS = [
     (IMAGES, b"a.png 0\n ", "list:2:.*blank line"),
     (IMAGES, b"a.png 0\na.png\t1\n", "list:2:.*one space before the label"),
     (IMAGES, b"a.png  0\n", "list:1:.*one space before the label"),
+    (IMAGES, b"a.png 0\ra.png 1\r", "CR alone"),
     (IMAGES, b"a.png,0\n", "list:1:.*one space before the label"),
     (IMAGES, b"a.png 0 \r\n", "list:1:.*none after it"),
     (IMAGES, b"typo.png 0\na.png 0\n", "list:1:.*typo.png is not here, though"),

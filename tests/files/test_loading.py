@@ -152,8 +152,15 @@ def test_flaws_are_reported_and_mended_in_what_is_written():
 
 @pytest.mark.parametrize("data", [b"", b'item { name: "cat" }', b"# nothing\n"])
 def test_a_file_that_is_neither_net_nor_solver(data):
-    with pytest.raises(FileError, match="neither"):
+    with pytest.raises(FileError, match="neither" if data else "is empty"):
         protofit.load(write("x.prototxt", data))
+
+
+def test_a_comment_does_not_swallow_the_lines_of_a_file_that_ends_them_in_cr():
+    text = NET.replace("layer {", "# a layer\nlayer {").rstrip() + "\n"
+    model = protofit.load(write("net.prototxt", text.replace("\n", "\r").encode()))
+    assert (batches(model), codes(model)) == ([8, 4], ["mended"])
+    assert model.files[0].data == text.encode()
 
 
 def test_paths_with_spaces_and_other_scripts():
