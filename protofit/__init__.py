@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from protofit.edit import Settings
+    from protofit.edit import Settings, Step
     from protofit.edit.prototxt import Prototxt, read
     from protofit.errors import (
         CaffeError,
@@ -40,7 +40,7 @@ else:
     _PACKAGES = {
         "tools.calibrate": "Calibration calibrate",
         "tools.diagnose": "Diagnosis diagnose_log",
-        "edit": "Settings",
+        "edit": "Settings Step",
         "edit.prototxt": "Prototxt read",
         "errors": "CaffeError EditError FileError GpuError Location NetError OptionError "
         "ParseError ProtofitError",
@@ -101,6 +101,7 @@ __all__ = [
     "Score",
     "Settings",
     "Split",
+    "Step",
     "TrainingRun",
     "Trial",
     "Word",

@@ -56,7 +56,7 @@ DATACLASSES = {
     "Progress": "phase iteration max_iter loss seconds_left used_bytes",
     "Prototxt": "path document original first_text",
     "Settings": """
-        batch_size iter_size test_batch_sizes test_iters crop_size prefetch? plain_convolutions?
+        batch_size iter_size test_batch_sizes test_iters crop_size
     """,
     "Split": "list_file parts warnings",
     "TrainingRun": "outcome device iteration message solver snapshot log restarts warnings",
@@ -129,7 +129,7 @@ def _within(parent, keys):
 # A command line, and the keys that it prints, as dotted paths.
 _WARNINGS = "warnings.code warnings.message"
 _SETTINGS = """
-    batch_size iter_size test_batch_sizes test_iters crop_size prefetch plain_convolutions
+    batch_size iter_size test_batch_sizes test_iters crop_size prefetch plain_layers
 """
 _ESTIMATE = f"""
     buffer_bytes cudnn_handles overhead_bytes total_bytes host_bytes complete engine other_engine

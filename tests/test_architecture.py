@@ -17,7 +17,7 @@ TIERS = [
     ["plan"],
     ["edit"],
     ["run"],
-    ["machine", "wording"],
+    ["machine"],
     ["memory"],
     ["layers"],
     ["files"],
@@ -47,7 +47,7 @@ def test_imports_point_down(own):
         for top, *rest in (name.split(".") for name in imported(path)):
             assert own == "cli" or top not in ("click", "rich"), f"{path} knows of terminals"
             other = rest[0] if rest and rest[0] in DEPTH else "__init__"
-            if top == "protofit" and other != own and "wording" not in (own, other):
+            if top == "protofit" and other != own:
                 assert DEPTH[other] > DEPTH[own], f"{path} imports {other}"
 
 

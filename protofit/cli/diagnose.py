@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from protofit.cli import options, output
+from protofit.cli import options, output, report
 from protofit.errors import FileError
 from protofit.memory import Profile
 from protofit.sizes import format_size
@@ -108,6 +107,6 @@ def _as_json(diagnosis: Diagnosis) -> dict[str, object]:
         "estimated_bytes": estimate.total_bytes if estimate and estimate.complete else None,
         "profile": profile and profile.name,
         "fits": plan.fits if plan else None,
-        "settings": asdict(settings) if settings else None,
+        "settings": report.settings_json(settings) if settings else None,
         "warnings": output.notices_json(diagnosis.warnings),
     }

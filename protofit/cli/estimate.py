@@ -12,7 +12,7 @@ from protofit.cli import options, output, report
 from protofit.machine import find_target
 from protofit.model import Model
 from protofit.options import Options
-from protofit.plan.estimating import as_asked, estimate_on
+from protofit.plan.estimating import estimate_on
 from protofit.sizes import format_size
 
 
@@ -51,9 +51,8 @@ def command(
       protofit estimate solver.prototxt --engine cudnn --plot memory.png
     """
     given = Options.of({**how, "memory": memory, "headroom": headroom})
-    asked = as_asked(model, given)
-    target = find_target(given, asked, "estimate")
-    found = estimate_on(asked, target)
+    target = find_target(given, model, "estimate")
+    found = estimate_on(model, target)
     if plot:
         protofit.plot(model, plot, memory=memory, headroom=headroom, **how)
     if as_json:

@@ -10,9 +10,9 @@ import click
 from protofit.cli import options, outcome, output
 from protofit.cli.outcome import Headline
 from protofit.cli.output import Exit
+from protofit.memory import BUILDS
 from protofit.model import Model
 from protofit.plan import Plan, fit
-from protofit.wording.phrases import BUILDS
 
 
 @click.command("fit", short_help="Choose the settings that fit, write them, and test-run them.")

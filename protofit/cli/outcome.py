@@ -13,11 +13,11 @@ from protofit.cli import next_steps, options, output, report
 from protofit.cli.report import Row
 from protofit.errors import OptionError
 from protofit.files import Written, changes
-from protofit.memory import Estimate
+from protofit.machine.real_size import needs_its_script
+from protofit.memory import Estimate, build_nets
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.plan import Plan
-from protofit.wording import machines, phrases
 
 _TRAINING = {
     "identical": ("green", "the same weights, up to rounding and random draws."),
@@ -26,8 +26,9 @@ _TRAINING = {
     "unknown": ("yellow", "protofit cannot tell if it stays the same. See below."),
 }
 _SUGGESTED_FOLDER = "fitted"
-_ALSO_NAMED = ("clip_gradients", "loss_weight", "prefetch")
+_ALSO_NAMED = ("clip_gradients", "loss_weight")
 _RESIZED = ("crop_cuts", "resized")
+_LONG_DIFF, _HUNKS_SHOWN = 50, 3
 _DIFF_STYLES = {"---": "bold", "+++": "bold", "@@": "cyan", "-": "red", "+": "green"}
 
 
@@ -79,7 +80,7 @@ def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
         "warnings": output.notices_json(
             (*_warnings(plan, written), *(Notice("advice", each) for each in plan.advice))
         ),
-        "settings": dataclasses.asdict(plan.settings),
+        "settings": report.settings_json(plan.settings),
         "written": list(written.paths) if written else [],
         "backups": list(written.backups) if written else [],
     }
@@ -97,7 +98,7 @@ def show_plan(
     output.paragraph(f"{values}.", headline.style, headline.words)
     if headline.basis:
         output.paragraph(headline.basis)
-    advice = plan.advice if verbose else plan.brief_advice
+    advice = [each for each in plan.advice if verbose or each not in plan.asides]
     if plan.fits is False:
         output.items(advice)
     _show_memory(plan)
@@ -111,19 +112,21 @@ def show_plan(
 
 
 def _show_diff(plan: Plan, written: Written | None, verbose: bool) -> None:
-    files, brief = (written or plan).model.files, None if verbose else plan.brief
-    if brief:
-        versions = zip(files, plan.model.files, brief.files)
-        files = tuple(file if whole.data == part.data else part for file, whole, part in versions)
-    diff = changes.diff(files) if plan.fits is not False else ""
-    for line in diff.replace("\r\n", "\n").splitlines():
-        styles = (style for start, style in _DIFF_STYLES.items() if line.startswith(start))
-        output.line(line, next(styles, ""))
-    if brief:
-        more = len(plan.settings.plain_layers) - 1
-        output.line(f"... and engine: CAFFE in {more} more layers. -v shows them.", "green")
-    if diff:
-        output.line()
+    diffs = [changes.diff([file]) for file in (written or plan).model.files]
+    if plan.fits is False or not any(diffs):
+        return
+    for diff in diffs:
+        lines = diff.replace("\r\n", "\n").splitlines()
+        hunks = [place for place, line in enumerate(lines) if line.startswith("@@")]
+        end = len(lines)
+        if end > _LONG_DIFF and not verbose:
+            end = min([*hunks[_HUNKS_SHOWN:], _LONG_DIFF])
+        for line in lines[:end]:
+            styles = (style for start, style in _DIFF_STYLES.items() if line.startswith(start))
+            output.line(line, next(styles, ""))
+        if more := sum(line.startswith(("+", "-")) for line in lines[end:]):
+            output.line(f"... and {more} more changed lines. -v shows them.", "green")
+    output.line()
 
 
 def _show_memory(plan: Plan) -> None:
@@ -131,7 +134,7 @@ def _show_memory(plan: Plan) -> None:
 
     def row(label: str, estimate: Estimate) -> Row:
         style = "cyan" if budget is None else "green" if estimate.total_bytes <= budget else "red"
-        notes = "or more" * (not estimate.complete), phrases.batches(estimate)
+        notes = "" if estimate.complete else "or more", estimate.named_batches()
         return Row(label, estimate.total_bytes, "; ".join(filter(None, notes)), style)
 
     rows = (
@@ -154,7 +157,7 @@ def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
     model, first = plan.model, plan.model.files[0].path
     is_real = all(notice.code != "stand_in_size" for notice in plan.warnings)
     unconfirmed = plan.budget_bytes is not None and not plan.verified and is_real
-    if unconfirmed and plan.unverified == machines.NEEDS_ITS_SCRIPT:
+    if unconfirmed and needs_its_script(build_nets(model)):
         output.line("Confirm it with your own command:", "bold")
         output.line("  protofit check -- COMMAND")
         unconfirmed = False
@@ -200,7 +203,6 @@ def _plain_values(given: Model, plan: Plan) -> Iterator[str]:
     if settings.crop_size and plan.after and any(each.code in _RESIZED for each in plan.warnings):
         image = next(shape for shape in plan.after.nets[0].blobs.values() if len(shape) > 2)
         yield f"input size {image[-2]}×{image[-1]}"
-    if count := len(settings.plain_layers):
-        yield f"engine: CAFFE in {count} layer{'s' * (count != 1)}"
+    yield from plan.savings
     others = (change for change in plan.changes if change.field in _ALSO_NAMED)
     yield from dict.fromkeys(f"{change.field} {change.new}" for change in others)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from protofit.cli import output
-from protofit.memory import Estimate
+from protofit.edit import Settings
+from protofit.memory import BUILDS, Estimate
 from protofit.notices import Notice, printable
 from protofit.sizes import MIB, format_size
-from protofit.wording.phrases import BUILDS, at_its_batches
 
 _NOTABLY_LESS = 0.95
 _BAR_WIDTH = 24
@@ -55,13 +56,23 @@ def estimate_json(estimate: Estimate) -> dict[str, Any]:
     }
 
 
+def settings_json(settings: Settings) -> dict[str, Any]:
+    return {
+        **asdict(settings),
+        "savings": [{"saving": step.saving, "layer": step.layer} for step in settings.savings],
+        "prefetch": settings.prefetch,
+        "plain_layers": settings.plain_layers,
+    }
+
+
 def show_estimate(estimate: Estimate) -> None:
     if not is_worth_a_bar(estimate):
         output.paragraph("The memory cannot be predicted. See below.", "bold")
         return
     build = f"on a GPU, {BUILDS[estimate.engine]}" if estimate.profile else "on the CPU"
     bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
-    output.paragraph(f"Predicted memory {build}{at_its_batches(estimate)}{bound}", "bold")
+    batches = f", at {named}" if (named := estimate.named_batches()) else ""
+    output.paragraph(f"Predicted memory {build}{batches}{bound}", "bold")
     rows = [
         Row(label, estimate.parts[kind], note)
         for kind, (label, note) in _PARTS.items()

@@ -1,14 +1,8 @@
 """The linked edits for given settings, and what they do to training. Nothing here searches."""
 
-from protofit.edit.asked import AskedEdits, make_asked_edits, write_given_size
+from protofit.edit.asked import make_asked_edits
+from protofit.edit.consequences import consequences
 from protofit.edit.editor import Editor, Settings
-from protofit.edit.effects import effects_of
+from protofit.edit.savings import Offer, Step
 
-__all__ = [
-    "AskedEdits",
-    "Editor",
-    "Settings",
-    "effects_of",
-    "make_asked_edits",
-    "write_given_size",
-]
+__all__ = ["Editor", "Offer", "Settings", "Step", "consequences", "make_asked_edits"]

@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from protofit.edit.proportions import LONGEST_GAP, NewSize, Resizing, Sides, resizable, size_of
+from protofit.edit.resizing import LONGEST_GAP, NewSize, Resizing, Sides, resizable, size_of
 from protofit.errors import EditError, NetError
 from protofit.files.weights import layer_names
 from protofit.layers import Blob, show
@@ -70,7 +70,7 @@ class Cropping(Resizing):
         reshaped = reshaped_weights(self.graphs[0], self.graph_at(size))
         return [name for name in reshaped if name in self.trained or not self.trained]
 
-    def weights_effect(self, size: NewSize) -> Notice | None:
+    def weights_notice(self, size: NewSize) -> Notice | None:
         lost = self.lost_weights(size)
         if not lost:
             return None
@@ -132,7 +132,7 @@ class Cropping(Resizing):
                     "and testing now see things at different scales"
                 )
                 yield Notice("scales_differ", message, "changed")
-        yield from self.effects_on_outputs(size)
+        yield from self.notices_on_outputs(size)
         if not all(graph.complete for graph in (self.graph_at(size), *self.graphs[1:])):
             message = "some shapes are unknown, so the new size could not be checked in every layer"
             yield Notice("crop_unchecked", message, "changed")
@@ -143,9 +143,9 @@ class Cropping(Resizing):
                     "crop and is not fixed by its weights"
                 )
                 yield Notice("deploy_kept", message, "changed")
-        yield from filter(None, [self.weights_effect(size)])
+        yield from filter(None, [self.weights_notice(size)])
 
-    def effects_on_outputs(self, size: NewSize) -> Iterator[Notice]:
+    def notices_on_outputs(self, size: NewSize) -> Iterator[Notice]:
         kept = _outputs_of_input_size(self.graph_at(size))
         for name in _outputs_of_input_size(self._meant):
             if name not in kept:

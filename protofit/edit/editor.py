@@ -5,23 +5,25 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import ceil, isqrt
-from pathlib import Path
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterator, Mapping, Sequence
 
-from protofit.edit.asked import AskedEdits
+from protofit.edit.asked import make_asked_edits
 from protofit.edit.batches import find_batches, linked_groups
 from protofit.edit.crop import Cropping
 from protofit.edit.given_size import blaming_the_given_size
+from protofit.edit.savings import SAVINGS, Saving, Step
+from protofit.edit.savings.engine import OffCudnn
+from protofit.edit.savings.prefetch import Prefetch
 from protofit.edit.sensitivity import Sensitivity, scaled
 from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import INT_MAX, Slot, mixes_sizes
+from protofit.layers import INT_MAX
 from protofit.memory import build_nets, lacks_loss
 from protofit.model import Layer, Model, Solver
+from protofit.options import Options
 from protofit.text import Edit, distinct
-from protofit.wording import misuse, refusals
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,7 @@ class Settings:
     """A batch or crop is None where the files do not hold it. There is one entry for each test net.
 
     Without a solver, `iter_size` and `test_iters` are the factors to multiply its values by.
-    `prefetch` caps the batches that a data layer keeps. `plain_layers` names the layers that get
-    `engine: CAFFE`, and `plain_convolutions` counts the convolutions among them.
+    `savings` are those that `fit` took unasked.
     """
 
     batch_size: int | None
@@ -38,25 +39,25 @@ class Settings:
     test_batch_sizes: tuple[int | None, ...]
     test_iters: tuple[int, ...]
     crop_size: int | None
-    prefetch: int | None = None
-    plain_convolutions: int = 0
-    plain_layers: tuple[str, ...] = ()
+    savings: tuple[Step, ...] = ()
 
     @property
     def batch_sizes(self) -> tuple[int | None, ...]:
         """One for each net, the training net first."""
         return (self.batch_size, *self.test_batch_sizes)
 
+    @property
+    def prefetch(self) -> int | None:
+        """The most batches that a data layer now keeps, if that was lowered."""
+        return Prefetch.batches(self.savings)
 
-class CudnnUser(NamedTuple):
-    """The layers of one name, in all the nets, that `edits` take off cuDNN.
+    @property
+    def plain_layers(self) -> tuple[str, ...]:
+        """The layers that get `engine: CAFFE`."""
+        return tuple(step.layer for step in self.savings if step.saving == OffCudnn.name)
 
-    `rank` is their place in the order in which that is done.
-    """
-
-    rank: int
-    handles: int
-    edits: tuple[Edit, ...]
+    def named_batches(self) -> str:
+        return " / ".join(str(size or "?") for size in self.batch_sizes)
 
 
 class Editor:
@@ -66,19 +67,14 @@ class Editor:
     batch. Group 0 is the training net's.
     """
 
-    def __init__(
-        self,
-        start: Model | AskedEdits,
-        gpu: Sequence[int] = (),
-        trained_on: int | None = None,
-        effective_batch: int | None = None,
-        weights: Path | None = None,
-    ) -> None:
-        self.asked = start if isinstance(start, AskedEdits) else AskedEdits(start, start)
+    def __init__(self, model: Model, options: Options | None = None) -> None:
+        options = options or Options()
+        self._options = options
+        self.asked = make_asked_edits(model, options)
         self.model = model = self.asked.model
         self.trains = model.mode == "train"
         self.solver = model.solver if self.trains else None
-        self.sharing = Sharing.of(model, gpu, trained_on)
+        self.sharing = Sharing.of(model, options.gpu, options.trained_on)
         with blaming_the_given_size(model):
             self.graphs = build_nets(model)
         self.batches = find_batches(model, self.graphs)
@@ -88,9 +84,10 @@ class Editor:
             Sensitivity(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
         like, written = self.asked.proportions, self.asked.as_written
-        self.crop = Cropping(model, self.graphs, weights, like, written)
+        self.crop = Cropping(model, self.graphs, model.weights, like, written)
         self._uncounted: dict[Settings, Layer | None] = {}
-        self._engine_previews: dict[frozenset[str], Model] = {}
+        self.savings = {kind.name: kind(model, self.graphs, options) for kind in SAVINGS}
+        self._with_savings = lru_cache(maxsize=None)(self._previewed_savings)
         self.current = Settings(
             batch_size=self.batches[0].size,
             iter_size=self.solver.iter_size if self.solver else 1,
@@ -103,39 +100,41 @@ class Editor:
         self.current_effective = (
             (self.current.batch_size or 1) * self.current.iter_size * self.sharing.batches_before
         )
-        self.effective = effective_batch or self.current_effective
-        if effective_batch and not self.trains:
-            raise OptionError(misuse.only_in_training("--effective-batch"))
-        if effective_batch and self.current.batch_size is None:
+        self.effective = options.effective_batch or self.current_effective
+        if options.effective_batch and not self.trains:
+            raise OptionError("--effective-batch is about training, but the mode is inference")
+        if options.effective_batch and self.current.batch_size is None:
             raise self.no_batch(0)
         if self.effective % self.sharing.batches_after:
-            raise EditError(refusals.not_shared_equally(self.effective, self.sharing.after))
+            raise EditError(
+                f"an effective batch of {self.effective} cannot be shared equally by "
+                f"{self.sharing.after} cards; choose another with --effective-batch"
+            )
 
-    @cached_property
-    def prefetch_slots(self) -> list[Slot]:
-        rules = {rule.layer: rule for graph in self.graphs for rule in graph.data_rules}
-        return list(filter(None, (rule.prefetch_slot() for rule in rules.values())))
+    def serves(self, options: Options) -> bool:
+        """Whether these options ask for the same edits as its own, and only steer the search."""
+        own = self._options
+        return own == replace(
+            options,
+            headroom=own.headroom,
+            overhead=own.overhead,
+            engine=own.engine,
+            profile=own.profile,
+            min_batch=own.min_batch,
+            min_crop=options.min_crop if self.asked.original.data_shapes else own.min_crop,
+            prefer=own.prefer,
+            grow=own.grow,
+            squeeze=own.squeeze,
+        )
 
-    @cached_property
-    def cudnn_users(self) -> dict[str, CudnnUser]:
-        users: dict[str, CudnnUser] = {}
-        for rule in (rule for graph in build_nets(self.model, cudnn=True) for rule in graph.rules):
-            if slot := rule.engine_slot():
-                rank, handles, edits = users.get(rule.layer.name, (0, 0, ()))
-                users[rule.layer.name] = CudnnUser(
-                    max(rank, slot.rank), handles + rule.handles, (*edits, *slot.write())
-                )
-        return users
+    @property
+    def is_fed_by_script(self) -> bool:
+        return all(rule.fed_by_script for rule in self.graphs[0].data_rules)
 
     @cached_property
     def may_mix_sizes(self) -> bool:
         """Whether a larger batch could hold images of several sizes, at which Caffe stops."""
-        return any(mixes_sizes(rule) is not False for rule in self.graphs[0].data_rules)
-
-    @cached_property
-    def may_refuse_a_batch(self) -> bool:
-        """Whether the first net may refuse a batch that can be written."""
-        return self.batches[0].tracking.may_refuse_a_batch
+        return any(rule.mixes_sizes() is not False for rule in self.graphs[0].data_rules)
 
     @cached_property
     def known_at_one_batch(self) -> dict[int, Layer]:
@@ -164,21 +163,17 @@ class Editor:
                 self._uncounted[settings] = next(lost, None)
         return self._uncounted.get(settings)
 
-    def with_plain(self, settings: Settings, names: Sequence[str]) -> Settings:
-        """These settings, with `engine: CAFFE` in just these layers."""
-        convolutions = sum(self.cudnn_users[name].rank > 0 for name in names)
-        return replace(settings, plain_convolutions=convolutions, plain_layers=tuple(names))
+    def by_saving(self, steps: Sequence[Step]) -> list[tuple[Saving, list[Step]]]:
+        names = dict.fromkeys(step.saving for step in steps)
+        return [(self.savings[it], [step for step in steps if step.saving == it]) for it in names]
 
     def no_batch(self, net: int) -> EditError:
         graph = self.graphs[net]
-        why = [
-            notice.message
-            for rule in graph.data_rules
-            for notice in rule.warnings
-            if notice.code == "batch_elsewhere"
-        ]
+        why = [rule.batch_elsewhere for rule in graph.data_rules if rule.batch_elsewhere]
         place = graph.data_rules[0].layer if graph.data_rules else graph.net.definition
-        return EditError(why[0] if why else refusals.NO_BATCH, place.location)
+        return EditError(
+            why[0] if why else "this net has no batch that could be changed", place.location
+        )
 
     def samples(self, net: int) -> int:
         """What the net's batch must divide: one card's part of an update, or the samples scored."""
@@ -232,46 +227,24 @@ class Editor:
         test_sizes = tuple(tests) if self.sharing.divides_tests else settings.test_batch_sizes
         return replace(settings, batch_size=first, test_batch_sizes=test_sizes)
 
-    def only_for(self, nets: Iterable[int], settings: Settings) -> Settings:
-        """Without the batches that change no layer of these nets."""
-        groups = {self.batches[net].group for net in nets}
-        first, *tests = (
-            size if batch.group in groups else None
-            for batch, size in zip(self.batches, settings.batch_sizes)
-        )
-        return replace(settings, batch_size=first, test_batch_sizes=tuple(tests))
-
-    def unwritable_groups(self, settings: Settings) -> set[int]:
-        """Those whose batch is refused before any net is built."""
-        refusing = set()
-        for batch, size in zip(self.batches, self.per_card(settings).batch_sizes):
-            try:
-                batch.edits(size)
-            except NetError:
-                refusing.add(batch.group)
-        return refusing
-
     def on_one_card(self, settings: Settings) -> Model:
         """A preview of what one card runs. It, or building it, raises NetError if a net breaks."""
         edits = distinct(self._size_edits(self.per_card(settings)))
-        return self._with_engines(settings).previewed(edits)
+        return self._with_savings(settings.savings).previewed(edits)
 
     def edits(self, settings: Settings) -> list[Edit]:
-        edits = [*self._size_edits(settings), *self._engine_edits(settings)]
+        edits = [*self._size_edits(settings), *self._saving_edits(settings.savings)]
         if self.trains and settings.batch_size:
             edits += self.sensitivity[0].loss_edits(settings.batch_size)
         if self.solver:
             edits += self._solver_edits(self.solver, settings)
         return distinct(edits)
 
-    def _with_engines(self, settings: Settings) -> Model:
-        """Engine edits are many, and the same at many batches, so their layers are read once."""
-        names = frozenset(settings.plain_layers)
-        if names not in self._engine_previews:
-            preview = self.model.previewed(distinct(self._engine_edits(settings)))
-            _ = preview.nets  # A model hands on only the layers that it has read.
-            self._engine_previews[names] = preview
-        return self._engine_previews[names]
+    def _previewed_savings(self, steps: Sequence[Step]) -> Model:
+        """Their edits are many, and the same at many batches, so their layers are read once."""
+        preview = self.model.previewed(distinct(self._saving_edits(steps)))
+        _ = preview.nets  # A model hands on only the layers that it has read.
+        return preview
 
     def _in_proportion(self, net: int, group: int, size: int) -> Fraction:
         return Fraction(size * (self.batches[net].size or 1), self.batches[group].size or 1)
@@ -281,17 +254,14 @@ class Editor:
             yield from batch.edits(size)
         if settings.crop_size and settings.crop_size != self.current.crop_size:
             yield from self.crop.edits(settings.crop_size)
-        for slot in self.prefetch_slots:
-            if settings.prefetch and slot.value > settings.prefetch:
-                yield from slot.write(settings.prefetch)
 
-    def _engine_edits(self, settings: Settings) -> Iterator[Edit]:
-        for name in settings.plain_layers:
-            yield from self.cudnn_users[name].edits
+    def _saving_edits(self, steps: Sequence[Step]) -> Iterator[Edit]:
+        for saving, own in self.by_saving(steps):
+            yield from saving.edits(own)
 
     def _solver_edits(self, solver: Solver, settings: Settings) -> Iterator[Edit]:
         if max((settings.iter_size, *settings.test_iters)) > INT_MAX:
-            raise NetError(refusals.COUNTS_TOO_LARGE, solver.location)
+            raise NetError(f"iter_size and test_iter cannot pass {INT_MAX:,}", solver.location)
         passes = Fraction(settings.iter_size, self.current.iter_size)
         if passes != 1:
             yield from solver.assign("iter_size", settings.iter_size, after="max_iter")

@@ -9,7 +9,7 @@ from itertools import cycle
 from typing import Iterator, NamedTuple
 
 from protofit.edit.crop import Cropping, reshaped_weights
-from protofit.edit.proportions import LONGEST_GAP, Proportions, Sides
+from protofit.edit.resizing import LONGEST_GAP, Proportions, Sides
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import data_rules_of, show
 from protofit.machine.real_size import has_a_stand_in
@@ -91,7 +91,7 @@ class GivenSize:
                 self._images[0].layer.location,
             )
 
-    def weights_effect(self) -> Notice | None:
+    def weights_notice(self) -> Notice | None:
         """Of the given size alone, which edits no layer. The net must accept that size."""
         with suppress(OptionError):  # It gives other channels too, and so is for other weights.
             if lost := self._lost_weights(build_nets(self._model)[0]):

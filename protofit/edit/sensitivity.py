@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Collection, Iterable, Iterator, Sequence
@@ -23,9 +22,8 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Section
-from protofit.notices import Code, Notice, Training, listed
+from protofit.notices import Notice, listed
 from protofit.text import Edit, Node, Word
-from protofit.wording.warnings import notice
 
 STEADY_STATISTICS = 16
 _UNSCALABLE = Dependence(
@@ -46,10 +44,6 @@ _WEARS_OUT = Dependence(
     "works in place on a constant that Caffe fills only once, so each pass changes it further",
     per_pass=True,
 )
-
-
-def effect(training: Training, code: Code, **facts: object) -> Notice:
-    return replace(notice(code, **facts), training=training)
 
 
 class Sensitivity:
@@ -145,7 +139,7 @@ class Sensitivity:
             reason = "gives a loss that is a sum over the batch, so its loss_weight is scaled"
             yield Notice("loss_weight", _about((rule for rule, _ in self.summed), reason))
 
-    def effects_of_loss_edits(self, tested: Collection[Layer]) -> Iterator[Notice]:
+    def notices_of_loss_edits(self, tested: Collection[Layer]) -> Iterator[Notice]:
         """On the test nets, whose layers are `tested`."""
         if rules := [rule for rule, _ in self.summed if rule.layer in tested]:
             yield _other_scores(
@@ -154,7 +148,7 @@ class Sensitivity:
                 "prints",
             )
 
-    def effects_on_results(self, change: ShapeChange) -> Iterator[Notice]:
+    def notices_on_results(self, change: ShapeChange) -> Iterator[Notice]:
         """What another batch does to a net that doesn't train, which leaves training as it is."""
         for rule, each in self.fixed_by:
             yield Notice(each.code, _about([rule], each.reason))
@@ -165,7 +159,7 @@ class Sensitivity:
         for reason, rules in found.items():
             yield _other_scores(rules, reason)
 
-    def effects_on(self, training: Sensitivity) -> Iterator[Notice]:
+    def notices_on(self, training: Sensitivity) -> Iterator[Notice]:
         """Of another batch in a test net, which writes its live statistics into shared weights."""
         live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
         frozen = {rule.layer.name for rule in training.rules if not rule.dependence()}

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Iterator
 
 from protofit.edit.editor import Editor
-from protofit.edit.sensitivity import effect
 from protofit.errors import ProtofitError
 from protofit.files import load, short
 from protofit.model import Model
@@ -33,7 +32,9 @@ class Siblings:
             after = self._editor(path) if before else None
             needs = list(_needs(before, after)) if before and after else []
             if needs:
-                yield effect("identical", "sibling_solver", file=short(path), needs=needs)
+                fields = ", ".join(f"{name}: {float(value):g}" for name, value in needs)
+                message = f"{short(path)} names a net that was changed, and now needs {fields}"
+                yield Notice("sibling_solver", message)
 
     def _candidates(self) -> list[Path]:
         own = {file.path.resolve() for file in self._model.files}

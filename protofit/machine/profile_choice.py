@@ -17,7 +17,6 @@ from protofit.memory import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.notices import Notice
 from protofit.options import as_path
 from protofit.sizes import TIB
-from protofit.wording import machines
 
 FORMAT = 1
 
@@ -29,6 +28,7 @@ _GENERATIONS = {
     "hopper": ((9, 0), (12, 0), 9),
 }
 _WORDS = {"basis": Basis, "workspace": Workspace, "algorithm": Algorithm}
+_CIRCUMSTANCES = {"driver": "the NVIDIA driver", "library": "Caffe's library"}
 _LARGEST_FILE = 1 << 16
 
 
@@ -43,13 +43,16 @@ def named_profile(given: object) -> Profile:
     """What `--profile` names: a built-in profile, or a file, which may be from elsewhere."""
     if isinstance(given, Profile):
         for name in _invalid(asdict(given)):
-            raise OptionError(machines.impossible_profile(name))
+            raise OptionError(f"the profile's `{name}` has an impossible value")
         return given
     name = as_path("--profile", given)
     if isinstance(given, str) and name in PROFILES:
         return PROFILES[name]
     if not name or not exists(name):
-        raise OptionError(machines.no_such_profile(name))
+        raise OptionError(
+            f"--profile is one of {', '.join(PROFILES)}, or a file from `protofit calibrate`; "
+            f"{name!r} is neither"
+        )
     profile, _ = _read(Path(name), is_kept=False)
     return replace(profile, basis="measured") if profile.basis == "calibrated" else profile
 
@@ -62,10 +65,14 @@ def find_profile(card: Gpu | None, caffe: Caffe | None) -> FoundProfile:
         return FoundProfile(built_in)
     profile, then = _read(path, is_kept=True)
     now = _circumstances(card, caffe)
-    changed = [what for what in ("driver", "library") if then.get(what) != now[what]]
+    changed = [name for key, name in _CIRCUMSTANCES.items() if then.get(key) != now[key]]
     if not changed:
         return FoundProfile(profile)
-    return FoundProfile(built_in, (machines.calibration_dropped(changed),))
+    message = (
+        f"{' and '.join(changed)} changed after `protofit calibrate`, so its result is no longer "
+        "used; run it again"
+    )
+    return FoundProfile(built_in, (Notice("calibration_dropped", message),))
 
 
 def matching_profile(card: Gpu | None, build: Build | None) -> Profile | None:
@@ -129,28 +136,35 @@ def _circumstances(card: Gpu, caffe: Caffe) -> dict[str, object]:
 def _read(path: Path, is_kept: bool) -> tuple[Profile, dict[str, Any]]:
     import json
 
+    advice = "give --profile another file"
+    if is_kept:
+        advice = "delete it, or run `protofit calibrate` again"
+
     def damaged(why: str, location: Location | None = None) -> FileError:
-        return FileError(machines.damaged_profile(path, why, is_kept), location)
+        return FileError(f"the profile {path} is damaged: {why}; {advice}", location)
 
     try:
         with path.open("rb") as stream:
             content = json.loads(stream.read(_LARGEST_FILE))
     except OSError as error:
-        raise FileError(machines.unreadable_profile(path, error)) from None
+        raise FileError(f"cannot read the profile {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1]
         place = Location(str(path), error.lineno, error.colno, line)
-        raise damaged(machines.NO_JSON, place) from None
+        raise damaged("it is not valid JSON", place) from None
     except (ValueError, RecursionError):
-        raise damaged(machines.NO_JSON) from None
+        raise damaged("it is not valid JSON") from None
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
-        raise damaged(machines.NO_FORMAT)
+        raise damaged("it has no `format` number")
     if version > FORMAT:
-        raise FileError(machines.newer_profile(path, version, FORMAT, is_kept))
+        raise FileError(
+            f"the profile {path} has format {version}, and this protofit reads up to {FORMAT}; "
+            f"upgrade protofit, or {advice}"
+        )
     values = {field.name: content.get(field.name) for field in fields(Profile)}
     for name in _invalid(values):
-        raise damaged(machines.bad_value(name))
+        raise damaged(f"`{name}` is missing, or has an impossible value")
     circumstances = content.get("measured_with")
     return Profile(**values), circumstances if isinstance(circumstances, dict) else {}
 

@@ -28,17 +28,14 @@ class Target:
     """`cards` has the chosen cards, if they are here.
 
     `memory_bytes` was given, or else was free when the target was made; it is 0 if not known.
-    `profile` is `assumed` when nothing is known of the card and its libraries.
     """
 
     options: Options
     cards: tuple[Gpu, ...]
     caffe: Caffe | None
-    profile: Profile
-    assumed: bool
+    found: FoundProfile
     memory_bytes: int
     card_warnings: tuple[Notice, ...] = ()
-    profile_warnings: tuple[Notice, ...] = ()
 
     @property
     def device(self) -> Device:
@@ -52,6 +49,19 @@ class Target:
     @property
     def engine(self) -> Engine | None:
         return self.options.engine or (self.caffe.engine if self.caffe else None)
+
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        """Those that the machine may have, oldest first."""
+        return (self.found.profile or PROFILES["pascal"],)
+
+    @property
+    def profile(self) -> Profile:
+        return self.profiles[-1]
+
+    @property
+    def profile_warnings(self) -> tuple[Notice, ...]:
+        return self.found.warnings
 
     @property
     def overhead(self) -> int | None:
@@ -100,6 +110,12 @@ class Target:
     @property
     def budget_warnings(self) -> tuple[Notice, ...]:
         return (*self.card_warnings, *self.options.tiny_sizes(), *self._against_what_is_free())
+
+    def with_options(self, options: Options) -> Target:
+        """The same cards and Caffe."""
+        if options.profile == self.options.profile:
+            return replace(self, options=options)
+        return replace(self, options=options, found=FoundProfile(named_profile(options.profile)))
 
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
@@ -169,11 +185,9 @@ def find_target(options: Options, model: Model | None = None, purpose: Purpose =
         options=options,
         cards=cards,
         caffe=caffe,
-        profile=known.profile or PROFILES["pascal"],
-        assumed=known.profile is None,
+        found=known,
         memory_bytes=_memory(options, _tightest(cards), purpose),
         card_warnings=card_warnings,
-        profile_warnings=known.warnings,
     )
 
 

@@ -8,16 +8,24 @@ from pathlib import Path
 from typing import Mapping, Sequence, get_args
 
 from protofit.errors import OptionError
-from protofit.memory import allowance, schedule
-from protofit.memory.caveats import caveats, many_handles
-from protofit.memory.demand import Demand
+from protofit.layers import Kind
+from protofit.memory import schedule
+from protofit.memory.counting import CountedNet, NetEstimate, ReadOnlyDict, count_net
+from protofit.memory.graph import Graph
+from protofit.memory.notices import estimate_notices, many_handles
+from protofit.memory.overhead import Overhead, rounding
 from protofit.memory.profile import PROFILES, Profile
-from protofit.memory.read_only import ReadOnlyDict
 from protofit.memory.samples import build_nets
-from protofit.memory.tally import NetEstimate, NetTally, tally
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device, Engine
+from protofit.sizes import MIB
+
+BUILDS = {"caffe": "without cuDNN", "cudnn": "with cuDNN"}
+
+_CPU_PROCESS = 16 * MIB
+_CPU_THREAD = 10 * MIB  # A prefetching thread's stack, and the records that it is decoding.
+_CPU_TEMPORARIES = {"Nesterov": 1, "AdaGrad": 1, "RMSProp": 1, "AdaDelta": 2, "Adam": 1}
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Estimate:
     largest_hdf5: tuple[Path, int] | None = None
     other_engine: Estimate | None = field(default=None, repr=False)
     profile: Profile | None = None
-    _demand: Demand | None = field(default=None, repr=False)  # None unless the profile prices it.
+    _overhead: Overhead | None = field(default=None, repr=False)  # None unless a profile prices it.
 
     @property
     def buffer_bytes(self) -> int:
@@ -62,26 +70,50 @@ class Estimate:
             sizes[layer.name, layer.type] += layer.buffer_bytes
         return sizes
 
+    def layer_costs(self, profiles: Sequence[Profile]) -> Counter[str]:
+        """By name, each layer's buffers and its own handles and workspace, at their worst."""
+        costs: Counter[str] = Counter()
+        for (name, _), size in self.layer_sizes().items():
+            costs[name] += size
+        if self._overhead:
+            for use in self._overhead.uses:
+                costs[use.layer] += max(self._overhead.own_cost(use, each) for each in profiles)
+        return costs
+
+    def named_batches(self) -> str:
+        """Those that the files hold, which may be none."""
+        first, *tests = (net.batch_size for net in self.nets)
+        names = [f"batch {first}"] if first else []
+        if any(tests):
+            names.append(f"test {', '.join(str(size or '?') for size in tests)}")
+        return ", ".join(names)
+
     def in_one_memory(self) -> Estimate:
         """For a machine whose GPU has no memory but the host's, such as a Jetson."""
         parts = ReadOnlyDict({**self.overhead_parts, "host": self.host_bytes})
         other = self.other_engine
         return replace(self, overhead_parts=parts, other_engine=other and other.in_one_memory())
 
-    def under(self, profile: Profile | str) -> Estimate:
-        """The same model's figures under another profile, without building its nets again.
+    def total_under(self, profile: Profile) -> int:
+        """For its own build."""
+        costs = self._overhead.cost(profile) if self._overhead else {}
+        return self.buffer_bytes + sum({**self.overhead_parts, **costs}.values())
 
-        The layers' own `overhead_bytes` stay as they were first computed.
-        """
+    def at_worst(self, profiles: Sequence[Profile]) -> Estimate:
+        """Of one build, under that one of the profiles which costs it most."""
+        return self.under(max(profiles, key=self.total_under))
+
+    def under(self, profile: Profile | str) -> Estimate:
+        """The same model's figures under another profile, without building its nets again."""
         if not isinstance(profile, Profile):
             if profile not in tuple(PROFILES):
                 raise OptionError(f"a profile is a Profile, or one of {', '.join(PROFILES)}")
             profile = PROFILES[profile]
         other = self.other_engine
-        if self._demand is None:
+        if self._overhead is None:
             named = profile if self.profile else None
             return replace(self, profile=named, other_engine=other and other.under(profile))
-        costs, handles = self._demand.cost(profile), self._demand.handles_under(profile)
+        costs, handles = self._overhead.cost(profile), self._overhead.handles(profile)
         kept = (notice for notice in self.warnings if notice.code != "many_handles")
         own = replace(
             self,
@@ -105,35 +137,39 @@ def predict(
         return larger_of(
             *(predict(model, each, device, overhead, profile) for each in get_args(Engine))
         )
-    graph, *tests = build_nets(model, cudnn=engine == "cudnn" and device == "gpu")
-    prices = profile if is_priced(device, overhead) else None
-    first = tally(model, graph, prices)
-    nets = [first, *(tally(model, test, prices, first.trained) for test in tests)]
-    return add_up(model, nets, device, overhead, profile)
+    graphs = build_nets(model, cudnn=engine == "cudnn" and device == "gpu")
+    return add_up(model, count_nets(model, graphs), device, overhead, profile)
 
 
-def is_priced(device: Device, overhead: int | None) -> bool:
-    """Whether the overhead comes from the profile."""
-    return overhead is None and device == "gpu"
+def count_nets(model: Model, graphs: Sequence[Graph]) -> list[CountedNet]:
+    first = count_net(model, graphs[0])
+    return [first, *(count_net(model, test, first.trained) for test in graphs[1:])]
 
 
 def add_up(
-    model: Model, nets: Sequence[NetTally], device: Device, overhead: int | None, profile: Profile
+    model: Model, nets: Sequence[CountedNet], device: Device, given: int | None, profile: Profile
 ) -> Estimate:
+    """`given` is the whole overhead, in place of the profile's."""
     first, *tests = nets
-    demand = Demand.of(model, [net.demand for net in nets], first.fork)
-    costs, handles = demand.cost(profile), demand.handles_under(profile)
-    parts = {**first.parts, "test_nets": sum(sum(net.parts.values()) for net in tests)}
-    if overhead is not None:
-        overhead_parts = {"given": overhead}
-    elif device == "gpu":
-        overhead_parts = costs
+    parts = dict.fromkeys(get_args(Kind), 0)
+    for layer in first.estimate.layers:
+        for kind, size in layer.parts.items():
+            parts[kind] += size
+    parts["test_nets"] = sum(sum(net.sizes) for net in tests)
+
+    rounded = rounding([size for net in nets for size in net.sizes])
+    uses = (use for net in nets for use in net.uses)
+    overhead = Overhead.of(model, uses, rounded)
+    costs, handles = overhead.cost(profile), overhead.handles(profile)
+    if given is not None:
+        overhead_parts = {"given": given}
     else:
-        overhead_parts = allowance.on_cpu(nets, model.solver, parts["test_nets"])
-    loaded = (file for net in nets for file in net.whole_files)
-    doubts = caveats(model, [net.doubts for net in nets], first.fork)
-    warnings = [*model.warnings, *doubts, *schedule.assumptions(model)]
+        overhead_parts = costs if device == "gpu" else _on_the_cpu(model, nets, parts["test_nets"])
+
+    notices = estimate_notices(model, [net.notices for net in nets], first.fork)
+    warnings = [*model.warnings, *notices, *schedule.assumptions(model)]
     warnings += many_handles(handles, costs["handles"])
+    loaded = (file for net in nets for file in net.whole_files)
     return Estimate(
         engine="cudnn" if first.cudnn else "caffe",
         parts=ReadOnlyDict(parts),
@@ -147,8 +183,22 @@ def add_up(
         warnings=tuple(dict.fromkeys(warnings)),
         largest_hdf5=max(loaded, key=lambda file: file[1], default=None),
         profile=profile if device == "gpu" else None,
-        _demand=demand if is_priced(device, overhead) else None,
+        _overhead=overhead if overhead_parts is costs else None,
     )
+
+
+def _on_the_cpu(model: Model, nets: Sequence[CountedNet], test_bytes: int) -> dict[str, int]:
+    """Caffe's CPU code touches nearly what its GPU code does. This is what it holds besides."""
+    filled = sum(net.filled_weights for net in nets)
+    in_use = sum(layer.parts.get("weights", 0) for net in nets for layer in net.estimate.layers)
+    temporaries = _CPU_TEMPORARIES.get(model.solver.type, 0) if model.solver else 0
+    return {
+        "process": _CPU_PROCESS + _CPU_THREAD * sum(it.threads for net in nets for it in net.uses),
+        # A test net lets go of weights of its own just before its buffers are first touched.
+        "unshared weights": max(filled - in_use - test_bytes, 0),
+        "solver temporaries": in_use * temporaries,
+        "loaded data": sum(size for net in nets for _, size in net.whole_files),
+    }
 
 
 def larger_of(one: Estimate, other: Estimate | None = None) -> Estimate:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, Mapping, NamedTuple
 
-from protofit.memory.read_only import ReadOnlyDict
 from protofit.sizes import MIB
 
 Basis = Literal["calibrated", "measured", "fitted", "reported"]
@@ -98,12 +97,12 @@ def _with_port(stock: Profile) -> tuple[Profile, Profile]:
     return stock, replace(stock, name=f"{stock.name}-uncapped", workspace="uncapped")
 
 
-PROFILES: Mapping[str, Profile] = ReadOnlyDict(
-    (profile.name, profile)
+PROFILES: Mapping[str, Profile] = {
+    profile.name: profile
     for profile in (
         _stock("pascal", "fitted", "winograd"),
         _stock("volta", "fitted", "winograd"),
         *_with_port(_stock("ampere", "reported", "copies")),
         *_with_port(_stock("hopper", "measured", "copies")),
     )
-)
+}

@@ -1,192 +1,246 @@
-"""Works out what to tell the user about a choice: why it is so, and what more there is room for."""
+"""What to tell of a choice: what would help, why it is so, and what more is possible."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from math import ceil, sqrt
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from protofit.edit import Settings
+from protofit.layers import CUDNN_3D, show, with_3d_cudnn
+from protofit.machine import Target
 from protofit.machine.real_size import why_no_run_would_prove_it
-from protofit.notices import Notice
-from protofit.plan.cures import ways_to_a_steady_batch, ways_to_fit
-from protofit.plan.predictor import Predictor
+from protofit.memory import Estimate, Graph, build_nets
+from protofit.memory.estimate import add_up, count_nets
+from protofit.notices import Notice, listed
+from protofit.plan import rcnn_hints
+from protofit.plan.bisecting import last_that
+from protofit.plan.hints import MOST_HINTS, TILES, WORTH_A_WORD, Hint, hints, tried
 from protofit.plan.search import Search
-from protofit.sizes import GIB
-from protofit.wording import reasons
-from protofit.wording.tips import Advice, tip
-from protofit.wording.warnings import notice
+from protofit.sizes import GIB, MIB, format_size, parse_share
 
 _CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
 _MOST_GROWTH = 4096
-_WORTH_A_WORD = 1.25  # Times the batch, or the pixels.
 
 
-def about(search: Search, chosen: Settings | None) -> list[Advice]:
-    """The most useful first."""
-    predictor = search.predictor
-    if chosen is None:
-        found = [*ways_to_fit(search), *_about_the_limits(search, chosen)]
-        return [*found, *_why_nothing_fits(search), *_card_for_unchanged(predictor)]
-    found = [*ways_to_a_steady_batch(search, chosen), *_about_the_size(search, chosen)]
-    found += _about_the_limits(search, chosen)
-    if not predictor.fits(search.editor.current):
-        found += _card_for_unchanged(predictor)
-    elif search.freedom.grow and predictor.before.complete:
-        found += _room_to_grow(search, chosen)
-    return [*found, *_after_a_light_run(search, chosen)]
+class Advice(NamedTuple):
+    """The `hints` name options of `fit`. The `asides` ask nothing of the user."""
+
+    hints: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    asides: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
 
-def warnings_about(search: Search, chosen: Settings | None) -> list[Notice]:
-    found: list[Notice] = []
-    if chosen and search.freedom.squeeze is None and search.freedom.has_options:
-        found += (*_try_squeeze(search, chosen), *_try_squeeze_for_size(search, chosen))
-    if search.freedom.min_crop or search.freedom.max_crop:
-        found += _what_holds_the_crop(search, chosen)
-    for run in search.predictor.runs:
-        if run.trial.outcome != "fits":
-            found.append(notice("trial_failed", settings=run.settings, trial=run.trial))
-    return found
+def advise(search: Search, chosen: Settings | None) -> Advice:
+    predictor, runs = search.predictor, search.predictor.runs
+    would = "may" if runs and not runs[-1].trial.survived else "would"  # A death gives no figure.
+    helping = [_worded(hint, would, chosen) for hint in hints(search, chosen)]
+    remarks = list(_limits(search, chosen))
+    notices = list(search.choices.crop_range.notices(chosen))
+    for run in (run for run in runs if run.has_failed):
+        message = f"a test-run with a batch of {run.settings.named_batches()} did not fit"
+        notices.append(Notice("trial_failed", f"{message}: {run.trial.message}"))
+    asides = [] if predictor.fits(search.editor.current) else list(_card_for_unchanged(search))
+    if chosen:
+        remarks += (*_about_the_size(search, chosen), *_room_to_grow(search, chosen))
+        remarks += _after_a_light_run(search, chosen)
+        notices += _try_squeeze(search, chosen)
+    else:
+        helping = [*rcnn_hints.hints(search, would), *helping][:MOST_HINTS]
+        smallest = search.smallest()
+        least = predictor.estimate(smallest) if smallest else predictor.before
+        remarks += (*_with_3d_cudnn(search), *_why_nothing_fits(search, smallest, least))
+        asides.insert(0, _fixed_costs(least))
+    return Advice(tuple(helping), tuple(remarks), tuple(asides), tuple(notices))
 
 
-def long_shot(search: Search) -> Settings | None:
+def worth_a_run_anyway(search: Search) -> Settings | None:
     """The smallest settings, if only the profile says that they don't fit."""
     smallest, target = search.smallest(), search.predictor.target
     if smallest is None or target.overhead is not None:
         return None
     least = search.predictor.estimate(smallest)
-    hopeless = least.buffer_bytes >= target.budget_bytes or least.blob_too_large
-    return None if hopeless else smallest
+    return None if least.buffer_bytes >= target.budget_bytes or least.blob_too_large else smallest
 
 
-def _what_holds_the_crop(search: Search, chosen: Settings | None) -> Iterator[Notice]:
-    crop, crops = search.editor.crop, search.crop_range
-    other = next((size for size in (crops.sizes[-1], crops.sizes[0]) if size != crop.size), None)
-    if crop.obstacle or not crop.size:
-        yield notice("crop_impossible", obstacle=crop.obstacle)
-    elif layer := crops.stopped_by_shapes(chosen):
-        yield notice("crop_impossible", uncounted=layer)
-    elif refusal := crops.refusal():
-        yield notice("crop_impossible", obstacle=refusal)
-    elif other and (names := crop.inputs_left_behind(other)):
-        yield notice("crop_impossible", left_behind=names)
+def _worded(hint: Hint, would: str, chosen: Settings | None) -> str:
+    batch = hint.settings.batch_size
+    if chosen:
+        return f"{hint.words} {would} allow a batch of {batch}. {hint.cost}".strip()
+    at = "" if hint.sets_the_batch else _at(hint.settings)
+    return f"It {would} fit with {hint.words}{at}. {hint.cost}".strip()
 
 
-def _why_nothing_fits(search: Search) -> Iterator[Advice]:
-    predictor, smallest = search.predictor, search.smallest()
-    least = predictor.estimate(smallest) if smallest else predictor.before
-    died = any(run.settings == smallest and not run.peak for run in predictor.runs)
+def _at(settings: Settings) -> str:
+    return f", at a batch of {settings.batch_size}" if settings.batch_size else ""
+
+
+def _memory_for(need: int, target: Target) -> int:
+    """The least whole number of MiB that leaves `need` after the headroom."""
+    sizes, headroom = range(2**40 * MIB, 0, -MIB), target.options.headroom
+    return last_that(lambda size: size - parse_share(headroom, size) >= need, sizes) or sizes[0]
+
+
+def _limits(search: Search, chosen: Settings | None) -> Iterator[str]:
+    if stop := search.choices.crop_range.stopped_by_weights(chosen):
+        yield (
+            f"The size stops at {stop[0]}: past it, the trained weights of "
+            f"{listed(map(repr, stop[1]))} would not load."
+        )
+    if chosen is None or search.options.max_batch or search.options.grow:
+        for layer in dict.fromkeys(search.editor.known_at_one_batch.values()):
+            yield f"The batch is left alone, because {layer} has known shapes only at this batch."
+
+
+def _why_nothing_fits(search: Search, smallest: Settings | None, least: Estimate) -> Iterator[str]:
+    predictor = search.predictor
     if least.blob_too_large:
-        yield tip("blob_too_large")
-    elif smallest and died:
-        yield tip("died_at_smallest", settings=smallest)
+        yield "As it is, one blob passes Caffe's limit (INT_MAX) even at the smallest batch."
+    elif smallest and any(run.settings == smallest and not run.peak for run in predictor.runs):
+        yield (
+            f"A test-run ran out of memory even at a batch of {smallest.batch_size or 1}, so the "
+            "real need is not known."
+        )
     elif smallest:
         need = predictor.need(smallest)
-        exact = predictor.before.complete or any(run.peak for run in predictor.runs)
-        memory = predictor.memory_for(need)
-        yield tip("least", settings=smallest, need=need, exact=exact, memory=memory)
+        is_exact = least.complete or any(run.peak for run in predictor.runs)
+        yield (
+            f"The least that would do is {format_size(need)}{'' if is_exact else ' or more'}"
+            f"{_at(smallest)}. With the headroom, that is "
+            f"--memory {_memory_for(need, predictor.target) // MIB}MiB."
+        )
     for rule, dependence in search.editor.sensitivity[0].fixed_by[:1]:
-        yield tip("fixed_batch", layer=rule.layer, reason=dependence.reason)
-    if not (predictor.runs or why_no_run_would_prove_it(search.editor.graphs)) and long_shot(
-        search
-    ):
-        yield tip("long_shot")
-    yield tip("fixed_costs", least=least)
+        yield f"The batch is left alone, because {rule.layer} {dependence.reason}."
+    may_be_run = not (predictor.runs or why_no_run_would_prove_it(search.editor.graphs))
+    if may_be_run and worth_a_run_anyway(search):
+        yield "Only the overhead stands in the way, so a test-run may still pass."
 
 
-def _about_the_size(search: Search, chosen: Settings) -> Iterator[Advice]:
-    editor, freedom = search.editor, search.freedom
+def _fixed_costs(least: Estimate) -> str:
+    fixed = {
+        "weights": least.parts["weights"],
+        "their gradients": least.parts["gradients"],
+        "solver history": least.parts["history"],
+        "overhead": least.overhead_bytes,
+    }
+    sizes = ", ".join(f"{name} {format_size(size)}" for name, size in fixed.items() if size)
+    return f"What does not shrink with the batch: {sizes or 'nothing'}."
+
+
+def _with_3d_cudnn(search: Search) -> Iterator[str]:
+    """Stock Caffe's cuDNN convolution works only in 2D."""
+    target, smallest = search.predictor.target, search.smallest(lean=False)
+    has_volumes = any(len(blob.shape) > 4 for blob in search.editor.graphs[0].blobs.values())
+    if not (target.device == "gpu" and smallest and has_volumes):
+        return
+    model = search.editor.on_one_card(smallest)
+    graphs = [Graph(with_3d_cudnn(each.context)) for each in build_nets(model)]
+    found = add_up(model, count_nets(model, graphs), "gpu", target.overhead, target.profile)
+    gains = any(rule.convolved and rule.derived_from() == CUDNN_3D for rule in graphs[0].rules)
+    if gains and not found.blob_too_large:
+        need = found.at_worst(target.profiles).total_bytes
+        yield (
+            f"It would {'fit' if need <= target.budget_bytes else 'need less'} with a Caffe whose "
+            f"cuDNN convolution works in 3D, such as {CUDNN_3D}: about {format_size(need)}"
+            f"{_at(smallest)}."
+        )
+
+
+def _card_for_unchanged(search: Search) -> Iterator[str]:
+    predictor, before = search.predictor, search.predictor.before
+    has_failed = any(run.has_failed for run in predictor.runs)
+    if predictor.target.device != "gpu" or before.blob_too_large or has_failed:
+        return
+    memory = _memory_for(before.total_bytes, predictor.target)
+    size = next((size for size in _CARD_SIZES if size * GIB >= memory), None)
+    if size is None:
+        yield f"Unchanged, it would not run on any common card, up to {_CARD_SIZES[-1]} GiB."
+    else:
+        verb = "run on a card of" if before.complete else "need a card of at least"
+        yield f"Unchanged, it would {verb} {size} GiB."
+
+
+def _about_the_size(search: Search, chosen: Settings) -> Iterator[str]:
+    editor, options = search.editor, search.options
     if editor.trains or not editor.crop.is_an_example:
         return
     if (chosen.crop_size or 0) < (editor.current.crop_size or 0):
-        yield tip("tiles")
-    elif not (editor.model.data_shapes or freedom.min_crop or freedom.max_crop):
-        yield tip("example_size", shape=editor.graphs[0].data_rules[0].top[0].shape[1:])
-
-
-def _about_the_limits(search: Search, chosen: Settings | None) -> Iterator[Advice]:
-    if stop := search.crop_range.stopped_by_weights(chosen):
-        yield tip("weights_limit", crop=stop[0], names=stop[1])
-    if chosen is None or search.freedom.max_batch or search.freedom.grow:
-        for layer in dict.fromkeys(search.editor.known_at_one_batch.values()):
-            yield tip("fixed_batch", layer=layer, reason=reasons.KNOWN_AT_ONE_BATCH)
-
-
-def _card_for_unchanged(predictor: Predictor) -> Iterator[Advice]:
-    before = predictor.before
-    failed = any(run.trial.outcome != "fits" for run in predictor.runs)
-    if predictor.target.device == "gpu" and not before.blob_too_large and not failed:
-        memory = predictor.memory_for(before.total_bytes)
-        size = next((size for size in _CARD_SIZES if size * GIB >= memory), None)
-        yield tip("card", gib=size, largest=_CARD_SIZES[-1], exact=before.complete)
+        yield TILES
+    elif not (editor.model.data_shapes or options.min_crop or options.max_crop):
+        size = show(editor.graphs[0].data_rules[0].top[0].shape[1:])
+        yield (
+            f"This is for the input in the file, {size}. If your images have another size, give "
+            "--data-shape C,H,W."
+        )
 
 
 def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
-    batch = chosen.batch_size or 0
-    worth_it = ceil(batch * _WORTH_A_WORD)
-    if search.freedom.grow or not 0 < worth_it <= search.batches[-1]:
+    options, choices = search.options, search.choices
+    batch, crop = chosen.batch_size or 0, chosen.crop_size or 0
+    more, larger = ceil(batch * WORTH_A_WORD), ceil(crop * sqrt(WORTH_A_WORD))
+    has_room = 0 < more <= choices.batches[-1] or (options.max_crop and larger <= choices.crops[-1])
+    if options.squeeze is not None or options.grow or not has_room:
         return
-    if search.editor.prefetch_slots or not chosen.plain_layers:
-        # A new fit starts from the profile, whatever the runs of this one have shown.
-        searches = [search, _afresh(search)] if search.predictor.runs else [search]
-        picks = [each.freer(squeeze=True).best(least_batch=worth_it)[1] for each in searches]
-        batches = [
-            pick.batch if pick and pick.crop >= (chosen.crop_size or 0) else 0 for pick in picks
-        ]
-        if min(batches) >= worth_it:
-            yield notice("try_squeeze", batch=min(batches))
+    # A new fit starts from the profile, whatever the runs of this one have shown.
+    afresh = replace(search, predictor=replace(search.predictor, runs=()))
+    picks = [
+        each.with_options(replace(options, squeeze=True)).best()[1]
+        for each in ([search, afresh] if search.predictor.runs else [search])
+    ]
+    pick = min(filter(None, picks), default=None)
+    if pick and pick.batch >= batch and pick.crop >= crop:
+        same = "without changing the mathematics"
+        if 0 < more <= pick.batch:
+            yield Notice("try_squeeze", f"--squeeze would keep a batch of {pick.batch} {same}")
+        elif 0 < larger <= pick.crop:
+            yield Notice("try_squeeze", f"--squeeze would allow a size of {pick.crop} {same}")
 
 
-def _try_squeeze_for_size(search: Search, chosen: Settings) -> Iterator[Notice]:
-    worth_it = ceil((chosen.crop_size or 0) * sqrt(_WORTH_A_WORD))
-    if not 0 < worth_it <= search.crop_range.sizes[-1]:
-        return
-    if search.freedom.max_crop and search.may_edit_engines and not chosen.plain_layers:
-        _, pick = _afresh(search).freer(squeeze=True).best()
-        if pick and pick.crop >= worth_it and pick.batch >= (chosen.batch_size or 0):
-            yield notice("try_squeeze", crop=pick.crop)
-
-
-def _afresh(search: Search) -> Search:
-    return replace(search, predictor=replace(search.predictor, runs=()))
-
-
-def _room_to_grow(search: Search, chosen: Settings) -> Iterator[Advice]:
+def _room_to_grow(search: Search, chosen: Settings) -> Iterator[str]:
     """Only reported, because going further changes training."""
-    predictor, editor = search.predictor, search.editor
+    predictor, editor, crops = search.predictor, search.editor, search.choices.crop_range
+    if not (search.options.grow and predictor.before.complete and predictor.fits(editor.current)):
+        return
     batch, crop = chosen.batch_size, chosen.crop_size
-    tests = {
-        group: size for group in list(editor.groups)[1:] if (size := chosen.batch_sizes[group])
-    }
+    changing = ", which changes training." if editor.trains else "."
+    tests = {group: chosen.batch_sizes[group] or 0 for group in search.choices.test_batches}
     if editor.may_mix_sizes:
-        yield tip("mixed_sizes")
+        yield (
+            "The batch cannot grow: the images may have several sizes, and Caffe stops at a batch "
+            "that mixes them. Crop or resize them first."
+        )
     elif batch and not (editor.sensitivity[0].fixed_by or 0 in editor.known_at_one_batch):
-        sizes = search.worth_trying(range(batch + 1, batch * _MOST_GROWTH))
-        if most := predictor.largest(sizes, lambda size: editor.settings({**tests, 0: size})):
-            effective = most * editor.sharing.batches_after if editor.trains else None
-            yield tip("room_for_batch", batch=most, effective=effective)
+        sizes = search.choices.worth_trying(range(batch + 1, batch * _MOST_GROWTH))
+        if most := search.largest(sizes, lambda size: editor.settings({**tests, 0: size})):
+            words = f"--batch-size {most}"
+            if editor.trains:
+                words += f" --effective-batch {most * editor.sharing.batches_after}"
+            yield f"There is room for a batch of {most}: protofit set {words}{changing}"
     if crop and not editor.crop.obstacle:
-        most = predictor.largest(
-            range(crop + 1, search.crop_range.farthest(crop, max(editor.crop.largest, crop)) + 1),
-            lambda size: (
-                replace(chosen, crop_size=size) if search.crop_range.allows(size) else None
-            ),
+        most = search.largest(
+            range(crop + 1, crops.farthest(crop, max(editor.crop.largest, crop)) + 1),
+            lambda size: replace(chosen, crop_size=size) if crops.allows(size) else None,
         )
         if most:
-            yield tip("room_for_crop", crop=most, trains=editor.trains)
+            command = f"protofit set --crop-size {most}"
+            yield f"There is room for a crop of {most} at this batch: {command}{changing}"
 
 
-def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[Advice]:
-    runs = search.predictor.runs
-    if len(runs) != 1 or not runs[0].peak:
+def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[str]:
+    predictor = search.predictor
+    peak = predictor.runs[0].peak if len(predictor.runs) == 1 else None
+    if not peak:
         return
-    predictor, on_card = search.predictor, search.predictor.target.uses_profile
-    overhead = max(runs[0].peak - predictor.estimate(chosen).buffer_bytes, 0)
-    if not on_card:  # The advice is to give that overhead, so it is tried as it would be followed.
-        target = replace(
-            predictor.target, options=replace(predictor.target.options, overhead=overhead)
-        )
-        search = Search(Predictor(search.editor, target), search.freedom)
-    larger = search.choose()
+    if predictor.target.uses_profile:
+        larger, step = search.choose(), "`protofit calibrate`"
+    else:
+        overhead = f"{-(-max(peak - predictor.estimate(chosen).buffer_bytes, 0) // MIB)}MiB"
+        afresh = replace(search, predictor=replace(predictor, runs=()))
+        larger = tried(afresh, replace(search.options, overhead=overhead))
+        step = f"--overhead {overhead}"
     if larger and (larger.batch_size or 0) > (chosen.batch_size or 0):
-        yield tip("light_run", settings=larger, overhead=overhead, on_card=on_card)
+        yield (
+            f"The test-run took less than was predicted, so a batch of {larger.batch_size} may fit "
+            f"too: try {step}."
+        )

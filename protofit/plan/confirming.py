@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Callable
 
 from protofit.edit import Settings
 from protofit.errors import CaffeError
@@ -12,7 +11,6 @@ from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.run import Trial, run_trial
 from protofit.sizes import MIB
-from protofit.wording import phrases, runs
 
 MOST_TRIALS = 4
 
@@ -22,16 +20,14 @@ _WORTH_A_RUN = 1.25  # Times the batch.
 _CONTEXT_AT_WORST, _HANDLE_AT_WORST = 1024 * MIB, 16 * MIB  # Beyond the profile.
 
 
-def confirm(
-    search: Search, first: Settings, timeout: float | None, progress: Callable[[str], None]
-) -> tuple[Search, Settings | None]:
+def confirm(search: Search, first: Settings) -> tuple[Search, Settings | None]:
     """The search with all that the runs showed, and the best settings that passed, if any did."""
     settings: Settings | None = first
     best: Settings | None = None
     chosen = False  # Whether `best` was meant as the answer, and not only to be measured.
     while settings and all(settings != run.settings for run in search.predictor.runs):
-        meant = search.predictor.fits(settings) and settings != _probe(search)
-        trial = _run(search.predictor, settings, timeout, progress)
+        meant = search.predictor.fits(settings) and settings != _to_measure(search)
+        trial = _run(search.predictor, settings)
         search = replace(search, predictor=search.predictor.after(settings, trial))
         count, was_for_more = len(search.predictor.runs), chosen
         if trial.outcome == "fits":
@@ -45,19 +41,19 @@ def confirm(
     return search, best
 
 
-def _run(
-    predictor: Predictor, settings: Settings, timeout: float | None, progress: Callable[[str], None]
-) -> Trial:
-    editor = predictor.editor
-    trial = run_trial(
-        editor.model.edited(editor.edits(editor.per_card(settings))),
-        predictor.target,
-        weights=editor.crop.weights,
-        timeout=timeout,
-        progress=lambda text: progress(f"batch {phrases.batch_sizes(settings)}, {text}"),
-    )
-    if trial.outcome not in ("fits", "out_of_memory"):
-        raise CaffeError(runs.failed_otherwise(trial.message))
+def _run(predictor: Predictor, settings: Settings) -> Trial:
+    editor, options = predictor.editor, predictor.target.options
+
+    def progress(text: str) -> None:
+        options.progress(f"batch {settings.named_batches()}, {text}")
+
+    model = editor.model.edited(editor.edits(editor.per_card(settings)))
+    trial = run_trial(model, predictor.target.with_options(replace(options, progress=progress)))
+    if trial.outcome in ("error", "timeout"):
+        raise CaffeError(
+            "the test-run failed for a reason other than memory, so nothing was written: "
+            + trial.message
+        )
     return trial
 
 
@@ -70,10 +66,10 @@ def _profile_is_far_too_high(predictor: Predictor) -> bool:
 def _after_failure(search: Search) -> Settings | None:
     if len(search.predictor.runs) == MOST_TRIALS - 1:
         return search.smallest()
-    return _probe(search) or search.choose() or search.smallest()
+    return _to_measure(search) or search.choose() or search.smallest()
 
 
-def _probe(search: Search) -> Settings | None:
+def _to_measure(search: Search) -> Settings | None:
     """A run that dies gives no figure, so the next is made small enough to finish and be measured.
 
     None if the last run did not die, or so narrowly that a slightly smaller choice should pass.
@@ -82,16 +78,16 @@ def _probe(search: Search) -> Settings | None:
     if not predictor.runs or predictor.runs[-1].trial.survived:
         return None
     *earlier, dead = predictor.runs
-    if earlier or (dead.trial.phase == "setup" and search.may_edit_engines):
+    if earlier or (dead.trial.phase == "setup" and search.free_steps):
         return search.smallest()
     if not predictor.before.complete:
-        probe = search.shrunk(dead.settings, 8)
-        return search.smallest() if probe in (None, dead.settings) else probe
+        smaller = search.shrunk(dead.settings, 8)
+        return search.smallest() if smaller in (None, dead.settings) else smaller
     if is_near_miss(dead, predictor.estimate(dead.settings), predictor.target):
         return None
     # With its handles, it measures them too. That needs room for the costliest of stacks.
     whole, room = search.smallest(lean=False), predictor.target.room_bytes
-    if whole and whole != dead.settings and not dead.settings.plain_layers:
+    if whole and whole != dead.settings and not dead.settings.savings:
         least = predictor.estimate(whole)
         worse = _CONTEXT_AT_WORST + _HANDLE_AT_WORST * least.cudnn_handles
         if least.total_bytes + least.overhead_parts.get("workspace", 0) + worse <= room:
@@ -103,7 +99,7 @@ def _better_than(search: Search, best: Settings, much: bool) -> Settings | None:
     """Settings that are worth another run. With `much`, only a much larger batch or crop is."""
     predictor = search.predictor
     measured = [run for run in predictor.runs if run.peak]
-    failed = [run for run in predictor.runs if run.trial.outcome != "fits"]
+    failed = [run for run in predictor.runs if run.has_failed]
     candidates = [search.choose()] if measured else []
     if failed and len(measured) < 2 and not predictor.before.complete:
         # One measurement cannot tell a fixed cost from one that grows, so a second is worth a try.
@@ -116,4 +112,4 @@ def _better_than(search: Search, best: Settings, much: bool) -> Settings | None:
 
 def _rank(settings: Settings) -> tuple[float, ...]:
     crop, batch, *tests = (size or 0 for size in (settings.crop_size, *settings.batch_sizes))
-    return crop, batch, -len(settings.plain_layers), *tests, settings.prefetch or float("inf")
+    return crop, batch, -len(settings.savings), *tests

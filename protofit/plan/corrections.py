@@ -41,6 +41,10 @@ class Run(NamedTuple):
         """Only a run that survived shows all that it needs."""
         return self.trial.peak_bytes if self.trial.survived else None
 
+    @property
+    def has_failed(self) -> bool:
+        return self.trial.outcome == "out_of_memory"
+
 
 class Correction(NamedTuple):
     """A build and a profile, and the bytes that they leave out."""
@@ -52,17 +56,15 @@ class Correction(NamedTuple):
     per_load: float = 0
 
     def need(self, estimate: Estimate, load: int) -> int:
-        as_priced = estimate.profile in (None, self.profile)
-        total = (estimate if as_priced else estimate.under(self.profile)).total_bytes
         more = self.fixed + self.per_handle * estimate.cudnn_handles + self.per_load * load
-        return total + round(more)
+        return estimate.total_under(self.profile) + round(more)
 
 
 def corrections(
     runs: Sequence[Run], target: Target, estimates: Callable[[Engine, Settings], Estimate]
 ) -> list[Correction]:
     """The simplest explanations of the runs. Settings fit if they do under every one."""
-    found = [Correction(engine, target.profile) for engine in target.engines]
+    found = [Correction(engine, each) for engine in target.engines for each in target.profiles]
     if not runs:
         return found
     evidence = _Evidence(runs, target, estimates)
@@ -114,7 +116,7 @@ class _Evidence(NamedTuple):
         run = self.runs[-1]
         if run.trial.survived or not is_near_miss(run, self._estimate(base, run), self.target):
             return base
-        per_handle = _DEARER_HANDLES * base.profile.handle if run.settings.plain_layers else 0
+        per_handle = _DEARER_HANDLES * base.profile.handle if run.settings.savings else 0
         return base._replace(fixed=_WORST_MISS * self.target.room_bytes, per_handle=per_handle)
 
     def untried_handles(self, found: Sequence[Correction]) -> Iterator[Correction]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Iterator
 
 from protofit.edit import Editor, Settings
-from protofit.edit.proportions import LONGEST_GAP
+from protofit.edit.resizing import LONGEST_GAP
 from protofit.errors import EditError, NetError
 from protofit.model import Layer
+from protofit.notices import Notice, listed
 from protofit.plan.bisecting import last_that
-from protofit.wording import refusals
 
 
 class CropRange:
@@ -46,10 +47,20 @@ class CropRange:
             return
         near = self._nearest_asked
         accepted = next(filter(self._crop.accepts, near), None)
-        uncounted = self._uncounted(accepted) if accepted else None
-        lost = self._crop.lost_weights(accepted) if accepted else []
-        nearest = self.farthest(self._current, near[0])
-        raise EditError(refusals.no_crop_left(near[0], self._current, nearest, uncounted, lost))
+        why = "the net accepts no size near it"
+        if accepted and (layer := self._uncounted(accepted)):
+            why = f"the shapes of {layer} are not known there"
+        elif accepted and (lost := self._crop.lost_weights(accepted)):
+            why = f"the trained weights of {listed(map(repr, lost))} would not load"
+        raise EditError(
+            f"--{'min' if near[0] > self._current else 'max'}-crop {near[0]} leaves no crop: "
+            f"{why}. The nearest crop that works is {self.farthest(self._current, near[0])}"
+        )
+
+    def notices(self, chosen: Settings | None) -> Iterator[Notice]:
+        """Where the options ask for a crop that cannot be had."""
+        if (self._least or self._most) and (why := self._what_holds_it(chosen)):
+            yield Notice("crop_impossible", why)
 
     def stopped_by_weights(self, chosen: Settings | None) -> tuple[int, list[str]] | None:
         """The crop at which the search had to end, and the layers that would not load past it."""
@@ -59,12 +70,28 @@ class CropRange:
         lost = self._crop.lost_weights(size) if size else []
         return (self.sizes[-1 if chosen else 0], lost) if lost else None
 
-    def stopped_by_shapes(self, chosen: Settings | None) -> Layer | None:
-        """The layer whose tops are not known past the crop at which the search had to end."""
-        size = self._first_beyond(chosen) if self._editor.model.learned else None
-        return self._uncounted(size) if size else None
+    def _what_holds_it(self, chosen: Settings | None) -> str | None:
+        crop = self._crop
+        if not (crop.size or crop.obstacle):
+            return "the crop cannot change until the images' size is known: give --data-shape"
+        beyond = self._first_beyond(chosen) if self._editor.model.learned else None
+        if beyond and (layer := self._uncounted(beyond)):
+            return (
+                f"the size cannot go further: Caffe showed the shapes of {layer}, but they do not "
+                "hold for other sizes. To try one, write it with `protofit set --crop-size N`, and "
+                "fit that file"
+            )
+        if obstacle := crop.obstacle or self._refusal():
+            return f"the crop cannot change: {obstacle.message}"
+        other = next((size for size in (self.sizes[-1], self.sizes[0]) if size != crop.size), None)
+        if other and (names := crop.inputs_left_behind(other)):
+            return (
+                f"the size of {listed(map(repr, names))} cannot change: --min-crop and --max-crop "
+                "change only the first input, and those that must follow it"
+            )
+        return None
 
-    def refusal(self) -> NetError | None:
+    def _refusal(self) -> NetError | None:
         """Why the net refuses them, if it refuses all the other crops that were asked for."""
         ends = (self._asked[-1], self._asked[0])
         other = next((size for size in ends if size != self._current), None)

@@ -5,19 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterator
 
-from protofit import memory
 from protofit.edit import Editor, make_asked_edits
 from protofit.edit.given_size import GivenSize, blaming_the_given_size
 from protofit.edit.sharing import Sharing
 from protofit.files import Input, load
-from protofit.layers import count_samples, rules_of
+from protofit.layers import data_rules_of
 from protofit.machine import Target, find_target
-from protofit.memory import PROFILES, Estimate, Profile, is_idle
+from protofit.memory import Estimate, Profile, is_idle
+from protofit.memory.estimate import larger_of, predict
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Engine, Options, PathLike, Tests
-from protofit.sizes import MIB, Size
-from protofit.wording.warnings import notice
+from protofit.sizes import MIB, Size, format_size
 
 _SURELY_IN_RAM = 256 * MIB
 _NEARLY_ALL = 0.98
@@ -36,65 +35,86 @@ def estimate(
     freeze_to: str | None = None,
 ) -> Estimate:
     """Predict the memory that the model needs as it is, on each card. Nothing is run."""
-    options = Options.of(locals())
-    model = as_asked(load(model), options)
+    options, model = Options.of(locals()), load(model)
     return estimate_on(model, find_target(options, model, "estimate"))
 
 
-def as_asked(model: Model, options: Options) -> Model:
-    return make_asked_edits(model, tests=options.tests, freeze_to=options.freeze_to).model
-
-
 def estimate_on(model: Model, target: Target) -> Estimate:
-    model = target.reading(model)
+    model = make_asked_edits(target.reading(model), target.options).model
+    found = as_it_is(model, target)
+    return replace(found, warnings=(*found.warnings, *notices_about(found, model, target)))
+
+
+def as_it_is(model: Model, target: Target) -> Estimate:
+    """What one card needs, whatever edits the options ask for."""
     sharing = Sharing.of(model, target.gpu, None)
     if sharing.divides and sharing.after > 1:
-        editor = Editor(model, target.gpu)
+        editor = Editor(model, Options(gpu=target.gpu))
         model = editor.on_one_card(editor.current)
     with blaming_the_given_size(model):
-        found = memory.predict(model, target.engine, target.device, target.overhead, target.profile)
+        builds = [predict(model, it, target.device, target.overhead) for it in target.engines]
+    found = larger_of(*(each.at_worst(target.profiles) for each in builds))
     found = found.in_one_memory() if target.shares_host_memory else found
-    warnings = (
-        *found.warnings,
-        *sharing.notices(),
-        *about_the_data(model, found),
-        *about_the_machine(found, target),
-        *about_the_given_size(model),
-        *target.profile_warnings,
-        *target.options.tiny_sizes(),
-    )
-    return replace(found, warnings=warnings)
+    return replace(found, warnings=(*found.warnings, *sharing.notices()))
 
 
-def about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
+def notices_about(found: Estimate, model: Model, target: Target) -> Iterator[Notice]:
+    """What the nets alone do not show."""
+    yield from _about_the_data(model, found)
+    yield from _about_the_machine(found, target)
+    if not model.weights:
+        yield from about_the_given_size(model)
+    yield from target.profile_warnings
+    yield from target.options.tiny_sizes()
+
+
+def _about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
     """Tests that score only a part of their data, or go round it many times."""
     solver = model.solver if len(found.nets) > 1 else None
     if solver is None:
         return
     for net, estimated in zip(model.nets[1:], found.nets[1:]):
-        rules = rules_of(model, net, net.data_layers)
-        stored = next(filter(None, map(count_samples, rules)), None)
+        rules = data_rules_of(model, net)
+        stored = next(filter(None, (rule.count_samples() for rule in rules)), None)
         if stored and estimated.batch_size and not is_idle(model, net):
             scored = solver.count(net.test_iter) * estimated.batch_size
             right = -(-stored // estimated.batch_size)
             if scored < _NEARLY_ALL * stored or scored >= 2 * right * estimated.batch_size:
-                yield notice("test_coverage", scored=scored, stored=stored, right=right)
+                fault = "leaves some out" if scored < stored else "scores each several times"
+                yield Notice(
+                    "test_coverage",
+                    f"a test scores {scored:,} samples, but its data has {stored:,}, so it "
+                    f"{fault}. To go through it once, set test_iter: {right}",
+                )
 
 
 def about_the_given_size(model: Model) -> list[Notice]:
     given = GivenSize.of(model) if model.mode == "inference" else None
-    lost = given.weights_effect() if given else None
+    lost = given.weights_notice() if given else None
     return [lost] if lost else []
 
 
-def about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:
-    if target.assumed and target.uses_profile:
-        newest = PROFILES["hopper"]
-        need = found.under(newest).total_bytes
-        yield notice("assumed_profile", other=newest, need=need)
-    if found.host_bytes >= _SURELY_IN_RAM:
-        import psutil
+def _about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:
+    if target.found.profile is None and target.uses_profile:
+        need = format_size(found.under("hopper").total_bytes)
+        message = (
+            f"the card is not known. With CUDA 12 or newer (--profile hopper) this needs {need}"
+        )
+        yield Notice("assumed_profile", message)
+    if found.host_bytes < _SURELY_IN_RAM:
+        return
+    import psutil
 
-        ram = psutil.virtual_memory().total
-        if found.host_bytes > ram:
-            yield notice("host_memory", estimate=found, ram=ram)
+    ram = psutil.virtual_memory().total
+    if found.host_bytes > ram:
+        message = (
+            f"Caffe will hold {format_size(found.host_bytes)} in RAM, and this machine has "
+            f"{format_size(ram)}"
+        )
+        file, size = found.largest_hdf5 or ("", 0)
+        if size * 4 > found.host_bytes:
+            message += (
+                f". It loads {file} whole, as {format_size(size)} of floats, whatever the batch; "
+                "`protofit split-hdf5` cuts it into parts"
+            )
+        yield Notice("host_memory", message)

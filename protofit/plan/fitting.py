@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from protofit.edit import Editor, Settings, make_asked_edits, write_given_size
+from protofit.edit import Editor, Settings
+from protofit.edit.asked import with_asked_size
 from protofit.edit.given_size import blaming_the_given_size
 from protofit.errors import EditError, ProtofitError
 from protofit.files import Input, load
+from protofit.layers import Rule
 from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Profile, build_nets
@@ -18,13 +19,12 @@ from protofit.memory.pretrained import require_loadable
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model
 from protofit.options import Cards, Device, Engine, Options, PathLike, Prefer, Tests
-from protofit.plan import advice
+from protofit.plan.advice import advise, worth_a_run_anyway
+from protofit.plan.choices import NO_CAPS, Caps
 from protofit.plan.estimating import about_the_given_size
-from protofit.plan.plan import Plan, Verdict, make_plan
-from protofit.plan.predictor import Predictor
-from protofit.plan.search import NO_CAPS, Caps, Freedom, Search
+from protofit.plan.plan import Plan, make_plan, unchanged_plan
+from protofit.plan.search import Search
 from protofit.sizes import Size
-from protofit.wording import machines, refusals
 
 
 def fit(
@@ -67,80 +67,67 @@ def fit(
 def fit_on(model: Model, target: Target, caps: Caps = NO_CAPS) -> Plan:
     """The one way in which settings are chosen, by `fit`, `train` and `diagnose` alike."""
     if model.nets[0].is_fragment:
-        raise EditError(refusals.only_data_layers(model.files[0].path))
-    options = target.options
-    freedom = Freedom(
-        options.min_batch,
-        options.min_crop,
-        options.max_batch,
-        options.max_crop,
-        options.prefer,
-        options.grow,
-        options.squeeze,
-        most_batch=caps.batch,
-        most_test_batch=caps.test_batch,
-    )
-    model, weights = target.reading(model), options.weights
-    verify, timeout, progress = options.verify, options.timeout, options.progress
-    least = 0 if freedom.max_crop else freedom.min_crop or 0
-    write_size = partial(write_given_size, least=least, keeps_weights=not weights)
-    resizes = model.mode == "inference" and (freedom.min_crop or freedom.max_crop)
-    if verify and target.caffe and has_python_layers(model):
-        from protofit.run.python_shapes import with_learned_shapes
-
-        sized = write_size(model).model if resizes else model  # The net may refuse the given size.
-        with blaming_the_given_size(sized):
-            taught = with_learned_shapes(sized, target, timeout, progress)
-        model = replace(model, learned=taught.learned, warnings=taught.warnings)
-    start = make_asked_edits(
-        model,
-        tests=options.tests,
-        freeze_to=options.freeze_to,
-        weights=weights,
-    )
-    editor = Editor(
-        write_size(model) if resizes else start,
-        target.gpu,
-        options.trained_on,
-        options.effective_batch,
-        weights,
-    )
-    if weights:
-        _require_loadable(editor, weights)
-    return _fit_editor(editor, target, freedom, verify=verify, timeout=timeout, progress=progress)
-
-
-def _fit_editor(
-    editor: Editor,
-    target: Target,
-    freedom: Freedom,
-    *,
-    verify: bool,
-    timeout: float | None = None,
-    progress: Callable[[str], None] = lambda _text: None,
-) -> Plan:
+        raise EditError(
+            f"{model.files[0].path} has only data layers, so there is nothing to fit; `set` can "
+            "edit it"
+        )
+    search = Search.of(_with_python_shapes(target.reading(model), target), target, caps)
+    editor = search.editor
+    if editor.model.weights:
+        _require_loadable(editor, editor.model.weights)
     for batch in editor.batches:
         batch.require_samples()
-    freedom.check(editor)
-    freedom = freedom._replace(may_add_iter_size=target.has_iter_size)
-    search = Search(Predictor(editor, target), freedom)
-    search.crop_range.require_any()
+    search.choices.require_sense()
+
     settings = search.choose()
-    first = (settings or advice.long_shot(search)) if verify else None
+    first = (settings or worth_a_run_anyway(search)) if target.options.verify else None
     graphs = [editor.crop.graph_at((settings or editor.current).crop_size), *editor.graphs[1:]]
     unverified = why_no_run_would_prove_it(graphs) or (
-        target.why_not_runnable() if first else machines.NOT_TRIED
+        target.why_not_runnable() if first else "no test-run was made"
     )
     if settings and unverified:
         _refuse_growth_on_a_lower_bound(editor, settings, unverified)
     if first and not unverified:
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
-        search, settings = confirm(search, first, timeout, progress)
-    tips, warnings = advice.about(search, settings), advice.warnings_about(search, settings)
-    nearest = None if settings else search.nearest_allowed()
-    verdict = Verdict(unverified, tips, warnings, nearest, freedom.has_options)
-    return make_plan(search.predictor, settings, verdict)
+        search, settings = confirm(search, first)
+    return _verdict(search, settings, unverified)
+
+
+def _verdict(search: Search, settings: Settings | None, unverified: str | None) -> Plan:
+    predictor, target = search.predictor, search.predictor.target
+    if settings:
+        plan = make_plan(predictor, settings)
+    else:
+        plan = unchanged_plan(predictor, search.nearest_allowed() or search.editor.current)
+    passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
+    last = passed or (predictor.runs[-1].trial if predictor.runs else None)
+    advice = advise(search, settings)
+    warnings = (*advice.notices, *target.budget_warnings, *(last.warnings if last else ()))
+    return replace(
+        plan,
+        warnings=tuple(dict.fromkeys((*plan.warnings, *warnings))),
+        fits=plan.after is not None and (bool(passed) or plan.after.complete or None),
+        budget_bytes=target.budget_bytes,
+        verified=target.device if passed else None,
+        unverified=unverified,
+        trials=len(predictor.runs),
+        peak_bytes=passed.peak_bytes if passed else None,
+        advice=(*advice.hints, *advice.remarks, *advice.asides),
+        hints=advice.hints,
+        asides=advice.asides,
+    )
+
+
+def _with_python_shapes(model: Model, target: Target) -> Model:
+    if not (target.options.verify and target.caffe and has_python_layers(model)):
+        return model
+    from protofit.run.python_shapes import with_learned_shapes
+
+    sized = with_asked_size(model, target.options).model  # The net may refuse the given size.
+    with blaming_the_given_size(sized):
+        taught = with_learned_shapes(sized, target)
+    return replace(model, learned=taught.learned, warnings=taught.warnings)
 
 
 def _require_loadable(editor: Editor, weights: Path) -> None:
@@ -160,11 +147,25 @@ def _refuse_growth_on_a_lower_bound(editor: Editor, settings: Settings, unverifi
     has_more = (settings.batch_size or 0) > (editor.current.batch_size or 0)
     if editor.trains or not (is_larger or has_more):
         return
-    was_tried = any(notice.code == "shapes_not_learned" for notice in editor.model.warnings)
     for rule in build_nets(editor.on_one_card(settings))[0].rules:
         # A Python layer works on the host, so its tops are all that it takes of the card.
         stays_small = is_larger and not rule.context.given.keys().isdisjoint(rule.layer.tops)
         has_its_tops = all(top.known for top in rule.top) and not stays_small
         if not (rule.complete or (rule.python_module and has_its_tops)):
-            message = refusals.growth_not_counted(rule, is_larger, unverified, was_tried)
-            raise EditError(message, rule.layer.location)
+            option, value = ("crop", "--crop-size") if is_larger else ("batch", "--batch-size")
+            raise EditError(
+                f"--max-{option} cannot tell how much fits: {rule.layer} cannot be counted, and "
+                f"{unverified}. {_how_to_count(rule, editor.model)}. Or choose yourself, with "
+                f"`protofit set {value} N`",
+                rule.layer.location,
+            )
+
+
+def _how_to_count(rule: Rule, model: Model) -> str:
+    if not rule.bottom and not rule.python_module:
+        return "Give the input's real size with --data-shape C,H,W"
+    if not rule.python_module:
+        return "Run `fit` where Caffe can test-run the model"
+    if any(notice.code == "shapes_not_learned" for notice in model.warnings):
+        return "Caffe did not show its shapes: `fit` without that option says why"
+    return "Let `fit` learn its shapes: give any Caffe with --caffe, and no --no-verify"

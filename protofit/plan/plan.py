@@ -6,27 +6,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
-from protofit.edit import Editor, Settings, effects_of
+from protofit.edit import Editor, Settings, Step, consequences
 from protofit.edit.siblings import Siblings
 from protofit.errors import EditError
 from protofit.files import Change, Written, changes, short, writing
-from protofit.machine import Target
+from protofit.machine import Target, shell
 from protofit.memory import Estimate, build_nets
 from protofit.model import Model
 from protofit.notices import Notice, Training, training_after
 from protofit.options import Device, PathLike, as_path
-from protofit.plan.estimating import (
-    about_the_data,
-    about_the_given_size,
-    about_the_machine,
-    estimate_on,
-)
+from protofit.plan.estimating import as_it_is, notices_about
 from protofit.plan.predictor import Predictor
-from protofit.wording import refusals
-from protofit.wording.tips import Advice
-from protofit.wording.warnings import notice
-
-_ENGINE_EDITS_SHOWN = 3
+from protofit.sizes import format_size
 
 
 class SkippedTest(NamedTuple):
@@ -44,9 +35,8 @@ class Plan:
 
     `fits` is None when that is not known, as it always is for `set`. `verified` is the device on
     which a test-run of exactly `model` passed; if there was none, `unverified` says why. `advice`
-    has what would make it fit, or what more is possible, and `brief_advice` the part of it that
-    asks something of the user. When many layers get `engine: CAFFE`, `brief` is the model with
-    only the first of them changed: for showing, never for running.
+    has the `hints`, which name options that would help, then remarks on the choice, and last the
+    `asides`, which ask nothing of the user. `savings` names those made, in a few words each.
     """
 
     model: Model
@@ -63,8 +53,9 @@ class Plan:
     trials: int = 0
     peak_bytes: int | None = None
     advice: tuple[str, ...] = ()
-    brief: Model | None = field(default=None, repr=False)
-    brief_advice: tuple[str, ...] = field(default=(), repr=False)
+    hints: tuple[str, ...] = field(default=(), repr=False)
+    asides: tuple[str, ...] = field(default=(), repr=False)
+    savings: tuple[str, ...] = ()
     _skipped: tuple[SkippedTest, ...] = field(default=(), repr=False)
 
     def diff(self) -> str:
@@ -90,73 +81,59 @@ class Plan:
 
     def _require_fit(self) -> None:
         if self.fits is False:
-            raise EditError(refusals.NOTHING_TO_WRITE)
+            raise EditError("the model does not fit, so there is nothing to write")
 
 
-class Verdict(NamedTuple):
-    """What `fit` knows, and `set` does not.
-
-    `nearest` is what to report if nothing fits, where the options may rule out the files' settings.
-    """
-
-    unverified: str | None
-    advice: Sequence[Advice]
-    warnings: Sequence[Notice]
-    nearest: Settings | None
-    has_options: bool
-
-
-def make_plan(
-    predictor: Predictor, settings: Settings | None, verdict: Verdict | None = None
-) -> Plan:
-    """`settings` is None when nothing fits."""
-    editor, target, start = predictor.editor, predictor.target, predictor.editor.asked
-    before = (
-        estimate_on(start.before, target) if start.before and start.changes else predictor.before
+def make_plan(predictor: Predictor, settings: Settings) -> Plan:
+    editor, target = predictor.editor, predictor.target
+    after = predictor.estimate(settings)
+    notices = consequences(editor, settings, target.caffe)
+    edited = editor.asked.then(editor.edits(settings))
+    skipped = tuple(_skipped_tests(editor, settings, target))
+    paths = [file.path for file in editor.model.files]
+    warnings = (
+        *after.warnings,
+        *notices,
+        *_about_the_savings(predictor, settings),
+        *notices_about(after, edited.model, target),
+        *_how_to_score(skipped, paths, editor.model.root),
     )
-    after = predictor.estimate(settings) if settings else None
-    shown = after or predictor.estimate((verdict and verdict.nearest) or editor.current)
-    effects = list(_effects(predictor, settings) if settings else editor.sharing.notices())
-    edits = editor.edits(settings) if settings else []
-    model = editor.model.edited(edits) if settings else start.original
-    passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
-    warnings = [
-        *shown.warnings,
-        *effects,
-        *(_savings(predictor, settings, verdict.has_options) if settings and verdict else ()),
-        *about_the_data(model if after else editor.model, shown),
-        *about_the_machine(shown, target),
-        *(() if editor.crop.weights else about_the_given_size(editor.model)),
-        *target.profile_warnings,
-        *target.options.tiny_sizes(),
-    ]
-    skipped = tuple(_skipped_tests(editor, settings, target)) if settings else ()
-    warnings += _how_to_score(
-        skipped, [file.path for file in editor.model.files], editor.model.root
-    )
-    if verdict:
-        warnings += (*verdict.warnings, *target.budget_warnings)
-        warnings += passed.warnings if passed else _of_the_last_run(predictor)
-    tips = verdict.advice if verdict else ()
+    is_as_given = edited.before is editor.model
+    taken = (saving.summary(steps) for saving, steps in editor.by_saving(settings.savings))
     return Plan(
-        model=model,
-        settings=settings or editor.current,
-        changes=start.followed_by(changes.describe(edits)) if settings else (),
-        before=before if settings else shown,
+        model=edited.model,
+        settings=settings,
+        changes=edited.changes,
+        before=predictor.before if is_as_given else as_it_is(edited.before, target),
         after=after,
-        training=training_after(effects if settings else ()),
+        training=training_after(notices),
         warnings=tuple(dict.fromkeys(warnings)),
-        fits=verdict and (after is not None and (bool(passed) or after.complete or None)),
-        budget_bytes=target.budget_bytes if verdict else None,
-        verified=target.device if passed else None,
-        unverified=verdict.unverified if verdict else None,
-        trials=len(predictor.runs),
-        peak_bytes=passed.peak_bytes if passed else None,
-        advice=tuple(map(str, tips)),
-        brief=_brief(editor, settings) if settings else None,
-        brief_advice=tuple(str(tip) for tip in tips if not tip.is_an_aside),
+        savings=(*edited.summaries, *taken),
         _skipped=skipped,
     )
+
+
+def unchanged_plan(predictor: Predictor, shown: Settings) -> Plan:
+    """For when nothing fits. Its `before` is for the `shown` settings."""
+    editor, before = predictor.editor, predictor.estimate(shown)
+    notices = notices_about(before, editor.model, predictor.target)
+    warnings = (*before.warnings, *editor.sharing.notices(), *notices)
+    return Plan(editor.asked.original, editor.current, (), before, None, "identical", warnings)
+
+
+def _about_the_savings(predictor: Predictor, settings: Settings) -> Iterator[Notice]:
+    def total(savings: tuple[Step, ...]) -> int:
+        found = predictor.under(target.engines[-1], replace(settings, savings=savings))
+        return found.at_worst(target.profiles).total_bytes
+
+    target = predictor.target
+    for saving, steps in predictor.editor.by_saving(settings.savings):
+        others = tuple(step for step in settings.savings if step.saving != saving.name)
+        saves = (
+            f"{saving.summary(steps)} saves {format_size(total(others) - total(settings.savings))}"
+        )
+        for notice in saving.notices(steps):
+            yield replace(notice, message=f"{saves}. {notice.message}")
 
 
 def _skipped_tests(editor: Editor, settings: Settings, target: Target) -> Iterator[SkippedTest]:
@@ -174,52 +151,24 @@ def _skipped_tests(editor: Editor, settings: Settings, target: Target) -> Iterat
         if same_file and any(layer in original.nets[0].layers for layer in net.data_layers):
             passes = -(-passes * (editor.current.batch_size or 1) // (settings.batch_size or 1))
         options = ["--iterations", str(passes)]
-        options += ["--stage", ",".join(net.state.stage)] * bool(net.state.stage)
-        options += ["--level", str(net.state.level)] * bool(net.state.level)
-        options += ["--gpu", str((*target.gpu, 0)[0])] * (target.device == "gpu")
+        if net.state.stage:
+            options += ["--stage", ",".join(net.state.stage)]
+        if net.state.level:
+            options += ["--level", str(net.state.level)]
+        if target.device == "gpu":
+            options += ["--gpu", str((*target.gpu, 0)[0])]
         file = sources.index(net.definition.node.source) or None
         yield SkippedTest(file, binary or Path("caffe"), tuple(options), modules)
 
 
 def _how_to_score(
     skipped: Sequence[SkippedTest], paths: Sequence[Path], root: Path
-) -> list[Notice]:
-    files = (None if each.file is None else short(paths[each.file], root) for each in skipped)
-    return [
-        notice("tests_skipped", net=file, program=program, options=options, modules=modules)
-        for (_, program, options, modules), file in zip(skipped, files)
-    ]
-
-
-def _brief(editor: Editor, settings: Settings) -> Model | None:
-    if len(settings.plain_layers) <= _ENGINE_EDITS_SHOWN:
-        return None
-    return editor.model.edited(editor.edits(editor.with_plain(settings, settings.plain_layers[:1])))
-
-
-def _of_the_last_run(predictor: Predictor) -> tuple[Notice, ...]:
-    return predictor.runs[-1].trial.warnings if predictor.runs else ()
-
-
-def _effects(predictor: Predictor, settings: Settings) -> Iterator[Notice]:
-    editor, before = predictor.editor, predictor.before
-    uncropped = replace(settings, crop_size=editor.current.crop_size)
-    first_nets = before.nets[0], predictor.under(before.engine, uncropped).nets[0]
-    yield from editor.asked.notices
-    yield from effects_of(editor, settings, *first_nets, predictor.target.caffe)
-
-
-def _savings(predictor: Predictor, settings: Settings, has_options: bool) -> Iterator[Notice]:
-    def saving(without: Settings) -> int:
-        engine = predictor.target.engines[-1]  # cuDNN, if it may be there.
-        return (
-            predictor.under(engine, without).total_bytes
-            - predictor.under(engine, settings).total_bytes
-        )
-
-    if settings.prefetch:
-        saved = saving(replace(settings, prefetch=None))
-        yield notice("squeezed_prefetch", prefetch=settings.prefetch, saved=saved)
-    if settings.plain_layers:
-        saved = saving(predictor.editor.with_plain(settings, ()))
-        yield notice("squeezed_engine", settings=settings, saved=saved)
+) -> Iterator[Notice]:
+    for file, program, options, modules in skipped:
+        message = "a test net was written inside the solver, so only the old solver can run it"
+        if file is not None:
+            net = short(paths[file], root)
+            words = [program, "test", "--model", net, "--weights", "SNAPSHOT.caffemodel", *options]
+            command = shell.importing_from(modules) + shell.quoted(*words)
+            message = f"training no longer runs the tests. To score a snapshot: `{command}`"
+        yield Notice("tests_skipped", message)

@@ -6,12 +6,12 @@ from bisect import bisect_left
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Sequence
 
-from protofit.edit import Editor, Settings, make_asked_edits, write_given_size
+from protofit.edit import Editor, Settings
 from protofit.edit.batches import require_one_size
 from protofit.edit.crop import Cropping
-from protofit.edit.proportions import LONGEST_GAP, Sides
+from protofit.edit.resizing import LONGEST_GAP
 from protofit.errors import EditError, NetError, OptionError
 from protofit.files import Input, load
 from protofit.layers import rules_of
@@ -20,10 +20,10 @@ from protofit.memory import Profile
 from protofit.memory.pretrained import require_loadable
 from protofit.model import Model
 from protofit.options import Cards, Engine, Options, PathLike, Tests
+from protofit.plan.choices import Choices
 from protofit.plan.plan import Plan, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.sizes import Size
-from protofit.wording import misuse, refusals
 
 
 def set_values(
@@ -46,57 +46,39 @@ def set_values(
     """Set these values and whatever must change with them, or raise EditError."""
     model = load(model)
     options = Options.of(locals(), model.root)
-    target, crop, weights = (
-        find_target(options, model, "estimate"),
-        options.crop_size,
-        options.weights,
-    )
-
-    def editor_at(sides: Sides | None) -> Editor:
-        start = make_asked_edits(
-            target.reading(model),
-            tests=options.tests,
-            freeze_to=options.freeze_to,
-            weights=options.weights,
-            sides=sides,
-        )
-        if isinstance(crop, int) and model.mode == "inference" and model.data_shapes and not sides:
-            start = write_given_size(start.model, keeps_weights=False)
-        return Editor(
-            start, target.gpu, options.trained_on, options.effective_batch, options.weights
-        )
-
-    editor = editor_at(crop if isinstance(crop, tuple) else None)
+    target, crop = find_target(options, model, "estimate"), options.crop_size
+    model = target.reading(model)
+    editor = Editor(model, options)
     if isinstance(crop, int) and crop == editor.crop.size and editor.crop.would_cut:
-        editor = editor_at((crop, crop))
+        editor = Editor(model, replace(options, crop_size=(crop, crop)))
     settings = editor.settings(_batches(editor, options.batch_size, options.test_batch_size))
     if isinstance(crop, int):
         _require_crop(editor.crop, crop)
         settings = replace(settings, crop_size=crop)
-    if weights:
-        require_loadable(editor.crop.graph_at(settings.crop_size), weights)
+    if editor.model.weights:
+        require_loadable(editor.crop.graph_at(settings.crop_size), editor.model.weights)
     _require_what_caffe_accepts(editor, settings, target)
     predictor = Predictor(editor, target)
     predictor.estimate(editor.current)  # A fault that the net has already is not the edit's.
     try:
         return make_plan(predictor, settings)
     except NetError as error:
-        working = _batches_that_work(predictor, settings.batch_size)
-        message = refusals.breaks_the_net(error, settings.batch_size, working)
+        message, size = f"this edit would break the net: {error.message}", settings.batch_size
+        if size and (working := _batches_that_work(Choices(editor, target), editor, size)):
+            message += f". The nearest batches that work: {_nearest(size, working)}"
         raise EditError(message, error.location) from None
 
 
-def _batches_that_work(predictor: Predictor, size: int | None) -> list[int]:
+def _batches_that_work(choices: Choices, editor: Editor, size: int) -> list[int]:
     """The nearest on each side of `size`. Empty if the batch is not at fault."""
-    editor = predictor.editor
-    if not size or size == editor.current.batch_size:
+    if size == editor.current.batch_size:
         return []
     allowed = editor.allowed_batches(0) if editor.trains else range(1, size + LONGEST_GAP)
     place = bisect_left(allowed, size)
     below, above = allowed[:place][::-1], allowed[place:]
 
     def works(batch: int) -> bool:
-        return predictor.may_accept(editor.settings({0: batch}))
+        return choices.accepts(0, batch)
 
     found = _first_of_each(works, below[:LONGEST_GAP], above[:LONGEST_GAP])
     return [] if size in found else found
@@ -104,6 +86,13 @@ def _batches_that_work(predictor: Predictor, size: int | None) -> list[int]:
 
 def _first_of_each(works: Callable[[int], bool], *sides: Iterable[int]) -> list[int]:
     return [each for side in sides for each in islice(filter(works, side), 1)]
+
+
+def _nearest(wanted: int, allowed: Sequence[int]) -> str:
+    """The allowed values on either side of `wanted`."""
+    below = max((value for value in allowed if value < wanted), default=None)
+    above = min((value for value in allowed if value > wanted), default=None)
+    return " and ".join(str(value) for value in (below, above) if value is not None) or "none"
 
 
 def _require_what_caffe_accepts(editor: Editor, settings: Settings, target: Target) -> None:
@@ -118,14 +107,21 @@ def _require_what_caffe_accepts(editor: Editor, settings: Settings, target: Targ
             raise EditError(error.message, error.location) from None
     if editor.solver and settings.iter_size > current.iter_size and not target.has_iter_size:
         effective = (settings.batch_size or 1) * editor.sharing.batches_after
-        whole = None if editor.samples(0) == current.batch_size else editor.samples(0)
-        raise EditError(refusals.lacks_iter_size(effective, whole))
+        message = (
+            f"this Caffe has no iter_size, and would refuse the solver. --effective-batch "
+            f"{effective}, which changes training, does without it"
+        )
+        if editor.samples(0) != current.batch_size:
+            message += f", and so does --batch-size {editor.samples(0)}"
+        raise EditError(message)
 
 
 def _batches(editor: Editor, batch: int | None, test_batch: int | None) -> dict[int, int]:
     if not editor.trains:
         if batch and test_batch and batch != test_batch:
-            raise OptionError(misuse.ONE_BATCH)
+            raise OptionError(
+                "this net has one batch, so --batch-size and --test-batch-size cannot differ"
+            )
         size = batch or test_batch
         if size and editor.current.batch_size is None:
             inputs = (rule.top[0] for rule in editor.graphs[0].data_rules[:1])
@@ -151,20 +147,38 @@ def _require_training_batch(editor: Editor, size: int) -> None:
     if size in allowed:
         return
     if editor.samples(0) % size == 0:
-        raise EditError(refusals.uneven_batch(size, allowed, is_shared=len(editor.groups[0]) > 1))
+        raise _uneven(editor, 0, size)
     cards = editor.sharing.batches_after
     multiple = size * max(1, round(editor.samples(0) / size)) * cards
-    raise EditError(refusals.no_divisor(size, allowed, editor.effective, cards, multiple))
+    shared = f" on {cards} cards" if cards > 1 else ""
+    raise EditError(
+        f"a batch of {size} does not divide the effective batch of {editor.effective}{shared}, so "
+        f"training would change. The nearest that do are {_nearest(size, allowed)}; "
+        f"--effective-batch {multiple} allows it all the same"
+    )
+
+
+def _uneven(editor: Editor, group: int, size: int) -> EditError:
+    is_shared = len(editor.groups[group]) > 1
+    other = "the samples scored by a test net that shares its batch" if is_shared else "the cards"
+    return EditError(
+        f"a {'test batch' if group else 'batch'} of {size} does not go evenly with {other}; the "
+        f"nearest that do are {_nearest(size, editor.allowed_batches(group))}"
+    )
 
 
 def _test_batches(editor: Editor, size: int, training_batch: int | None) -> dict[int, int]:
     if len(editor.graphs) == 1:
-        raise EditError(refusals.NO_TEST_NET)
+        raise EditError("there is no test net, so there is no test batch to set")
     sizes = editor.settings({0: training_batch} if training_batch else {}).batch_sizes
     for net in editor.groups[0][1:]:
         shared = [layer for layer in editor.batches[0].slots if layer in editor.batches[net].slots]
         if shared and size != sizes[net]:
-            raise EditError(refusals.holds_both_batches(shared[0]), shared[0].location)
+            raise EditError(
+                f"{shared[0]} holds the batch of both the training and the test net, so "
+                "--batch-size sets both",
+                shared[0].location,
+            )
     groups = list(editor.groups)[1:]
     for group in groups:
         allowed = editor.allowed_batches(group)
@@ -172,10 +186,14 @@ def _test_batches(editor: Editor, size: int, training_batch: int | None) -> dict
             raise editor.no_batch(group)
         if size in allowed:
             continue
-        samples, is_shared = editor.samples(group), len(editor.groups[group]) > 1
+        samples = editor.samples(group)
         if samples % size:
-            raise EditError(refusals.no_test_divisor(size, allowed, samples, bool(editor.solver)))
-        raise EditError(refusals.uneven_batch(size, allowed, is_shared, is_test=True))
+            what = f"the {samples} samples that a test scores" if editor.solver else samples
+            raise EditError(
+                f"a test batch of {size} does not divide {what}; the nearest that do are "
+                f"{_nearest(size, allowed)}"
+            )
+        raise _uneven(editor, group, size)
     return dict.fromkeys(groups, size)
 
 
@@ -195,6 +213,10 @@ def _require_crop(crop: Cropping, size: int) -> None:
         below = range(min(size - 1, crop.largest or size), 0, -1)[: 8 * LONGEST_GAP]
         above = range(size + 1, min(max(size, current) + LONGEST_GAP, crop.largest) + 1)
         accepted = _first_of_each(accepts, below, above)
-        raise EditError(refusals.crop_not_accepted(size, error, accepted), error.location) from None
-    if crop.weights and (lost := crop.weights_effect(size)):
-        raise EditError(refusals.crop_loses_weights(lost))
+        raise EditError(
+            f"the net does not accept a crop of {size}: {error.message}. The nearest that it "
+            f"accepts: {_nearest(size, accepted)}",
+            error.location,
+        ) from None
+    if crop.weights and (lost := crop.weights_notice(size)):
+        raise EditError(f"{lost.message}, or leave out --weights")

@@ -10,18 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from protofit.edit import Editor
-from protofit.edit.proportions import LONGEST_GAP
+from protofit.edit.resizing import LONGEST_GAP
 from protofit.errors import OptionError
 from protofit.files import Input, load, replace_files
 from protofit.machine import find_target
-from protofit.memory import Estimate, Profile
+from protofit.memory import BUILDS, Estimate, Profile
 from protofit.model import Model
 from protofit.notices import printable
 from protofit.options import Cards, Device, Engine, Options, PathLike, Tests, as_path
-from protofit.plan.estimating import as_asked
 from protofit.plan.predictor import Predictor
 from protofit.sizes import MIB, Size, format_size
-from protofit.wording import phrases
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,10 +59,9 @@ def plot(
     freeze_to: str | None = None,
 ) -> None:
     """Draw a model's estimate into a PNG or SVG file, with the budget if there is one."""
-    options = Options.of(locals())
-    model = as_asked(load(model), options)
+    options, model = Options.of(locals()), load(model)
     target = find_target(options, model, "estimate")
-    predictor = Predictor(Editor(target.reading(model), target.gpu), target)
+    predictor = Predictor(Editor(target.reading(model), options), target)
     budget = target.budget_bytes if target.memory_bytes else None
     _draw(Path(as_path("--plot", path)), predictor, budget)
 
@@ -85,10 +82,11 @@ def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
     if curves:
         _by_batch(figure.add_subplot(1, panels, 2), curves, budget, estimate)
     bound = "" if estimate.complete else "at least "
-    figure.suptitle(
-        f"Predicted: {bound}{format_size(estimate.total_bytes)}{phrases.at_its_batches(estimate)}, "
-        + phrases.conditions(estimate)
+    build = (
+        f"{BUILDS[estimate.engine]}, profile {estimate.profile.name}" if estimate.profile else ""
     )
+    facts = (format_size(estimate.total_bytes), estimate.named_batches(), build or "on the CPU")
+    figure.suptitle(f"Predicted: {bound}{', '.join(filter(None, facts))}")
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A name in a script that the font lacks.
@@ -109,7 +107,7 @@ def _crops(editor: Editor) -> list[int | None]:
 
 
 def _curve(predictor: Predictor, crop: int | None) -> _Curve:
-    editor, engine = predictor.editor, predictor.before.engine
+    editor = predictor.editor
     current = editor.current.batch_size or 1
     steps = (max(current, _POINTS) * step // _POINTS for step in range(1, _POINTS + 1))
     settings = {
@@ -119,7 +117,7 @@ def _curve(predictor: Predictor, crop: int | None) -> _Curve:
     return _Curve(
         crop,
         [
-            (size, predictor.under(engine, each).total_bytes)
+            (size, predictor.estimate(each).total_bytes)
             for size, each in settings.items()
             if predictor.accepts(each)
         ],

@@ -129,10 +129,10 @@ def test_the_printed_commands_are_quoted_and_start_from_the_root(monkeypatch):
         "protofit",
         "check",
         "my models/it's/solver.prototxt",
-        "--memory",
-        "2GiB",
         "--data-shape",
         "3,9,9",
+        "--memory",
+        "2GiB",
         "--root",
         root,
     ]

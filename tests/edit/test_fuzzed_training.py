@@ -24,7 +24,7 @@ def test_no_promise_is_broken_and_most_edits_stay_identical(fuzz):
 
 
 def test_it_finds_other_weights_and_other_scores(fuzz, monkeypatch):
-    for method in ("notices", "effects_on_results", "effects_of_loss_edits"):
+    for method in ("notices", "notices_on_results", "notices_of_loss_edits"):
         monkeypatch.setattr(Sensitivity, method, lambda *_: ())
     found = " ".join(fuzz(12)[1].values())
     assert "the weights differ" in found

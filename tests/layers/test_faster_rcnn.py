@@ -9,7 +9,7 @@ import pytest
 import protofit
 from protofit.edit import Editor
 from protofit.layers.forks.faster_rcnn import is_configured
-from protofit.plan import rcnn_cures
+from protofit.plan import rcnn_hints
 from protofit.plan.predictor import Predictor
 from protofit.sizes import GIB, MIB
 from tests import nets
@@ -193,7 +193,7 @@ def as_yaml(words):
 def test_following_a_cure_fits(net, short_by, keys):
     model = protofit.load(net)
     memory = predictor(model, GIB).before.total_bytes - short_by * MIB
-    cures = rcnn_cures.cures(predictor(model, memory))
+    cures = rcnn_hints.that_fit(predictor(model, memory))
     assert [{key.split(".")[1] for key in cure.values} for cure in cures] == keys
     for cure in cures:
         cured = protofit.load(net, config=config(as_yaml(cure.words)))
@@ -209,7 +209,7 @@ def test_a_test_net_can_be_set_to_the_batch_that_it_has():
 
 def test_other_models_get_no_such_cure():
     other = predictor(protofit.load(nets.classifier()), MIB)
-    assert not is_configured(other.editor.graphs[0].rules) and rcnn_cures.cures(other) == []
+    assert not is_configured(other.editor.graphs[0].rules) and rcnn_hints.that_fit(other) == []
     assert is_configured(Editor(protofit.load(DEPLOY)).graphs[0].rules)
 
 

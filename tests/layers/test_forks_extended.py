@@ -1,9 +1,9 @@
 """Stock types as forks read them, and one warning for many layers."""
 
 import pytest
+from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 
 import protofit
-from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 from protofit.memory.profile import PROFILES
 from tests import nets
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection

@@ -6,7 +6,7 @@ import pytest
 
 import protofit
 from protofit.memory import PROFILES, Profile, predict
-from protofit.memory.demand import rounding
+from protofit.memory.overhead import rounding
 from protofit.memory.profile import FIGURES
 from protofit.sizes import KIB, MIB
 from tests import nets
@@ -25,18 +25,23 @@ def priced(net, engine="cudnn", **changes):
     return predict(protofit.load(net), engine, profile=dataclasses.replace(COUNTING, **changes))
 
 
+def own_costs(found):
+    costs = found.layer_costs([COUNTING])
+    return [costs[name] - size for (name, _), size in found.layer_sizes().items()]
+
+
 def test_each_term_is_counted():
     found = priced(SMALL)
     assert found.overhead_parts["context"] == 10**6 + 10**5
     assert found.overhead_parts["handles"] == 7 * 100 + 6
-    assert [each.overhead_bytes for each in found.nets[0].layers] == [0, 6 * (101 + COPY), 100]
+    assert own_costs(found) == [0, 6 * (101 + COPY), 100]
     assert priced(SMALL, "caffe").overhead_parts["context"] == 10**6
 
 
 def test_each_net_has_its_own_threads():
     found = priced(nets.classifier(), "caffe")
     assert found.overhead_parts["threads"] == 2 * 10**4
-    assert [net.layers[0].overhead_bytes for net in found.nets] == [10**4] * 2
+    assert own_costs(found)[0] == 2 * 10**4
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_a_profile_changes_nothing_that_it_does_not_price(options):
     found = predict(protofit.load(SMALL), **options)
     assert found.under(PROFILES["hopper"]).total_bytes == found.total_bytes
     assert (found.under(COUNTING).profile is None) == ("device" in options)
-    assert not any(each.overhead_bytes for each in found.nets[0].layers)
+    assert not any(own_costs(found))
 
 
 def test_an_estimate_can_be_copied_but_not_changed():

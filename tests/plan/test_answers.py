@@ -212,47 +212,32 @@ def test_a_deploy_net_that_trains_is_counted_with_a_loss():
     assert "assumed_loss" in codes(found) and "assumed_loss" not in codes(real)
 
 
-def followed(solver, memory, advice):
-    """Each option that the advice names, and whether it then fits."""
-    named = (re.search(r"(--[\w-]+) (\w+)\)?[,.](?: |$)", line) for line in advice)
-    options = ["--engine=caffe", "--overhead=0", "--headroom=0", "--no-verify", "--memory", memory]
-    return {
-        found[1]: cli("fit", solver, *options, *found.groups()).status == 0
-        for found in named
-        if found and found[1] != "--memory"
-    }
+def named_options(plan):
+    return [re.search(r"--[\w-]+", hint)[0] for hint in plan.hints]
 
 
-def test_every_way_out_is_named_and_works():
+def test_the_best_three_hints_are_given():
     solver = classifier(batch=3, test_batch=1, crop=64, body=NORMED)
-    memory = need(solver) - 1
-    plan = fit(solver, memory)
-    assert plan.fits is False
-    assert any(line.startswith("--effective-batch 4,") for line in plan.advice)
-    ways = ["--engine", "--tests", "--min-batch", "--effective-batch", "--freeze-to", "--min-crop"]
-    assert followed(solver, memory, plan.advice) == dict.fromkeys(ways, True)
+    plan = fit(solver, need(solver) - 1)
+    assert (plan.fits, named_options(plan)) == (False, ["--squeeze", "--min-batch", "--tests"])
 
 
-def test_a_small_batch_under_batch_norm_gets_its_ways_out_too():
+def test_a_small_batch_under_batch_norm_gets_hints_too():
     solver = classifier(batch=256, crop=32, body=NORMED)
     plan = fit(solver, need(solver, batch_size=6, effective_batch=258, test_batch_size=1))
     assert plan.settings.batch_size == 4
-    assert "--effective-batch 258, in place of 256, would allow a batch of 6" in plan.advice[0]
-    assert "--freeze-to scale" in plan.advice[1] and "--min-crop" in plan.advice[1]
+    assert plan.hints[0].startswith("--effective-batch 258 would allow a batch of 6")
 
 
-def test_a_build_that_the_user_may_have_is_the_first_way_out():
+def test_a_build_that_the_user_may_have_is_named():
     net = write("net.prototxt", inputs("data", 1, 64, 512, 512) + conv("a", "data", 64))
-    verdict, _, first, *_ = cli("fit", net, "--memory=600MiB").out.splitlines()
-    assert verdict == "It does not fit without cuDNN."
-    assert first.startswith("- It would fit with a cuDNN build")
-    assert "If yours is one" not in cli("fit", net, "--memory=600MiB", "--engine=caffe").out
+    assert "It would fit with --engine cudnn" in cli("fit", net, "--memory=600MiB").text
 
 
 def test_a_3d_net_is_told_of_the_build_that_it_needs():
     net = inputs("data", 1, 8, 48, 48, 48) + conv("a", "data", 8, 5) + conv("b", "a", 8, 5)
     plan = protofit.fit(net, memory="600MiB", engine="cudnn", verify=False)
-    assert plan.fits is False and "works in 3D" in plan.advice[0]
+    assert plan.fits is False and "works in 3D" in " ".join(plan.advice)
     assert codes(plan).count("cudnn_2d_only") == 1
 
 

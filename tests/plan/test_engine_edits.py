@@ -61,7 +61,7 @@ def test_the_costliest_convolution_alone_may_do():
     assert any("--squeeze" in line for line in fit(model, "3GiB", squeeze=False).advice)
     plan = fit(model, "3GiB")
     assert changed(plan) == [("engine", None, "CAFFE")]
-    assert (plan.after.cudnn_handles, plan.settings.plain_convolutions) == (3 * 64, 1)
+    assert (plan.after.cudnn_handles, plan.settings.plain_layers) == (3 * 64, ("b",))
     saved = (plan.before.total_bytes - plan.after.total_bytes) / MIB
     assert f"1 layer saves {saved:.0f} MiB" in message(plan, "squeezed_engine")
     assert "speed may go up or down" in message(plan, "squeezed_engine")
@@ -116,6 +116,7 @@ def test_the_printed_diff_is_short_unless_all_is_asked_for():
     assert cli(*words, "-v").out.count("+  relu_param { engine: CAFFE }") == count
     short = cli(*words, "-o", "out").out
     assert f"It fits: batch_size 1, engine: CAFFE in {count} layers." in short
-    assert short.count("+  relu_param") == 1 and f"{count - 1} more layers" in short
+    shown = short.count("+  relu_param")
+    assert 0 < shown < 9 and f"and {count - shown} more changed lines" in short
     assert protofit.estimate("out/net.prototxt", **HOPPER).cudnn_handles == 200 - count
     assert cli(*words, "--no-squeeze").status == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import protofit
 from protofit import OptionError
-from protofit.edit import Editor
+from protofit.edit import Editor, Step
 from protofit.files.writing import write_to
 from protofit.machine import Caffe
 from protofit.sizes import MIB
@@ -242,7 +242,7 @@ def test_real_caffe_trains_a_squeezed_net(caffe_python):
         )
     )
     editor = Editor(model)
-    settings = editor.with_plain(replace(editor.current, prefetch=1), ["conv"])
+    settings = replace(editor.current, savings=(Step("prefetch", rank=9), Step("engine", "conv")))
     squeezed = model.edited(editor.edits(settings))
     assert re.search(b"prefetch: 1.*engine: CAFFE", squeezed.files[1].data, re.DOTALL)
     script = """
@@ -273,9 +273,3 @@ def test_real_caffe_trains_a_squeezed_net(caffe_python):
 def test_options_that_contradict(options):
     with pytest.raises(OptionError):
         fit(CAFFENET, "2GiB", **options)
-
-
-def test_a_cudnn_build_is_named_even_where_it_is_not_enough():
-    model = protofit.load(inputs("data", 1, 64, 512, 512) + conv("conv", "data", 4, 7))
-    plan = protofit.fit(model, memory="100MiB", engine="caffe", verify=False)
-    assert any(line.startswith("With a cuDNN build") for line in plan.advice)

@@ -1,12 +1,13 @@
-"""The predictor keeps each net's tally, and must still give what a fresh estimate does."""
+"""The predictor keeps each net's count, and must still give what a fresh estimate does."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 import protofit
 from protofit import memory
-from protofit.edit import Editor
+from protofit.edit import Editor, Step
 from protofit.plan.predictor import Predictor
 from tests.support import find_target
 
@@ -33,12 +34,15 @@ def predictor_of(text):
 
 
 @pytest.mark.parametrize("text", [NET, NET + SHARED], ids=["apart", "shared layer"])
-def test_kept_tallies_give_what_a_fresh_estimate_does(text):
+def test_kept_counts_give_what_a_fresh_estimate_does(text):
     predictor = predictor_of(text)
     editor, profile = predictor.editor, predictor.target.profile
     cases = itertools.product((8, 4), (6, 3), ((), ("r",), ("r", "c")), ("caffe", "cudnn"))
     for batch, test_batch, plain, engine in cases:
-        settings = editor.with_plain(editor.settings({0: batch, 1: test_batch}), plain)
+        settings = replace(
+            editor.settings({0: batch, 1: test_batch}),
+            savings=tuple(Step("engine", name) for name in plain),
+        )
         written = editor.model.edited(editor.edits(settings))
         assert predictor.under(engine, settings) == memory.predict(written, engine, profile=profile)
 

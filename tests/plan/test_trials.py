@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import protofit
-from protofit.memory import allowance
+from protofit.memory import estimate
 from protofit.sizes import MIB
 from tests import nets
 from tests.nets import codes, layer, shape
@@ -110,7 +110,7 @@ def test_what_no_batch_cures_does_not_fit(on_cpu):
 
 
 def test_a_run_has_the_last_word_over_the_allowance(on_cpu, monkeypatch):
-    monkeypatch.setattr(allowance, "CPU_PROCESS", 1024 * MIB)
+    monkeypatch.setattr(estimate, "_CPU_PROCESS", 1024 * MIB)
     model = protofit.load(nets.classifier())
     assert protofit.fit(model, memory="200MiB", verify=False, **on_cpu).fits is False
     plan = protofit.fit(model, memory="200MiB", **on_cpu)
@@ -156,7 +156,7 @@ def test_a_cpu_only_build_is_no_proof_for_a_gpu(caffe_python):
 
 
 def test_a_run_far_under_the_allowance_says_how_to_use_the_room(on_cpu, monkeypatch):
-    monkeypatch.setattr(allowance, "CPU_PROCESS", 180 * MIB)
+    monkeypatch.setattr(estimate, "_CPU_PROCESS", 180 * MIB)
     model = protofit.load(models.simple(train=64))
     plan = protofit.fit(model, memory="200MiB", **on_cpu)
     assert plan.trials == 1 and plan.settings.batch_size < 64

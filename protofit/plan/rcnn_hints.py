@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Dict, NamedTuple, Sequence
+from typing import Any, Dict, Iterator, NamedTuple, Sequence
 
 from protofit.edit import Editor
 from protofit.errors import NetError
 from protofit.layers import forks
 from protofit.plan.bisecting import last_that
 from protofit.plan.predictor import Predictor
+from protofit.plan.search import Search
+from protofit.sizes import format_size
 
 Values = Dict[str, Any]
 
@@ -19,7 +21,7 @@ _REGION_STEPS = {"TRAIN.BATCH_SIZE": 32, "TEST.RPN_POST_NMS_TOP_N": 50}
 _IMAGES = "TRAIN.IMS_PER_BATCH"
 
 
-class Cure(NamedTuple):
+class _Configuration(NamedTuple):
     """Settings of the configuration, and the bytes that the unchanged files need under them."""
 
     values: Values
@@ -34,14 +36,22 @@ class Cure(NamedTuple):
         )
 
 
-def cures(predictor: Predictor) -> list[Cure]:
+def hints(search: Search, would: str) -> Iterator[str]:
+    for each in that_fit(search.predictor):
+        yield (
+            f"It {would} fit, in {format_size(each.need)}, if you add this to py-faster-rcnn's "
+            f"command. It changes the results: `--set {each.words}`"
+        )
+
+
+def that_fit(predictor: Predictor) -> list[_Configuration]:
     """Each is enough by itself: fewer images, smaller ones, fewer regions, or else all at once.
 
     There are none for any other model, or where the weights alone are too much.
     """
     used = forks.faster_rcnn.settings_used(predictor.editor.graphs[0].rules)
     images, scales, regions = _fewer_images(used), _smaller_scales(used), _fewer_regions(used)
-    found = [cure for rising in (images, scales, regions) if (cure := _mildest(predictor, rising))]
+    found = [each for rising in (images, scales, regions) if (each := _mildest(predictor, rising))]
     if found:
         return found
     fewest = {**(images[0] if images else {}), **(regions[0] if regions else {})}
@@ -55,11 +65,11 @@ def cures(predictor: Predictor) -> list[Cure]:
     return [_mildest(predictor, [{**rest, **more} for more in (*regions, {})]) or lean]
 
 
-def _mildest(predictor: Predictor, rising: Sequence[Values]) -> Cure | None:
+def _mildest(predictor: Predictor, rising: Sequence[Values]) -> _Configuration | None:
     def under(values: Values) -> Predictor:
-        model, target = predictor.editor.model, predictor.target
+        model, target = predictor.editor.asked.original, predictor.target
         configured = replace(model, config={**model.config, **values})
-        return Predictor(Editor(configured, target.gpu), target)
+        return Predictor(Editor(configured, target.options), target)
 
     def fits(values: Values) -> bool | None:
         try:
@@ -69,7 +79,7 @@ def _mildest(predictor: Predictor, rising: Sequence[Values]) -> Cure | None:
         return other.fits(other.editor.current)
 
     best = last_that(fits, rising)
-    return Cure(best, under(best).before.total_bytes) if best else None
+    return _Configuration(best, under(best).before.total_bytes) if best else None
 
 
 def _fewer_images(used: Values) -> list[Values]:

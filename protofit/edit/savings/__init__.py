@@ -1,0 +1,13 @@
+"""Edits that lower memory at any batch. A new one is one file here, and its place in `SAVINGS`."""
+
+from __future__ import annotations
+
+from protofit.edit.savings.engine import OffCudnn
+from protofit.edit.savings.freeze_to import FreezeTo
+from protofit.edit.savings.prefetch import Prefetch
+from protofit.edit.savings.saving import Offer, Saving, Step
+
+SAVINGS: tuple[type[Saving], ...] = (Prefetch, OffCudnn, FreezeTo)
+"""Those that are asked for are made in this order."""
+
+__all__ = ["SAVINGS", "Offer", "Saving", "Step"]

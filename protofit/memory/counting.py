@@ -1,0 +1,139 @@
+"""Counts one net's buffers. A search changes one net at a time, and keeps the others' counts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
+
+from protofit.layers import INT_MAX
+from protofit.memory import passes
+from protofit.memory.graph import Graph
+from protofit.memory.notices import NetNotices
+from protofit.memory.overhead import LibraryUse
+from protofit.memory.samples import ShapeClues, training_clues
+from protofit.memory.schedule import is_idle, lacks_loss
+from protofit.model import Layer, Model, Phase, Shape
+
+_V = TypeVar("_V")
+
+
+class ReadOnlyDict(Dict[str, _V]):
+    """For results. Unlike a MappingProxyType, it survives pickle, deepcopy and asdict."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("this mapping is read-only; dict(...) gives a copy that can be changed")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (dict(self),)
+
+
+@dataclass(frozen=True)
+class LayerEstimate:
+    """A layer's own buffers: its tops, weights and scratch, with their gradients and history."""
+
+    name: str
+    type: str
+    parts: Mapping[str, int]
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class NetEstimate:
+    """`batch_size` is None when it is not in the files. `blobs` has those whose shape is known."""
+
+    phase: Phase
+    batch_size: int | None
+    blobs: Mapping[str, Shape] = field(repr=False)
+    layers: tuple[LayerEstimate, ...] = field(repr=False)
+
+
+class Trained(NamedTuple):
+    """All that a test net takes from the training net."""
+
+    clues: ShapeClues
+    weight_shapes: frozenset[tuple[str, tuple[Shape, ...]]]
+
+
+class CountedNet(NamedTuple):
+    """`sizes` are those of its buffers, in order.
+
+    `filled_weights` counts those too that a test net fills and then lets go of.
+    """
+
+    estimate: NetEstimate
+    sizes: Sequence[int]
+    uses: Sequence[LibraryUse]
+    notices: NetNotices
+    trained: Trained | None
+    filled_weights: int
+    host_bytes: int
+    whole_files: Sequence[tuple[Path, int]]
+    complete: bool
+    blob_too_large: bool
+    cudnn: bool
+    fork: str | None
+
+
+def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> CountedNet:
+    """Run the passes over a newly built net, which can be done once. A test net is `beside` one."""
+    trains = model.mode == "train" and beside is None
+    if trains:
+        if lacks_loss(model):
+            passes.assume_loss(graph)
+        passes.train_step(graph, model.solver)
+    else:
+        passes.share_weights(graph, dict(beside.weight_shapes) if beside else {})
+        (passes.set_up_only if is_idle(model, graph.net) else passes.forward)(graph)
+    passes.adjust_for_fork(graph, trains)
+
+    rules = graph.steps
+    buffers = [buffer for rule in rules for buffer in rule.buffers]
+    return CountedNet(
+        estimate=_net_estimate(graph),
+        sizes=[buffer.size for buffer in buffers if buffer.touched],
+        uses=[
+            *(LibraryUse(it.layer.name, threads=1) for it in graph.data_rules if it.prefetches),
+            *(LibraryUse(it.layer.name, it.handles, it.convolved) for it in rules if it.handles),
+        ],
+        notices=NetNotices.of(graph.rules),
+        trained=_trained(graph) if trains else None,
+        filled_weights=sum(buffer.size for buffer in buffers if buffer.kind == "weights"),
+        host_bytes=sum(rule.host_bytes for rule in rules),
+        whole_files=[
+            (rule.whole_file, rule.host_bytes) for rule in graph.data_rules if rule.whole_file
+        ],
+        complete=graph.complete,
+        blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
+        cudnn=graph.context.cudnn,
+        fork=graph.context.fork,
+    )
+
+
+def _trained(graph: Graph) -> Trained:
+    shapes = graph.weight_shapes()
+    return Trained(training_clues(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
+
+
+def _net_estimate(graph: Graph) -> NetEstimate:
+    by_layer: dict[Layer, dict[str, int]] = {rule.layer: {} for rule in graph.rules}
+    for rule in graph.steps:
+        parts = by_layer[rule.layer]
+        for buffer in rule.buffers:
+            if buffer.touched:
+                parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
+    return NetEstimate(
+        phase=graph.net.phase,
+        batch_size=graph.batch_size,
+        blobs=ReadOnlyDict({name: blob.shape for name, blob in graph.blobs.items() if blob.known}),
+        layers=tuple(
+            LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts))
+            for layer, parts in by_layer.items()
+        ),
+    )

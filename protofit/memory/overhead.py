@@ -1,0 +1,111 @@
+"""What nets ask of CUDA and cuDNN beyond their buffers, and what that costs under a profile."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from typing import Iterable, NamedTuple, Sequence
+
+from protofit.layers import Convolved
+from protofit.memory.profile import Profile, Workspace
+from protofit.model import Model
+from protofit.model.forks import fork_of
+from protofit.sizes import MIB
+
+_STOCK_CAP = 8 * MIB
+_DEFAULT_RICHNESS = 300  # MiB
+_POOLED_BUFFERS = 3
+_WINOGRAD_BYTES = 64  # For each pair of channels: a 3×3 filter becomes 4×4 floats.
+_SMALL, _GRAIN, _BLOCK = 1 * MIB, 512, 2 * MIB
+
+
+class LibraryUse(NamedTuple):
+    """What one layer asks of CUDA and cuDNN."""
+
+    layer: str
+    handles: int = 0
+    convolved: Convolved | None = None
+    threads: int = 0
+
+
+class Overhead(NamedTuple):
+    """The same under every profile. `fork_workspace` is set if the model is written for a fork."""
+
+    uses: tuple[LibraryUse, ...]
+    rounding: int
+    fork_workspace: Workspace | None
+    pool_limit: int
+
+    @classmethod
+    def of(cls, model: Model, uses: Iterable[LibraryUse], rounded: int) -> Overhead:
+        workspace = fork_of(model).workspace
+        richness = model.solver.integer("richness") if model.solver and workspace == "pooled" else 0
+        limit = (richness if richness > 0 else _DEFAULT_RICHNESS) * MIB
+        return cls(tuple(uses), rounded, workspace, limit)
+
+    def handles(self, profile: Profile) -> int:
+        count = sum(use.handles for use in self.uses)
+        return min(count, 1) if self._kind(profile) == "shared" else count
+
+    def cost(self, profile: Profile) -> dict[str, int]:
+        convolutions = [use.convolved for use in self.uses if use.convolved]
+        is_shared, handles = self._kind(profile) == "shared", self.handles(profile)
+        streams = 0 if is_shared else sum(each.streams for each in convolutions)
+        workspaces = self._workspaces(convolutions, profile)
+        return {
+            "context": profile.context + (profile.cudnn if handles else 0),
+            "threads": profile.thread * sum(use.threads for use in self.uses),
+            "handles": profile.handle * handles + profile.stream * streams,
+            "workspace": sum(workspaces),
+            "rounding": self.rounding + sum(-size % _BLOCK for size in workspaces if size > _SMALL),
+        }
+
+    def own_cost(self, use: LibraryUse, profile: Profile) -> int:
+        """What goes if this one layer does. What it shares with the others stays."""
+        kind, cost = self._kind(profile), profile.thread * use.threads
+        if kind == "shared":
+            return cost
+        if use.convolved:
+            cost += profile.stream * use.convolved.streams
+            cost += 0 if kind == "pooled" else _own_workspace(use.convolved, profile)
+        return cost + profile.handle * use.handles
+
+    def _kind(self, profile: Profile) -> Workspace:
+        return self.fork_workspace or profile.workspace
+
+    def _workspaces(self, convolutions: Sequence[Convolved], profile: Profile) -> list[int]:
+        """The size of each allocation."""
+        kind = self._kind(profile)
+        if kind in ("capped", "uncapped"):
+            return [_own_workspace(each, profile) for each in convolutions]
+        largest = max((_one_copy(each, profile) for each in convolutions), default=0)
+        return [largest] if kind == "shared" else [min(largest, self.pool_limit)] * _POOLED_BUFFERS
+
+
+def rounding(sizes: Sequence[int]) -> int:
+    """What CUDA holds beyond these buffers. It hands out blocks, and packs small buffers."""
+    held = 0
+    gaps: list[int] = []
+    for size in [size + -size % _GRAIN for size in sizes if size]:
+        if size <= _SMALL and gaps and size <= gaps[-1]:
+            room = gaps.pop(bisect_left(gaps, size))
+        else:
+            room = size + -size % _BLOCK
+            held += room
+        if size < room <= _BLOCK:
+            insort(gaps, room - size)
+    # The real order may pack worse, so the emptiest block counts as if a new one had just begun.
+    return held + (_BLOCK - gaps[-1] if gaps else 0) - sum(sizes)
+
+
+def _one_copy(convolved: Convolved, profile: Profile) -> int:
+    if profile.algorithm == "copies":
+        return convolved.operand_bytes
+    return _WINOGRAD_BYTES * convolved.winograd_pairs
+
+
+def _own_workspace(convolved: Convolved, profile: Profile) -> int:
+    """A copy for each stream. Over the cap, cuDNN picks an algorithm that needs nearly none."""
+    copy = _one_copy(convolved, profile)
+    if profile.workspace == "uncapped":
+        return convolved.streams * 2 * copy
+    return convolved.streams * copy if copy <= _STOCK_CAP else 0

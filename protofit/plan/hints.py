@@ -1,0 +1,163 @@
+"""Options that would help. Each is found by making the same search with it, so it works."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import islice
+from typing import Iterable, Iterator, NamedTuple
+
+from protofit.edit import Offer, Settings
+from protofit.edit.sensitivity import STEADY_STATISTICS
+from protofit.errors import ProtofitError
+from protofit.machine import shell
+from protofit.memory import BUILDS
+from protofit.options import Options
+from protofit.plan.bisecting import last_that
+from protofit.plan.choices import Choices
+from protofit.plan.search import Search
+
+TILES = "Cut a larger image into tiles that overlap, and run them one by one."
+MOST_HINTS = 3
+WORTH_A_WORD = 1.25  # Times the batch, or the pixels.
+
+_SMALLEST_USEFUL_CROP = 16
+_NEAR = 0.1  # Of the effective batch.
+
+
+class Hint(NamedTuple):
+    """`words` are to be added to the command. They lead to `settings`."""
+
+    words: str
+    settings: Settings
+    cost: str
+    sets_the_batch: bool
+
+
+def tried(search: Search, options: Options) -> Settings | None:
+    """What `fit` would choose with these options. None if it would refuse them, too."""
+    try:
+        other = search.with_options(options)
+        other.choices.require_sense()
+        return other.choose()
+    except ProtofitError:
+        return None
+
+
+def hints(search: Search, chosen: Settings | None) -> list[Hint]:
+    """When nothing fits, or when live BatchNorm is left with too few samples."""
+    search = replace(search, predictor=search.predictor.in_hindsight())
+    if chosen is None:
+        return _first_that_help(search, _offers_to_fit(search), least=0)
+    editor, batch = search.editor, chosen.batch_size or 0
+    is_noisy = editor.trains and editor.sensitivity[0].has_live_statistics
+    if not (is_noisy and batch < min(editor.current.batch_size or 0, STEADY_STATISTICS)):
+        return []
+    least = max(batch + 1, round(batch * WORTH_A_WORD))
+    return _first_that_help(search, _offers_of_a_larger_batch(search, least), least)
+
+
+def _first_that_help(search: Search, offers: Iterable[Offer], least: int) -> list[Hint]:
+    found = (_mildest(search, offer, least) for offer in offers)
+    return list(islice(filter(None, found), MOST_HINTS))
+
+
+def _mildest(search: Search, offer: Offer, least: int) -> Hint | None:
+    """The first of its choices that allows a batch of `least` or more."""
+    found: dict[int, Settings] = {}
+
+    def helps(place: int) -> bool:
+        settings = tried(search, offer.choices[place])
+        if settings and (settings.batch_size or 0) >= least:
+            found[place] = settings
+        return place in found
+
+    places = range(len(offer.choices))[::-1]
+    if not (places and helps(places[0])):
+        return None
+    last_that(helps, places[1:])
+    place = min(found)
+    words = shell.quoted(*offer.choices[place].words(search.options))
+    sets_the_batch = offer.choices[place].min_batch != search.options.min_batch
+    return Hint(f"{words} {offer.needs}".strip(), found[place], offer.cost, sets_the_batch)
+
+
+def _offers_to_fit(search: Search) -> Iterator[Offer]:
+    """The best first: those that cost nothing, then those that lift what stands in the way."""
+    options, editor, target = search.options, search.editor, search.predictor.target
+    if not options.squeeze:
+        yield Offer([replace(options, squeeze=True, grow=False)], "")
+    yield from _lower_floors(search)
+    if len(editor.graphs) > 1:
+        yield Offer([replace(options, tests="skip")], "You then score snapshots yourself.")
+    if target.budget_bytes < target.memory_bytes:
+        yield Offer([replace(options, headroom=0)], "Nothing else may use the memory then.")
+    for engine in ("cudnn", "caffe") if target.device == "gpu" else ():
+        if engine != target.engine:
+            yield Offer(
+                [replace(options, engine=engine)], f"That needs a Caffe built {BUILDS[engine]}."
+            )
+    yield from _other_effective_batch(search, 0)
+    yield from _smaller_crop(search)
+    yield from _of_savings(search)
+
+
+def _offers_of_a_larger_batch(search: Search, least: int) -> Iterator[Offer]:
+    if least not in search.choices.batches:
+        yield from _other_effective_batch(search, least)
+    if len(search.editor.graphs) > 1:
+        yield Offer([replace(search.options, tests="skip")], "You then score snapshots yourself.")
+    yield from _of_savings(search)
+
+
+def _of_savings(search: Search) -> Iterator[Offer]:
+    unasked = (it for it in search.editor.savings.values() if not it.is_asked(search.options))
+    return filter(None, (saving.offer() for saving in unasked))
+
+
+def _lower_floors(search: Search) -> Iterator[Offer]:
+    options, batches = search.options, search.choices.batches
+    if batches[:1] != [1] and (chosen := tried(search, replace(options, min_batch=1))):
+        yield Offer([replace(options, min_batch=chosen.batch_size)], "")
+
+
+def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
+    """One with a divisor of `least` or more that fits. When nothing fits, it need not be near."""
+    editor = search.editor
+    if not (editor.trains and editor.current.batch_size):
+        return
+    steady = search.with_options(replace(search.options, grow=False))
+    free = Choices(editor, steady.predictor.target, search.choices.caps, any_batch=True)
+    _, pick = replace(steady, choices=free).best()
+    if pick is None:
+        return
+
+    def nearest_multiple(batch: int) -> int:
+        step = batch * editor.sharing.batches_after
+        if not free.may_add_passes:
+            return step * editor.current.iter_size
+        return max((2 * editor.effective + step) // (2 * step), 1) * step
+
+    def distance(effective: int) -> float:
+        return max(abs(effective / editor.effective - 1), _NEAR)
+
+    sizes = range(pick.batch, max(least, free.batches[0]) - 1, -1)
+    effective = min(map(nearest_multiple, sizes), key=distance, default=editor.effective)
+    if effective != editor.effective and (not least or distance(effective) == _NEAR):
+        yield Offer(
+            [replace(search.options, effective_batch=effective)],
+            f"That changes training, which now has {editor.effective} samples in a step.",
+        )
+
+
+def _smaller_crop(search: Search) -> Iterator[Offer]:
+    options, editor = search.options, search.editor
+    least = min(_SMALLEST_USEFUL_CROP, options.max_crop or _SMALLEST_USEFUL_CROP)
+    chosen = tried(search, replace(options, min_crop=least, prefer="batch"))
+    if chosen is None or not chosen.crop_size:
+        return
+    if editor.crop.must_load_weights and editor.crop.lost_weights(chosen.crop_size):
+        return
+    cost = "That changes what the model learns." if editor.trains else "The input gets smaller."
+    if not editor.trains and editor.crop.is_an_example:
+        cost += f" {TILES}"
+    yield Offer([replace(options, min_crop=chosen.crop_size)], cost)
