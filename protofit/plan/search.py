@@ -154,8 +154,9 @@ class Search:
         is_capped = (profile.workspace, profile.algorithm) == ("capped", "copies")
         if settings.savings or not (is_capped and predictor.accepts(settings)):
             return False
-        workspace = predictor.estimate(settings).overhead_parts.get("workspace", 0)
-        return predictor.need(settings) - workspace <= predictor.target.budget_bytes
+        parts = predictor.estimate(settings).overhead_parts
+        may_go = parts.get("workspace", 0) + parts.get("rounding", 0)
+        return predictor.need(settings) - may_go <= predictor.target.budget_bytes
 
     # The batch and the crop.
 
