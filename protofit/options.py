@@ -233,6 +233,8 @@ class Options:
     trained_on: int | None = _option(_count)
     tests: Tests | None = _option(_one_of(Tests))
     freeze_to: str | None = _option(as_name)
+    freeze_norm: bool = _option(as_flag, False)
+    fold: bool = _option(as_flag, False)
     weights: Path | None = _option(as_path)
     # What `fit` may choose. `squeeze` is None when the user said neither yes nor no.
     min_batch: int | None = _option(_count)
