@@ -66,6 +66,7 @@ Action = Literal[
     "file_per_batch",  # A layer writes one file for each batch, so the files change
     "frozen",  # `--freeze-to` stopped some layers from learning
     "gpu_order",  # Caffe may number the cards differently
+    "idle_not_measured",  # No idle Caffe was measured, so the peak is all the command holds
     "idle_test_net",  # The solver never runs a test net, but a script may
     "ignore_label",  # The loss divides by the labels that count, which differ in each pass
     "later_run",  # A later run in the log shows no failure
@@ -85,7 +86,6 @@ Action = Literal[
     "replaced",  # A different file was there, and is kept as a backup
     "results_depend_on_batch",  # Scores and outputs change with a test or deploy batch
     "several_cards",  # The figures are for one of several cards
-    "several_gpus",  # One card was tried. With several, each needs more
     "shapes_not_learned",  # Caffe could not run a Python layer
     "shuffle",  # `shuffle: true` never mixes the rows of different HDF5 parts
     "snapshot_skipped",  # A snapshot is damaged, so training does not resume from it
@@ -105,6 +105,7 @@ Action = Literal[
     "unknown_training",  # A layer with no rule may depend on the batch
     "unscalable_loss",  # Another layer uses a summed loss, so no `loss_weight` is right
     "went_on",  # Training seems to go on after the failure in the log
+    "whole_card_measured",  # The peak is the growth of the whole card, with other programs
 ]
 Note = Literal[
     "assumed_bound",  # A number that depends on the data, such as of boxes, is assumed
@@ -115,7 +116,6 @@ Note = Literal[
     "foreign_fields",  # Stock Caffe lacks some fields. They are assumed to take no memory
     "fork",  # The model is for a fork that uses memory in its own way
     "given_shape",  # `--data-shape` replaces the shape of an input
-    "idle_not_measured",  # No idle Caffe was measured, so the peak is all the command holds
     "loss_weight",  # A loss is a sum over the batch, so its `loss_weight` was scaled
     "many_handles",  # cuDNN makes hundreds of handles, and each takes memory
     "no_solver",  # There is no solver, so plain SGD is assumed
@@ -126,7 +126,6 @@ Note = Literal[
     "takes_free_memory",  # NVCaffe takes some of the free memory, more than it needs
     "test_net_not_run",  # The solver never runs a test net, so the test-run only set it up
     "trial_failed",  # The settings of one test-run did not fit
-    "whole_card_measured",  # The peak is the growth of the whole card, with other programs
 ]
 Code = Union[Danger, Action, Note]
 

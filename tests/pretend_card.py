@@ -92,6 +92,7 @@ def lay_out(folder, stack, free_mib, nvml=None):
     marks += [f"libcudart.so.{stack['cuda']}"]
     if stack["cudnn"]:
         marks += ["status == CUDNN_STATUS_SUCCESS", f"libcudnn.so.{stack['cudnn']}"]
+        marks += ["cudnnGetConvolutionForwardAlgorithm" + ("_v7" if stack["cudnn"] > 7 else "")]
         marks += [] if stack["capped"] else ["cuDNN did not return a suitable algorithm"]
     start = shlex.join([sys.executable, str(Path(__file__).absolute()), str(folder)])
     files = {

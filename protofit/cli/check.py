@@ -16,6 +16,7 @@ from protofit.sizes import format_size
 _VERDICTS = {
     "fits": ("Fits", "bold green", Exit.DONE),
     "out_of_memory": ("Out of memory", "bold red", Exit.DOES_NOT_FIT),
+    "unmeasured": ("It is not known whether it fits. It ran", "bold yellow", Exit.CAFFE_FAILED),
     "error": ("Failed", "bold red", Exit.CAFFE_FAILED),
     "timeout": ("Timed out", "bold red", Exit.CAFFE_FAILED),
 }
@@ -85,7 +86,7 @@ def _report(trial: Trial, verbose: bool, as_json: bool) -> None:
     verdict, style, status = _VERDICTS[trial.outcome]
     is_real = all(notice.code != "not_real_size" for notice in trial.warnings)
     if trial.outcome == "fits" and not is_real:
-        verdict, style = "It is not known whether it fits. It ran", "bold yellow"
+        verdict, style, _ = _VERDICTS["unmeasured"]
     if as_json:
         output.print_json({**vars(trial), "warnings": output.notices_json(trial.warnings)})
     else:

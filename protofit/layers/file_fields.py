@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from protofit.layers.data_rule import DataRule
 from protofit.layers.rule import Rule
 from protofit.text import Node
 
@@ -17,10 +16,6 @@ _FOLDER_ENDINGS = ("dir", "directory", "folder")
 class OutputField(NamedTuple):
     node: Node
     is_folder: bool
-
-
-def missing_data(rule: Rule) -> str | None:
-    return rule.missing_data() if isinstance(rule, DataRule) else None
 
 
 def source_fields(rule: Rule) -> list[Node]:

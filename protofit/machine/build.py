@@ -17,6 +17,9 @@ from protofit.options import Engine
 
 A_CAFFE = "a Python that has pycaffe, or a caffe binary"
 
+# Or the binary leaves log files behind. A container gets no variable, and some glogs have no flags.
+STDERR_FLAGS = ("-logtostderr", "-undefok=logtostderr")
+
 # Text that only such a build holds: the messages of its checks, and the names in its code.
 _ANY_CAFFE = b"Solver scaffolding done"
 _CPU_ONLY = b"Cannot use GPU in CPU-only Caffe"
@@ -24,10 +27,11 @@ _CUDA = b"error == cudaSuccess"
 _CUDNN = b"status == CUDNN_STATUS_SUCCESS"
 _ITER_SIZE = b"iter_size"
 _UNCAPPED = b"cuDNN did not return a suitable algorithm"
+_CAPPED = (b"cudnnGetConvolutionForwardAlgorithm", b"findOptimalAlgorithm")
 _ANY_BINARY = b"Need a solver definition to train"
 _SIGNALS = b"sigint_effect"
 
-_LINKED_CAFFE = rb"libcaffe[\w-]*(?:\.so[.\d]*|[.\d]*\.dylib)"
+_LINKED_CAFFE = rb"libcaffe[\w.-]*?\.(?:so(?:\.[\w.-]+)?|dylib)"
 _LINKED_PYTHON = rb"(?<=libpython)\d\.\d+"
 _LINKED_CUDA = rb"cudart(?:\.so\.|\.|64_)(1\d|[5-9])\.?(\d?)"  # Windows writes 10.2 as 102.
 _LINKED_CUDNN = rb"cudnn(?:\.so\.|\.|64_)(\d\d?)"
@@ -75,7 +79,7 @@ def ask_build(program: Path, python_first: bool) -> Build:
     """A wrapper script may stand for either kind of Caffe, so both are tried."""
     last_lines = []
     for is_python in (python_first, not python_first):
-        query = ["-c", _ASK_PYCAFFE] if is_python else ["device_query", "-gpu", "0"]
+        query = ["-c", _ASK_PYCAFFE] if is_python else ["device_query", "-gpu=0", *STDERR_FLAGS]
         said = _output_of([str(program), *query])
         if any(re.match(_ANSWER, line) for line in said):
             text = "\n".join(said)
@@ -103,11 +107,13 @@ def linked_python(module: Path) -> str | None:
     return None
 
 
-def forbid_core_dumps() -> None:
-    """For a child that is about to become Caffe, whose every failed check would leave one."""
+def prepare_child() -> None:
+    """For a child that is about to become Caffe, whose every failed check would dump core."""
     import resource
+    import signal
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A script cannot pass on one that is ignored.
 
 
 def _mapped(path: Path) -> mmap.mmap:
@@ -127,6 +133,11 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
         return Build(is_python, True, library, has_iter_size=holds(_ITER_SIZE), fork=name)
     engine: Engine | None = "cudnn" if holds(_CUDNN) else "caffe" if holds(_CUDA) else None
     cuda, cudnn = (re.search(pattern, data) for pattern in (_LINKED_CUDA, _LINKED_CUDNN))
+    workspace: Workspace | None = fork.workspace if fork else None
+    if not workspace and holds(_UNCAPPED):
+        workspace = "uncapped"
+    elif not workspace and (any(map(holds, _CAPPED)) or (cudnn and int(cudnn[1]) < 8)):
+        workspace = "capped"
     return Build(
         is_python=is_python,
         cpu_only=False,
@@ -135,7 +146,7 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
         has_iter_size=holds(_ITER_SIZE),
         cuda=(int(cuda[1]), int(cuda[2] or 0)) if cuda else None,
         cudnn=int(cudnn[1]) if cudnn else None,
-        workspace=(fork and fork.workspace) or ("uncapped" if holds(_UNCAPPED) else "capped"),
+        workspace=workspace,
         fork=name,
     )
 
@@ -168,7 +179,7 @@ def _output_of(command: list[str]) -> list[str]:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             timeout=_PATIENCE,
-            preexec_fn=None if sys.platform == "win32" else forbid_core_dumps,
+            preexec_fn=None if sys.platform == "win32" else prepare_child,
         ).stdout
     except subprocess.TimeoutExpired:
         raise OptionError(f"{command[0]} gave no answer in {_PATIENCE} s; is it Caffe?") from None

@@ -8,7 +8,7 @@ import re
 import sys
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
@@ -83,11 +83,10 @@ def gpus() -> tuple[Gpu, ...]:
     if exists(_JETSON_MARK):
         return (_jetson(),)
     with open_driver() as driver:
-        cards = driver.cards()
-    if not cards:
-        raise GpuError("the NVIDIA driver reports no card that this user may open")
-    ordered = _in_cuda_order(cards)
-    visible = _visible(ordered)
+        ordered = _in_cuda_order(driver.cards())
+        if not ordered:
+            raise GpuError("the NVIDIA driver reports no card that this user may open")
+        visible = _visible(ordered, driver)
     return (
         *(replace(card, number=number) for number, card in enumerate(visible)),
         *(card for card in ordered if card not in visible),
@@ -104,6 +103,17 @@ def numbered(cards: Sequence[Gpu], numbers: Sequence[int], origin: str) -> tuple
             problem = f"{origin} names GPU {number}, which is not here"
             raise GpuError(f"{problem}; choose with --gpu among: {choices}")
     return tuple(usable[number] for number in numbers)
+
+
+def cards_up_to(chosen: Sequence[Gpu]) -> list[Gpu]:
+    """The chosen cards, and all that come before them where no variable hides any."""
+    if exists(_JETSON_MARK) or _is_instance(chosen[0].uuid or ""):
+        return list(chosen)
+    with open_driver() as driver:
+        ordered = _in_cuda_order(driver.cards())
+    by_index = {card.index: card for card in chosen}
+    last = max(place for place, card in enumerate(ordered) if card.index in by_index)
+    return [by_index.get(card.index, card) for card in ordered[: last + 1]]
 
 
 def numbering_warnings(cards: Sequence[Gpu]) -> tuple[Notice, ...]:
@@ -123,7 +133,10 @@ def rereading(card: Gpu) -> Iterator[Callable[[], Gpu | None]]:
         yield _jetson
         return
     with open_driver() as driver:
-        yield lambda: driver.card(card.index)
+        if card.uuid and _is_instance(card.uuid):
+            yield partial(driver.instance, card, card.uuid)
+        else:
+            yield partial(driver.card, card.index)
 
 
 def _jetson() -> Gpu:
@@ -160,13 +173,15 @@ def _bus_ids_from_cuda() -> list[str]:
     return []
 
 
-def _visible(cards: list[Gpu]) -> list[Gpu]:
+def _visible(cards: list[Gpu], driver: Driver) -> list[Gpu]:
     """An entry is a number or the start of a UUID. The first bad entry ends the list."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return cards
     visible: list[Gpu] = []
     for entry in map(str.strip, listed.split(",")):
+        if _is_instance(entry):
+            return visible or _instance_named(entry, cards, driver)
         named = [
             card
             for number, card in enumerate(cards)
@@ -176,6 +191,22 @@ def _visible(cards: list[Gpu]) -> list[Gpu]:
             break
         visible += named
     return visible
+
+
+def _is_instance(uuid: str) -> bool:
+    """A part of a card that MIG has divided. CUDA uses only one."""
+    return uuid.startswith("MIG-")
+
+
+def _instance_named(uuid: str, cards: list[Gpu], driver: Driver) -> list[Gpu]:
+    """If the driver does not list it, its memory is not known, but its kind of card may be."""
+    if found := next(filter(None, (driver.instance(card, uuid) for card in cards)), None):
+        return [found]
+    possible = [card for card in cards if card.uuid and card.uuid in uuid] or cards
+    if len({card.name for card in possible}) > 1:
+        return []
+    unknown: dict[str, Any] = dict.fromkeys(("total_bytes", "used_bytes", "free_bytes"))
+    return [replace(possible[0], uuid=uuid, processes=(), **unknown)]
 
 
 class Driver:
@@ -194,21 +225,26 @@ class Driver:
         handle = self._ask("nvmlDeviceGetHandleByIndex", index)
         if handle is None:
             return None
-        memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
         pci = self._ask("nvmlDeviceGetPciInfo", handle)
-        return Gpu(
+        card = Gpu(
             number=None,
             index=index,
             name=_text(self._ask("nvmlDeviceGetName", handle)) or "unknown card",
-            uuid=_text(self._ask("nvmlDeviceGetUUID", handle)),
+            uuid=self._uuid(handle),
             bus_id=pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}",
-            total_bytes=memory and memory.total,
-            used_bytes=memory and memory.used,
-            free_bytes=memory and memory.free,
-            processes=self._processes(handle),
             capability=self._ask("nvmlDeviceGetCudaComputeCapability", handle),
             driver=_text(self._ask("nvmlSystemGetDriverVersion")),
         )
+        return self._with_memory(card, handle)
+
+    def instance(self, card: Gpu, uuid: str) -> Gpu | None:
+        """The MIG instance of `card` whose UUID starts so."""
+        whole = self._ask("nvmlDeviceGetHandleByIndex", card.index)
+        for place in range(self._ask("nvmlDeviceGetMaxMigDeviceCount", whole) or 0):
+            handle = self._ask("nvmlDeviceGetMigDeviceHandleByIndex", whole, place)
+            if handle and (self._uuid(handle) or "").startswith(uuid):
+                return self._with_memory(replace(card, uuid=self._uuid(handle)), handle)
+        return None
 
     def computing(self, index: int) -> set[int]:
         """The processes that only compute. A desktop's programs draw, and may compute too."""
@@ -216,6 +252,19 @@ class Driver:
         if handle is None:
             return set()
         return self._running("Compute", handle).keys() - self._running("Graphics", handle).keys()
+
+    def _uuid(self, handle: Any) -> str | None:
+        return _text(self._ask("nvmlDeviceGetUUID", handle))
+
+    def _with_memory(self, card: Gpu, handle: Any) -> Gpu:
+        memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        return replace(
+            card,
+            total_bytes=memory and memory.total,
+            used_bytes=memory and memory.used,
+            free_bytes=memory and memory.free,
+            processes=self._processes(handle),
+        )
 
     def _processes(self, handle: Any) -> tuple[GpuProcess, ...]:
         """Largest first. One that computes and draws is in both lists, with all that it has."""

@@ -6,18 +6,27 @@ import os
 import re
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator
 
 from protofit.errors import OptionError
 from protofit.files import exists
 from protofit.machine.build import A_CAFFE, Build, ask_build, linked_python, read_build
 from protofit.options import Engine, as_path
 
-_IN_CHECKOUT = ("build/tools/caffe", "build/tools/Release/caffe.exe")
-_IN_PREFIX = ("bin/python", "python.exe", "bin/caffe")
+_BUILT = (
+    "build/tools/caffe",
+    "build/tools/caffe.exe",
+    "build/tools/Release/caffe.exe",
+    "scripts/build/tools/Release/caffe.exe",
+    "Build/x64/Release/caffe.exe",
+)
+_INSTALLED = ("bin/caffe", "bin/caffe.exe", "Library/bin/caffe.exe", "caffe", "caffe.exe")
+_BATCH_FILES = (".bat", ".cmd")
+_PREFIX_PYTHONS = ("bin/python", "python.exe")
 _PYTHONS = ("python3", "python", "python2")
 _PACKAGES = ("lib/python*/*-packages", "local/lib/python*/*-packages", "Lib/site-packages")
 
@@ -44,6 +53,13 @@ class Caffe:
         """How it is started, and whether it can use a GPU. Raises OptionError if it is no Caffe."""
         return self.build or ask_build(self.path, python_first=_is_named_python(self.path))
 
+    @cached_property
+    def is_script(self) -> bool:
+        """A script in place of Caffe, which may start it anywhere, such as in a container."""
+        with suppress(OSError), self.path.open("rb") as stream:
+            return not self.build and (stream.read(2) == b"#!" or self.path.suffix in _BATCH_FILES)
+        return False
+
     @property
     def engine(self) -> Engine | None:
         """The kind of GPU build. None for a CPU-only build, or when it is not known."""
@@ -55,27 +71,25 @@ class Caffe:
 
     @property
     def binary(self) -> Path | None:
-        """The `caffe` binary of this installation, if it has one."""
+        """The `caffe` binary of the same build. A Python may lie beside another Caffe's."""
         if not _is_named_python(self.path):
             return self.path
-        places = [self.path.with_name("caffe" + self.path.suffix * (os.name == "nt"))]
-        if self.module:
-            places.append(self.module.parent.parent.parent / "build/tools/caffe")
-        return next(filter(_is_program, places), None)
+        if not self.module:
+            return None
+        package = self.module.parent.resolve()
+        places = [package.parent.parent / place for place in (*_BUILT, *_INSTALLED)]
+        if _prefix(self.path).resolve() in package.parents:
+            places += [_prefix(self.path) / place for place in _INSTALLED]
+        return next((it for it in places if _is_program(it) and self._may_be_twin(it)), None)
+
+    def _may_be_twin(self, binary: Path) -> bool:
+        """A build without a shared library leaves nothing to compare."""
+        own, other = self.build, Caffe(binary).build
+        return not own or not other or other.library in (own.library, binary.resolve())
 
     def may_run_on(self, device: str | None) -> bool:
         """If not, the commands that are printed are for a Caffe on another machine."""
         return device == "cpu" or not (self.build and self.build.cpu_only)
-
-    def train_command(
-        self, solver: Path, weights: str | os.PathLike[str] | None = None, gpus: Sequence[int] = ()
-    ) -> list[str]:
-        """The command that trains `solver`, for the user to run from the root."""
-        options = {"weights": os.fspath(weights or ""), "gpu": ",".join(map(str, gpus))}
-        given = [word for name, value in options.items() if value for word in (f"--{name}", value)]
-        if self.binary:
-            return [str(self.binary), "train", "--solver", str(solver), *given]
-        return ["protofit", "train", str(solver), "--caffe", str(self.path), *given]
 
 
 def find_caffe(path: str | os.PathLike[str] | None, root: Path) -> Caffe | None:
@@ -92,7 +106,7 @@ def _named(written: str, origin: str) -> Caffe:
     if not written or not exists(path):
         problem = "does not exist"
     elif path.is_dir():
-        inside = (_plausible(path / place) for place in (*_IN_CHECKOUT, *_IN_PREFIX))
+        inside = (_plausible(path / place) for place in (*_BUILT, *_PREFIX_PYTHONS, *_INSTALLED))
         found = next(filter(None, inside), None)
         if found:
             return found
@@ -108,7 +122,7 @@ def _usual_places(root: Path) -> Iterator[Path]:
     yield Path(sys.executable)
     yield from map(Path, filter(None, map(shutil.which, ("caffe", *_PYTHONS))))
     for checkout in (os.environ.get("CAFFE_ROOT") or root, root):
-        yield from (Path(checkout, place) for place in _IN_CHECKOUT)
+        yield from (Path(checkout, place) for place in _BUILT)
 
 
 def _plausible(path: Path) -> Caffe | None:
@@ -137,9 +151,12 @@ def _import_path(python: Path) -> list[Path]:
     if python == Path(sys.executable):
         folders += map(Path, sys.path)
     else:
-        prefix = python.parent.parent if python.parent.name in ("bin", "Scripts") else python.parent
-        folders += [folder for pattern in _PACKAGES for folder in prefix.glob(pattern)]
+        folders += [folder for pattern in _PACKAGES for folder in _prefix(python).glob(pattern)]
     return list(filter(exists, folders))
+
+
+def _prefix(python: Path) -> Path:
+    return python.parent.parent if python.parent.name in ("bin", "Scripts") else python.parent
 
 
 def _is_named_python(path: Path) -> bool:

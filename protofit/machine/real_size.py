@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
-from protofit.layers import Rule, forks
+from protofit.layers import DataRule, forks
 from protofit.memory import Graph
 from protofit.text import Edit, Node
 
@@ -25,8 +25,7 @@ def needs_its_script(graphs: Sequence[Graph]) -> bool:
 
 
 def has_a_stand_in(graphs: Sequence[Graph]) -> bool:
-    inputs = (rule for graph in graphs for rule in graph.data_rules)
-    return any(notice.code == "stand_in_size" for rule in inputs for notice in rule.warnings)
+    return any(rule.has_stand_in_size for graph in graphs for rule in graph.data_rules)
 
 
 def given_size_edits(graph: Graph) -> Iterator[Edit]:
@@ -36,7 +35,7 @@ def given_size_edits(graph: Graph) -> Iterator[Edit]:
             yield from rule.layer.replace(node, dim)
 
 
-def _given_dims(rule: Rule) -> list[tuple[Node, int]] | None:
+def _given_dims(rule: DataRule) -> list[tuple[Node, int]] | None:
     """Each written dim with the value that it is counted at. None if no values would do."""
     given = [name in rule.context.given for name in rule.layer.tops]
     if not (any(given) and rule.is_written_out):

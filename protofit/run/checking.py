@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Callable, Iterable, Iterator, Sequence
 
 from protofit.errors import EditError, FileError, OptionError, ProtofitError
-from protofit.files import Input, load
+from protofit.files import Input, exists, load, short
 from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Profile, build_nets
@@ -20,7 +21,7 @@ from protofit.run.log import ACTIVITIES
 from protofit.run.monitor import Watch, metering, over_the_cap
 from protofit.run.process import Process, environment, scratch_folder
 from protofit.run.signatures import find_failure
-from protofit.run.trial import Outcome, Trial, against_budget, run_trial, takes_free_memory
+from protofit.run.trial import Outcome, Trial, judged, run_trial, takes_free_memory
 from protofit.sizes import Size
 
 COMMAND_TIMEOUT = 60.0
@@ -56,25 +57,48 @@ def check(
             "error", target.device, None, "setup", str(error), budget_bytes=target.budget_bytes
         )
     else:
-        trial = _with_what_it_does_not_prove(run_trial(model, target), model, target)
+        trial = _at_its_real_size(run_trial(model, target), model)
     warnings = (*model.warnings, *target.budget_warnings, *trial.warnings)
+    if model.mode == "train":
+        warnings += (*_snapshot_folder(model), *_several_cards(model, target))
     flaws = [notice for notice in model.warnings if notice.code == "mended"]
-    if flaws and trial.outcome == "fits":  # What ran was the repaired text, and not the files.
+    if flaws and trial.outcome in (
+        "fits",
+        "unmeasured",
+    ):  # What ran was the repaired text, and not the files.
         repair = f"{flaws[0].message}, as `protofit fit --in-place` does"
         message = f"{repair}. After that, {trial.message}"
         return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)
     return replace(trial, warnings=warnings)
 
 
-def _with_what_it_does_not_prove(trial: Trial, model: Model, target: Target) -> Trial:
-    is_shared = model.mode == "train" and len(target.gpu) > 1
-    if is_shared and fork_of(model).cards == "batch_divided":
-        notice = Notice(
-            "several_cards",
-            f"NVCaffe divides the batch among {len(target.gpu)} cards, but the test-run had all of "
-            "it on one. `protofit fit` test-runs one card's share",
-        )
-        trial = replace(trial, warnings=(*trial.warnings, notice))
+def _snapshot_folder(model: Model) -> Iterator[Notice]:
+    """A test-run saves nothing, so it cannot show that the real run would abort."""
+    solver = model.solver
+    if not solver or not (solver.param.snapshot or solver.param.snapshot_after_train):
+        return
+    folder = model.path(solver.text("snapshot_prefix") + "_").parent
+    named, aborts = f"the snapshot folder {short(folder)}", "and Caffe aborts when it cannot save"
+    if not (exists(folder) and folder.is_dir()):
+        yield Notice("snapshot_folder_missing", f"{named} does not exist, {aborts}; create it")
+    # The mode too, because the model may be trained by another user than root.
+    elif not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
+        message = f"{named} is read-only, {aborts}; change snapshot_prefix"
+        yield Notice("snapshot_folder_read_only", message)
+
+
+def _several_cards(model: Model, target: Target) -> Iterator[Notice]:
+    count = max(len(target.cards), len(model.solver.device_ids) if model.solver else 1)
+    if count == 1:
+        return
+    if fork_of(model).cards == "batch_divided":
+        difference = "NVCaffe divides the batch among them. `protofit fit` test-runs one's share"
+    else:
+        difference = "each needs more, for the buffers that exchange gradients"
+    yield Notice("several_cards", f"the test-run used one card; on {count} cards, {difference}")
+
+
+def _at_its_real_size(trial: Trial, model: Model) -> Trial:
     try:
         why = trial.outcome == "fits" and why_no_run_would_prove_it(build_nets(model))
     except ProtofitError:  # Caffe has run a net that cannot be counted.
@@ -112,7 +136,7 @@ def check_command(
         raise OptionError("a command is a list of words, as in ['python', 'solve.py']")
     options = Options.of(locals())
     target, seconds = find_target(options, purpose="run"), options.timeout or COMMAND_TIMEOUT
-    with scratch_folder() as folder, metering(target, runs_a_job=False) as meter, Process(
+    with scratch_folder() as folder, metering(target) as meter, Process(
         words, Path.cwd(), environment(), folder / "log"
     ) as process:
         watch = Watch(process, meter)
@@ -127,7 +151,7 @@ def check_command(
     return Trial(
         outcome=outcome,
         device=target.device,
-        peak_bytes=meter.peak_bytes,
+        peak_bytes=None if outcome == "unmeasured" else meter.peak_bytes,
         phase=first_over if survived else watch.log.phase,
         message=message,
         warnings=(*target.budget_warnings, *_limits(watch, target, seconds, survived)),
@@ -150,7 +174,7 @@ def _judge(watch: Watch, target: Target, seconds: float) -> tuple[Outcome, str, 
     if target.device == "gpu" and (watch.log.chose_cpu or peak == 0):
         hint = "name its card with --gpu, or give --device cpu"
         return "error", f"the command did not use {target.card}; {hint}", False
-    return (*against_budget(peak, target.budget_bytes), True)
+    return (*judged(watch, target, peak), True)
 
 
 def _died_unnoticed(watch: Watch) -> bool:

@@ -1,26 +1,31 @@
 """Does with pycaffe what `caffe train` does, and writes the same lines to the log.
 
-This script runs in Caffe's own Python, which may be 2.7, and needs nothing but pycaffe. Its one
-argument is a `process.Job` as JSON, with a net to warm up on.
+This script runs in Caffe's own Python, which may be 2.7, and needs nothing but pycaffe.
+Beside it lie a `process.Job` as JSON, and a net to warm up on.
 """
-# ruff: noqa: PTH120, PTH123, RUF005, UP031
+# ruff: noqa: PTH122, PTH123, RUF005, SIM105, UP031
 
+import ctypes
 import importlib
 import json
 import os
 import signal
 import sys
-import tempfile
 
 MYPY = False
 if MYPY:
     from typing import Any  # noqa: F401
 
+STEM = os.path.splitext(__file__)[0]
+HANG_UP = getattr(signal, "SIGHUP", None) or getattr(signal, "SIGBREAK", 0)
+
 
 def say(text):
     # type: (str) -> None
-    sys.stderr.write(text + "\n")
-    sys.stderr.flush()
+    try:
+        os.write(2, (text + "\n").encode())
+    except OSError:
+        pass  # The log's disk is full. Training goes on, as it does in Caffe.
 
 
 def native(path):
@@ -37,15 +42,12 @@ def own_memory():
     return sizes[1] - sizes[2], sizes[5]
 
 
-def warm_up(caffe, text):
-    # type: (Any, str) -> None
+def warm_up(caffe):
+    # type: (Any) -> None
     """Let the BLAS of NumPy and of Caffe take their buffers. Refused one, OpenBLAS spins."""
     numpy = importlib.import_module("numpy")
     numpy.dot(numpy.ones((512, 512)), numpy.ones((512, 512)))
-    with tempfile.NamedTemporaryFile("w", suffix=".prototxt") as net:
-        net.write(text)
-        net.flush()
-        caffe.Net(net.name, caffe.TEST).forward()
+    caffe.Net(STEM + ".prototxt", caffe.TEST).forward()
 
 
 def cap_memory(cap):
@@ -76,7 +78,7 @@ def choose_device(caffe, job):
         return
     caffe.set_mode_cpu()
     if sys.platform.startswith("linux"):
-        warm_up(caffe, job["warm_up_net"])
+        warm_up(caffe)
         report_idle()
         if job["cap_bytes"]:
             cap_memory(job["cap_bytes"])
@@ -86,10 +88,10 @@ def make_solver(caffe, job):
     # type: (Any, Any) -> Any
     solver = (getattr(caffe, "get_solver", None) or caffe.SGDSolver)(native(job["solver"]))
     if job["snapshot"]:
-        say("Resuming from " + native(job["snapshot"]))
+        say("Resuming from " + job["snapshot"])
         solver.restore(native(job["snapshot"]))
     elif job["weights"]:
-        say("Finetuning from " + native(job["weights"]))
+        say("Finetuning from " + job["weights"])
         for net in [solver.net] + list(solver.test_nets):
             net.copy_from(native(job["weights"]))
     return solver
@@ -98,24 +100,31 @@ def make_solver(caffe, job):
 def step_until(solver, max_iter):
     # type: (Any, int) -> bool
     """Python hears a signal only between calls. False if it was stopped, with a snapshot."""
-    interrupts = []
-    signal.signal(signal.SIGINT, lambda number, _frame: interrupts.append(number))
-    if hasattr(signal, "siginterrupt"):
-        signal.siginterrupt(signal.SIGINT, False)
+    heard = []
+    for number in (signal.SIGINT, HANG_UP):
+        signal.signal(number, lambda received, _frame: heard.append(received))
+        if hasattr(signal, "siginterrupt"):
+            signal.siginterrupt(number, False)
     say("Starting Optimization")
     while solver.iter < max_iter:
         solver.step(1)
-        if interrupts:
+        if heard:
             solver.snapshot()
-            say("Optimization stopped early.")
-            return False
+        while heard:
+            if heard.pop() == signal.SIGINT:
+                say("Optimization stopped early.")
+                return False
     return True
 
 
 def main(job):
     # type: (Any) -> None
-    here = os.path.dirname(os.path.realpath(__file__))  # Its modules would hide the user's.
-    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
+    sys.dont_write_bytecode = True
+    sys.path += map(native, job["imports"])  # A container gets no PYTHONPATH.
+    signal.signal(HANG_UP, signal.SIG_IGN)
+    if os.getpid() == 1:  # A container's first process hears only the signals that it handles.
+        libc = ctypes.CDLL(None)
+        libc.signal(int(signal.SIGTERM), libc._exit)
     caffe = importlib.import_module("caffe")
     choose_device(caffe, job)
     solver = make_solver(caffe, job)
@@ -131,4 +140,6 @@ def main(job):
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    with open(STEM + ".json") as file:
+        text = file.read()
+    main(json.loads(text))

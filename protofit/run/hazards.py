@@ -25,7 +25,7 @@ def hazards(model: Model, cards: Sequence[Gpu]) -> Iterator[Notice]:
     count = max(len(cards), len(solver.device_ids) if solver else 1)
     if count > 1:
         yield Notice(
-            "several_gpus",
+            "several_cards",
             f"the test-run used one card; on {count} cards each needs more, for the buffers that "
             "exchange gradients",
         )

@@ -3,42 +3,53 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import signal
 import sys
 import time
 from collections import deque
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
+from protofit.layers import python_rules
 from protofit.machine import Caffe, Gpu, GpuProcess, Target
 from protofit.machine.cards import rereading
+from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.log import Idle, RunLog
-from protofit.run.process import Job, Process, environment, scratch_folder
-from protofit.run.signatures import Cause, find_failure
-from protofit.run.trial_files import idle_solver
-from protofit.sizes import KIB, format_size
+from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
+from protofit.run.signatures import Cause, Failure, find_failure
+from protofit.run.trial_files import write_idle_solver
+from protofit.sizes import KIB, MIB, format_size
 
 if TYPE_CHECKING:
     import psutil
 
 _HIGHEST_RESIDENT = re.compile(rb"VmHWM:\s*(\d+) kB")
 _IDLE_PATIENCE = 60
-_KILLED = -9
+_KILLED = (-9, 128 + 9)  # As Python tells it, and as a shell does.
+_KERNEL_COUNTS = Path("/proc/vmstat")
+_LAST_MOMENTS = 10  # The seconds that a killed process may take to go.
+_NOISE = 64 * MIB  # What a desktop may give back to the card by itself.
 _FULL, _NEARLY_FULL = 0.03, 0.1  # The share of a card that is free.
 
 
 class Death(NamedTuple):
-    """It is `certain` if the line names a fault in the model or the installation."""
+    """It is `certain` if the line names a fault in the model or the installation.
+
+    It was `killed` if it ended with no failure of its own in the log.
+    """
 
     out_of_memory: bool
     cause: Cause
     message: str
     certain: bool = False
+    killed: bool = False
 
 
 class Meter:
@@ -47,12 +58,17 @@ class Meter:
     used_bytes: int | None = None
     peak_bytes: int | None = None
     has_host_memory = False
+    by_process = False  # The driver gave a figure for the run alone.
+    is_disturbed = False  # Another program gave back memory, which hides as much of the run's.
 
     def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
         raise NotImplementedError
 
     def was_full(self, share_free: float) -> bool:
         """Whether less than this share of a card was left at the peak."""
+        return False
+
+    def may_have_spilled(self) -> bool:
         return False
 
     def warnings(self) -> Iterator[Notice]:
@@ -94,7 +110,7 @@ class CardMeter(Meter):
     def __init__(self, read_card: Callable[[], Gpu | None]) -> None:
         self._read_card = read_card
         self.first = self.latest = read_card()
-        self.sees_the_run = self.by_process = False
+        self.sees_the_run = False
         self.others: tuple[GpuProcess, ...] = ()
 
     def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
@@ -107,11 +123,14 @@ class CardMeter(Meter):
         self.others = tuple(process for process in card.processes if process.pid not in pids)
         self.sees_the_run |= len(self.others) < len(card.processes)
         if own and not self.by_process:
-            self.by_process, self.peak_bytes = True, None
+            self.by_process, self.peak_bytes, self.is_disturbed = True, None, False
         if self.by_process:
             self.used_bytes = own
         elif self.first and self.first.used_bytes is not None and card.used_bytes is not None:
-            self.used_bytes = max(0, card.used_bytes - self.first.used_bytes)
+            growth = card.used_bytes - self.first.used_bytes
+            ended = {it.pid for it in self.first.processes} - {it.pid for it in card.processes}
+            self.is_disturbed |= bool(ended) or growth < -_NOISE
+            self.used_bytes = max(0, growth)
         if self.used_bytes is not None:
             self.peak_bytes = max(self.peak_bytes or 0, self.used_bytes)
 
@@ -121,6 +140,10 @@ class CardMeter(Meter):
             return False
         return card.free_bytes - (self.peak_bytes or 0) < card.total_bytes * share_free
 
+    def may_have_spilled(self) -> bool:
+        """Only Windows lists a process without its figure."""
+        return self.sees_the_run and not self.by_process and self.was_full(_FULL)
+
     def warnings(self) -> Iterator[Notice]:
         if self.by_process or self.peak_bytes is None:
             return
@@ -129,7 +152,7 @@ class CardMeter(Meter):
             "the driver gave no figure for Caffe alone, so the peak is the growth of all that the "
             "card holds, other programs included",
         )
-        if self.sees_the_run and self.was_full(_FULL):
+        if self.may_have_spilled():
             yield Notice(
                 "may_have_spilled",
                 "the card was full. Windows then uses host memory instead of failing, so the model "
@@ -164,13 +187,19 @@ class SharedMeter(CardMeter):
 
 
 class Watch:
-    """The run has `ended` once the process is gone and all of its log has been read."""
+    """The run has `ended` once the process is gone and all of its log has been read.
 
-    def __init__(self, process: Process, meter: Meter) -> None:
+    `caffe_pid` is known at once if the process `is_caffe`, and never if Caffe is no descendant.
+    """
+
+    def __init__(self, process: Process, meter: Meter, is_caffe: bool = False) -> None:
         self.process = process
         self.meter = meter
         self.log = RunLog()
         self.ended = False
+        self.caffe_pid = process.pid if is_caffe else None
+        self._pids: set[int] = set()
+        self._kills, self._last_kill = _kills_for_memory(), -math.inf
         self._unread: deque[str] = deque()  # So that Ctrl-C in the midst of reading loses none.
 
     def ticks(self, seconds: float = math.inf, interval: float = 0.02) -> Iterator[None]:
@@ -183,6 +212,8 @@ class Watch:
             self._unread += self.process.new_lines()
             while self._unread:
                 self.log.read(self._unread.popleft())
+            if self.caffe_pid is None and self.log.thread in self._pids:
+                self.caffe_pid = self.log.thread
             self.ended = self.process.is_over
             yield
             if self.ended or late:
@@ -190,29 +221,53 @@ class Watch:
             self.process.wait(interval)
 
     def sample(self) -> None:
-        self.meter.sample(self.process.family(), self.log)
+        family = self.process.family()
+        self._pids.update(member.pid for member in family)
+        self.meter.sample(family, self.log)
+        if (kills := _kills_for_memory()) != self._kills:
+            self._kills, self._last_kill = kills, time.monotonic()
+
+    def hang_up(self) -> bool:
+        """Whether SIGHUP could be sent to Caffe alone. A script around it would die of it."""
+        caffe = [member for member in self.process.family() if member.pid == self.caffe_pid]
+        if sys.platform == "win32" or not caffe:
+            return False
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(caffe[0].pid, signal.SIGHUP)
+            return True
+        return False
 
     def exceeds(self, limit: int | None) -> bool:
         return limit is not None and (self.meter.peak_bytes or 0) > limit
 
     def death(self, device: Device, is_caffe: bool = True) -> Death:
         """Why it ended by itself. It is out of memory only if that is the memory of `device`."""
-        failure = find_failure(self.log.tail)
-        if failure is None:
-            # Linux kills a process when the host's memory is gone.
-            starved = self.meter.has_host_memory and self.process.status == _KILLED
-            last = next(filter(None, map(str.strip, reversed(self.log.tail))), None)
-            who = "Caffe" if is_caffe else "the command"
-            message = f"{who} {how_it_ended(self.process.status or 0, last)}"
-            return Death(starved and self.meter.was_full(_NEARLY_FULL), "none", message)
+        failure, status = find_failure(self.log.tail), self.process.status or 0
+        if failure and failure.signature.name not in ("killed", "terminated"):
+            return self._death_of(failure, device)
+        last = next(filter(None, map(str.strip, reversed(self.log.tail))), None)
+        message = f"{'Caffe' if is_caffe else 'the command'} {how_it_ended(status, last)}"
+        if failure is None and 0 < status <= 128:
+            return Death(False, "none", message)
+        self.sample()
+        is_full = self.meter.has_host_memory and self.meter.was_full(_NEARLY_FULL)
+        if time.monotonic() - self._last_kill < _LAST_MOMENTS or (is_full and status in _KILLED):
+            return self._out_of_host_memory(message, device)._replace(killed=True)
+        return Death(False, "none", message, killed=True)
+
+    def _death_of(self, failure: Failure, device: Device) -> Death:
+        if failure.cause == "host_memory":
+            return self._out_of_host_memory(failure.line, device)
         if failure.cause == "ambiguous":
             return Death(self.meter.was_full(_NEARLY_FULL), failure.cause, failure.line)
-        if failure.cause == "host_memory" and device == "gpu" and not self.meter.has_host_memory:
-            message = f"the host's memory ran out, not the card's: {failure.line}"
-            return Death(False, failure.cause, message)
-        if failure.cause in ("gpu_memory", "host_memory"):
+        if failure.cause == "gpu_memory":
             return Death(True, failure.cause, failure.line)
         return Death(False, failure.cause, failure.line, failure.signature.evidence != "generic")
+
+    def _out_of_host_memory(self, line: str, device: Device) -> Death:
+        if device == "cpu" or self.meter.has_host_memory:
+            return Death(True, "host_memory", line)
+        return Death(False, "host_memory", f"the host's memory ran out, not the card's: {line}")
 
 
 def how_it_ended(status: int, last_line: str | None = None) -> str:
@@ -228,31 +283,69 @@ def over_the_cap(cap: int) -> Death:
 
 
 @contextmanager
-def metering(target: Target, runs_a_job: bool = True) -> Iterator[Meter]:
-    """The meter for what is about to run: a `Job`, or else the user's own command."""
+def running(
+    job: Job,
+    model: Model,
+    target: Target,
+    folder: Path,
+    *,
+    saves: bool = False,
+    copy: Callable[[bytes], None] | None = None,
+) -> Iterator[Watch]:
+    """Start Caffe in the model's root, and watch it. One that `saves` is a real training."""
+    caffe = target.require_caffe()
+    cards = target.cards if saves or not target.card else (target.card,)
+    job = replace(job, level=model.nets[0].state.level, devices=device_numbers(cards))
+    variables = environment(model, cards, caffe.path)
+    if not saves:
+        variables.update(leaving_no_trace(folder))
+    with metering(target, model) as meter, job.start(
+        caffe, model.root, folder, variables, saves, copy
+    ) as process:
+        yield Watch(process, meter, is_caffe=not caffe.is_script)
+
+
+def leaving_no_trace(folder: Path) -> dict[str, str]:
+    return {"TMPDIR": str(folder), "HDF5_USE_FILE_LOCKING": "FALSE"}
+
+
+@contextmanager
+def metering(target: Target, model: Model | None = None) -> Iterator[Meter]:
+    """The meter for what is about to run: a `Job` for the model, or else the user's own command."""
     caffe = target.caffe
     if target.card:
         with rereading(target.card) as read_card:
             yield (SharedMeter if target.shares_host_memory else CardMeter)(read_card)
     elif caffe is None:
         yield HostMeter(Idle(0))
+    elif model is None:
+        yield HostMeter(_measure_idle(caffe, Path.cwd(), has_python=False))
+    elif caffe.identity.is_python and sys.platform == "linux":
+        yield HostMeter(None)
     else:
-        reports_itself = runs_a_job and caffe.identity.is_python and sys.platform == "linux"
-        yield HostMeter(None if reports_itself else _measure_idle(caffe))
+        yield HostMeter(_measure_idle(caffe, model.root, any(python_rules(model))))
 
 
 @lru_cache(maxsize=None)
-def _measure_idle(caffe: Caffe) -> Idle:
+def _measure_idle(caffe: Caffe, root: Path, has_python: bool) -> Idle:
     """The host memory of a Caffe that runs next to nothing."""
-    with scratch_folder() as folder:
-        command = Job(idle_solver(folder)).command(caffe)
-        with Process(command, Path.cwd(), environment(), folder / "log") as process:
+    with scratch_folder(root, caffe) as folder:
+        job = Job(write_idle_solver(folder, root, has_python))
+        variables = environment(program=caffe.path, probe=folder)
+        with job.start(caffe, root, folder, variables) as process:
             watch = Watch(process, HostMeter(Idle(0)))
             for _ in watch.ticks(_IDLE_PATIENCE):
                 if watch.log.test_net is not None:
                     break
             watch.sample()
             return Idle(watch.meter.used_bytes or 0)
+
+
+def _kills_for_memory() -> list[str]:
+    """Linux's count of the processes that it has killed for memory, in containers too."""
+    with suppress(OSError):
+        return re.findall(r"\boom_kill (\d+)", _KERNEL_COUNTS.read_text())
+    return []
 
 
 def _swapped() -> int:

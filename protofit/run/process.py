@@ -9,16 +9,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 
 from protofit.errors import FileError, OptionError
-from protofit.files import exists
-from protofit.layers import python_rules, trial_layers
+from protofit.files import exists, short
+from protofit.layers import python_rules, small_nets
 from protofit.machine import Caffe, Gpu
-from protofit.machine.build import forbid_core_dumps
+from protofit.machine.build import STDERR_FLAGS, prepare_child
+from protofit.machine.cards import cards_up_to
 from protofit.model import Model
 
 if TYPE_CHECKING:
@@ -31,47 +33,81 @@ _ALWAYS = {
     "GLOG_colorlogtostderr": "0",
     "PYTHONUNBUFFERED": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
+    "FOR_DISABLE_CONSOLE_CTRL_HANDLER": "1",  # Or SciPy's Fortran aborts at Ctrl-C on Windows.
 }
 _GRACE = 2.0
 _LONGEST_LINE = 1 << 16
 _MOST_AT_ONCE = 1 << 22
-_PR_SET_PDEATHSIG = 1
+
+# As a container's first process, Caffe does not hear SIGTERM.
+_ENDING = (signal.SIGTERM, signal.SIGINT)
+# Its input ends when protofit dies, and the pipe in place of its output when Caffe has gone too.
+_GUARD = """read never
+for number in $1; do kill -$number -$2; done
+read never <&1
+rm -rf -- "$3"
+"""
 
 
 @dataclass(frozen=True)
 class Job:
-    """A solver to run. It is on the CPU without `devices`, which count among the visible cards.
+    """A solver in a scratch folder. It runs on the CPU, unless it is started with cards.
 
     `max_iter` makes pycaffe train a step at a time, so that it can be stopped with a snapshot.
     """
 
     solver: Path
-    devices: tuple[int, ...] = ()
     weights: Path | None = None
     snapshot: Path | None = None
     cap_bytes: int | None = None
     max_iter: int | None = None
     level: int = 0
+    devices: tuple[int, ...] = ()
 
-    def command(self, caffe: Caffe) -> list[str]:
-        if caffe.identity.is_python:
-            job = {**vars(self), "warm_up_net": trial_layers.WARM_UP_NET}
-            return [str(caffe.path), str(_CHILD), json.dumps(job, default=str)]
-        flags = {
-            "solver": self.solver,
-            "gpu": ",".join(map(str, self.devices)),
-            "weights": self.weights,
-            "snapshot": self.snapshot,
-            "level": self.level,  # The binary puts this in place of the solver's own.
+    def command(
+        self, caffe: Caffe, root: Path = Path("/-"), imports: Sequence[str] = ()
+    ) -> list[str]:
+        """It needs no variable, and no file but those below `root` or beside the solver."""
+        files = {
+            name: _within_reach(path, root, self.solver.parent)
+            for name, path in (("weights", self.weights), ("snapshot", self.snapshot))
+            if path
         }
-        return [str(caffe.path), "train", *(f"-{name}={it}" for name, it in flags.items() if it)]
+        files["solver"] = caffe_path(self.solver, root)
+        if not caffe.identity.is_python:
+            # The binary puts its own level in place of the solver's.
+            flags = {**files, "gpu": ",".join(map(str, self.devices)), "level": self.level}
+            words = [f"-{name}={value}" for name, value in flags.items() if value]
+            return [str(caffe.path), "train", *words, *STDERR_FLAGS]
+        job = {**vars(self), **files, "imports": [caffe_path(root / it, root) for it in imports]}
+        script = self.solver.with_name("protofit_child.py")
+        shutil.copyfile(_CHILD, script)
+        script.with_suffix(".json").write_text(json.dumps(job))
+        script.with_suffix(".prototxt").write_text(small_nets.WARM_UP_NET)
+        return [str(caffe.path), caffe_path(script, root)]
+
+    def start(
+        self,
+        caffe: Caffe,
+        root: Path,
+        folder: Path,
+        variables: Mapping[str, str],
+        saves: bool = False,
+        copy: Callable[[bytes], None] | None = None,
+    ) -> Process:
+        imports = list(filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
+        try:
+            command = self.command(caffe, root, imports)
+        except OSError as error:
+            raise FileError(f"cannot prepare Caffe's files in {folder}: {error.strerror}") from None
+        return Process(command, root, variables, folder / "log", saves, copy)
 
 
 class Process:
-    """Its output is appended to `log`. It gets `orphan_signal` if protofit is killed outright.
+    """Its output is appended to `log`, and `copy` is given it as it is read.
 
     It has a session of its own, so that Ctrl-C reaches protofit alone, which decides what follows.
-    `copy` is given the output as it is read.
+    If protofit is killed outright, it is ended, or only interrupted if it `saves`.
     """
 
     def __init__(
@@ -80,8 +116,8 @@ class Process:
         folder: Path,
         variables: Mapping[str, str],
         log: Path,
-        orphan_signal: int = signal.SIGTERM,
-        copy: Callable[[bytes], None] = lambda _output: None,
+        saves: int = False,
+        copy: Callable[[bytes], None] | None = None,
     ) -> None:
         self._copy = copy
         self._last_byte: int | None = None
@@ -94,6 +130,7 @@ class Process:
                 self._reader.seek(0, os.SEEK_END)
             except OSError as error:
                 raise FileError(f"cannot write the log {log}: {error.strerror}") from None
+            gone, alive = (undo.enter_context(os.fdopen(end, "rb", 0)) for end in os.pipe())
             try:
                 self._popen = subprocess.Popen(
                     command,
@@ -103,11 +140,25 @@ class Process:
                     stdout=output,
                     stderr=output,
                     start_new_session=True,
-                    preexec_fn=_preparation(orphan_signal),
+                    preexec_fn=None if sys.platform == "win32" else prepare_child,
+                    pass_fds=() if sys.platform == "win32" else [alive.fileno()],
                 )
             except OSError as error:
                 raise OptionError(f"cannot start {command[0]}: {error.strerror}") from None
+            self.pid = self._popen.pid
             undo.callback(self._stop)
+            if sys.platform != "win32":
+                numbers = " ".join(str(int(it)) for it in ([signal.SIGINT] if saves else _ENDING))
+                scratch = log.parent if log.parent.name.lstrip(".").startswith("protofit-") else ""
+                guard = subprocess.Popen(
+                    ["/bin/sh", "-c", _GUARD, "protofit", numbers, str(self.pid), str(scratch)],
+                    stdin=subprocess.PIPE,
+                    stdout=gone,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+                undo.enter_context(guard)
+                undo.callback(guard.kill)
             self._undo = undo.pop_all()
 
     def __enter__(self) -> Process:
@@ -122,8 +173,15 @@ class Process:
         return self._popen.poll()
 
     def wait(self, seconds: float) -> None:
+        if self._is_outlived:
+            time.sleep(seconds)
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(seconds)
+
+    @property
+    def _is_outlived(self) -> bool:
+        """A shell dies of SIGINT at once, while the Caffe that it started goes on to save."""
+        return self.status == -signal.SIGINT and bool(self.family())
 
     @property
     def is_over(self) -> bool:
@@ -132,11 +190,12 @@ class Process:
 
     def new_lines(self) -> list[str]:
         """What it has written since the last call, or the next few megabytes of that."""
-        if self._last_byte is None and self.status is not None:
+        if self._last_byte is None and self.status is not None and not self._is_outlived:
             # What it started may write on for ever.
             self._last_byte = os.fstat(self._reader.fileno()).st_size
         output = self._reader.read(_MOST_AT_ONCE)
-        self._copy(output)
+        if self._copy:
+            self._copy(output)
         data, ended = self._unfinished_line + output, self.is_over
         *lines, rest = data.split(b"\n")
         self._unfinished_line = b"" if ended else rest[-_LONGEST_LINE:]
@@ -152,59 +211,118 @@ class Process:
             with suppress(psutil.Error):
                 head = psutil.Process(self._popen.pid)
                 self._relatives.update((one.pid, one) for one in (head, *head.children(True)))
-        self._relatives = {pid: one for pid, one in self._relatives.items() if one.is_running()}
+        self._relatives = {pid: one for pid, one in self._relatives.items() if _is_alive(one)}
         return list(self._relatives.values())
+
+    def interrupt(self) -> bool:
+        """False on Windows, where it shares our console, and hears only the user's own Ctrl-C."""
+        self.signal(signal.SIGINT)
+        return sys.platform != "win32"
 
     def signal(self, number: int) -> None:
         """Signal it, and whatever shares its process group. Windows has neither."""
+        self.family()  # A wrapper that dies of it can no longer be asked for its children.
         if sys.platform != "win32":
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._popen.pid, number)
+                os.killpg(self.pid, number)
 
     def _stop(self) -> None:
+        """A container's client needs a moment to pass the signals on."""
         import psutil
 
-        family = self.family()
+        deadline = time.monotonic() + _GRACE
         try:
-            if sys.platform != "win32":
-                self.signal(signal.SIGTERM)
-                self.wait(_GRACE)
+            for number in _ENDING:
+                self.signal(number)
+            while sys.platform != "win32" and self.family() and time.monotonic() < deadline:
+                time.sleep(0.005)
         finally:
             if sys.platform != "win32":
                 self.signal(signal.SIGKILL)
-            for member in family:
+            for member in self.family():
                 with suppress(psutil.Error):
                     member.kill()
             self._popen.kill()
             self._popen.wait()
 
 
+def _is_alive(process: psutil.Process) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="protofit-") as name:
+def scratch_folder(root: Path | None = None, caffe: Caffe | None = None) -> Iterator[Path]:
+    """A folder whose files `caffe` can open, when it is started in `root`.
+
+    A container sees only the root. On Windows, Caffe opens no path with a name such as José in it.
+    """
+    try:
+        is_hidden = (caffe and caffe.is_script) or not tempfile.gettempdir().isascii()
+        if is_hidden and root and os.access(root, os.W_OK):
+            folder = tempfile.TemporaryDirectory(prefix=".protofit-", dir=root)
+        else:
+            folder = tempfile.TemporaryDirectory(prefix="protofit-")
+    except OSError as error:
+        raise FileError(f"cannot make a temporary folder: {error}") from None
+    with folder as name:
         yield Path(name)
 
 
+def caffe_path(path: Path, root: Path) -> str:
+    """From the root where it can be, since a container may have the root under another name."""
+    return short(path, root).as_posix()
+
+
+def _within_reach(file: Path, root: Path, scratch: Path) -> str:
+    """A name under which Caffe can open `file`. If its own will not do, it gets another."""
+    name = caffe_path(file, root)
+    is_outside = short(file.resolve(), root).is_absolute()
+    if name.isascii() and (not is_outside or short(scratch, root).is_absolute()):
+        return name
+    link = scratch / f"given{file.suffix}"  # Caffe tells HDF5 by the ending.
+    try:
+        os.link(file.resolve(), link)
+    except OSError:
+        shutil.copyfile(file, link)
+    return caffe_path(link, root)
+
+
 def environment(
-    model: Model | None = None, cards: Sequence[Gpu] = (), program: Path | None = None
+    model: Model | None = None,
+    cards: Sequence[Gpu] = (),
+    program: Path | None = None,
+    probe: Path | None = None,
 ) -> dict[str, str]:
-    """The user's environment, in which `cards` are CUDA's devices 0, 1 and so on."""
+    """The user's environment, in which `cards` have their `device_numbers`.
+
+    Python finds the model's layers there, and the module in the folder `probe`.
+    """
     variables = {**os.environ, **_ALWAYS}
-    if cards and all(card.uuid for card in cards):
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(card.uuid) for card in cards)
+    if listed := _listed(cards):
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(listed)
     if program and shutil.which("python3", path=program.parent):
         # A binary's embedded Python takes its packages from the first Python on PATH.
         variables["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
-    folders = _import_folders(model) if model else []
-    if folders:
+    if model or probe:
+        folders = _import_folders(model) + ([str(probe)] if probe else [])
         variables["PYTHONPATH"] = os.pathsep.join(folders)
     return variables
 
 
 def device_numbers(cards: Sequence[Gpu]) -> tuple[int, ...]:
     """What `cards` are called in their `environment`."""
-    by_uuid = all(card.uuid for card in cards)
-    return tuple(place if by_uuid else card.number or 0 for place, card in enumerate(cards))
+    listed = _listed(cards)
+    return tuple(listed.index(str(card.uuid)) if listed else card.number or 0 for card in cards)
+
+
+def _listed(cards: Sequence[Gpu]) -> list[str]:
+    """All in CUDA's own order, so that the numbers hold in a container, which gets no variable."""
+    uuids = [card.uuid for card in cards_up_to(cards)] if cards else []
+    return list(map(str, uuids)) if all(uuids) else []
 
 
 def module_folders(model: Model) -> list[Path]:
@@ -217,23 +335,8 @@ def module_folders(model: Model) -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
-def _import_folders(model: Model) -> list[str]:
+def _import_folders(model: Model | None) -> list[str]:
     """PYTHONPATH as seen from here and from the root, then where Python layers' modules lie."""
     listed = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     folders = [*(Path(entry).absolute() for entry in listed), *map(Path, listed)]
-    return list(dict.fromkeys(map(str, [*folders, *module_folders(model)])))
-
-
-def _preparation(orphan_signal: int) -> Callable[[], None] | None:
-    """What the child does before it becomes Caffe."""
-    if sys.platform != "linux":
-        return None
-    import ctypes
-
-    prctl = ctypes.CDLL(None).prctl
-
-    def prepare() -> None:
-        forbid_core_dumps()
-        prctl(_PR_SET_PDEATHSIG, int(orphan_signal))
-
-    return prepare
+    return list(dict.fromkeys(map(str, [*folders, *(module_folders(model) if model else ())])))

@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import json
-import os
-import shutil
 import time
-from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from math import prod
-from pathlib import Path
+from math import inf, prod
 from typing import Callable, Iterator, Sequence
 
 from protofit.errors import CaffeError, ProtofitError
-from protofit.layers import Rule, blob, learned, python_rules, show, small_nets, unknown
+from protofit.layers import Rule, blob, learned, python_rules, show, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Phase, Shape
 from protofit.notices import Notice
-from protofit.run.monitor import how_it_ended
-from protofit.run.process import Process, environment, scratch_folder
-from protofit.run.signatures import find_failure
+from protofit.run.log import Idle
+from protofit.run.monitor import HostMeter, Watch, leaving_no_trace
+from protofit.run.process import Job, environment, scratch_folder
+from protofit.run.trial_files import write_probing_solver
 from protofit.sizes import GIB, MIB, format_size
-from protofit.text import encode
 
 DEFAULT_TIMEOUT = 60.0
 
-_PROBE = Path(__file__).with_name("shape_probe.py")
-_MODULE = "protofit_shape_probe"
-_MARK = "protofit: shapes "
 _DATA_PASSES = 20
 _SAMPLING_SECONDS = 3.0  # After the first pass, a slow layer gets no more than this.
 _MOST_MEMORY = 4 * GIB
-_LINES_KEPT = 200
 _OUT_OF_PROPORTION = "its tops are not in proportion to the batch"
 _PLENTY_OF_ZEROS, _MOST_ZEROS = 64 * MIB, GIB
 _OTHER_SIDES = (32, 64)  # Added to a map's height and width: unequal, and a multiple of any stride.
@@ -204,73 +195,26 @@ def _run_alone(
     The rest of the net stays out, so no weights are made, no database is opened, and this Caffe
     need not know a fork's layers.
     """
+    import psutil
+
     passes = 1 if bottoms else _DATA_PASSES
-    with scratch_folder() as folder:
-        script, solver = folder / f"{_MODULE}.py", folder / "solver.prototxt"
-        shutil.copyfile(_PROBE, script)
-        net = small_nets.around_python_layer(layer, phase, bottoms, _MODULE)
-        solver.write_bytes(_solver(net, passes, folder))
-        words = (
-            [script, solver, passes] if caffe.identity.is_python else ["train", "-solver", solver]
-        )
-        variables = environment(model, (), caffe.path)
-        variables.update(
-            PYTHONPATH=os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(folder)])),
-            PROTOFIT_LAYER=small_nets.python_class(layer),
-            CUDA_VISIBLE_DEVICES="",
-            TMPDIR=str(folder),
-            HDF5_USE_FILE_LOCKING="FALSE",
-        )
-        command = [str(word) for word in (caffe.path, *words)]
-        with Process(command, model.root, variables, folder / "log") as process:
-            return _follow(process, passes, seconds)
-
-
-def _solver(net: bytes, passes: int, folder: Path) -> bytes:
-    return (
-        b'train_net_param {\n%s\n}\nmax_iter: %d base_lr: 0 lr_policy: "fixed" solver_mode: CPU\n'
-        b"snapshot_after_train: false snapshot_prefix: %s\n"
-    ) % (net, passes, encode((folder / "snapshot").as_posix()))
-
-
-def _follow(process: Process, passes: int, seconds: float) -> list[tuple[Shape, ...]]:
-    import psutil
-
     limit = min(_MOST_MEMORY, psutil.virtual_memory().available // 2)
-    deadline = time.monotonic() + seconds
-    seen: list[tuple[Shape, ...]] = []
-    tail: deque[str] = deque(maxlen=_LINES_KEPT)
-    problem = ""
-    while len(seen) < passes and not problem:
-        process.wait(0.02)
-        status = process.status
-        for line in process.new_lines():
-            if line.startswith(_MARK):
-                seen.append(tuple(map(tuple, json.loads(line[len(_MARK) :]))))
-            elif line.strip():
-                tail.append(line)
-        if seen:
-            deadline = min(deadline, time.monotonic() + _SAMPLING_SECONDS)
-        if status is not None:
-            failure = None if status == 1 else find_failure(tail)  # 1 follows a traceback.
-            last = tail[-1] if tail and status >= 0 else f"Caffe {how_it_ended(status)}"
-            problem = failure.line if failure else last
-        elif _resident(process) > limit:
-            problem = f"it was stopped when it held {format_size(limit)} of the host's memory"
-        elif time.monotonic() > deadline:
-            problem = f"it gave nothing within {seconds:g} s; --timeout allows more"
-    if not seen:
-        raise CaffeError(problem)
-    return seen
-
-
-def _resident(process: Process) -> int:
-    """Of the largest process, without mapped files such as databases."""
-    import psutil
-
-    sizes = [0]
-    for member in process.family():
-        with suppress(psutil.Error):
-            memory = member.memory_info()
-            sizes.append(memory.rss - getattr(memory, "shared", 0))
-    return max(sizes)
+    with scratch_folder(model.root, caffe) as folder:
+        job = Job(write_probing_solver(folder, model.root, layer, phase, bottoms, passes))
+        variables = environment(model, (), caffe.path, probe=folder)
+        variables.update(leaving_no_trace(folder), CUDA_VISIBLE_DEVICES="")
+        with job.start(caffe, model.root, folder, variables) as process:
+            watch = Watch(process, HostMeter(Idle(0)))
+            seen, enough = watch.log.shapes, inf
+            for _ in watch.ticks(seconds):
+                if seen:
+                    enough = min(enough, time.monotonic() + _SAMPLING_SECONDS)
+                if len(seen) >= passes or time.monotonic() > enough or watch.exceeds(limit):
+                    break
+            if seen:
+                return seen
+            if watch.ended:
+                raise CaffeError(watch.death("cpu").message)
+    if watch.exceeds(limit):
+        raise CaffeError(f"it was stopped when it held {format_size(limit)} of the host's memory")
+    raise CaffeError(f"it gave nothing within {seconds:g} s; --timeout allows more")

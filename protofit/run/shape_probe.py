@@ -1,7 +1,7 @@
 """A Python layer that writes its bottoms' shapes to the log at each pass.
 
-It runs in Caffe's own Python, which may be 2.7, or inside the binary. As a script, it steps the
-solver that its argument names.
+It runs in Caffe's own Python, which may be 2.7, or inside the binary. The copy that runs has one
+more line, which names the user's layer.
 """
 
 import importlib
@@ -15,6 +15,7 @@ if MYPY:
     from typing import Any  # noqa: F401
 
 caffe = importlib.import_module("caffe")  # type: Any
+LAYER = "module:Class"
 
 
 def telling(function):
@@ -36,7 +37,7 @@ def telling(function):
 @telling
 def users_layer(param):
     # type: (Any) -> Any
-    module, name = os.environ["PROTOFIT_LAYER"].split(":", 1)
+    module, name = LAYER.split(":", 1)
     layer = getattr(importlib.import_module(module), name)(param)
     for method in ("setup", "reshape", "forward"):
         setattr(layer, method, telling(getattr(layer, method)))
@@ -62,8 +63,3 @@ class Probe(caffe.Layer):  # type: ignore[misc]
     def backward(self, top, propagate_down, bottom):
         # type: (Any, Any, Any) -> None
         pass
-
-
-if __name__ == "__main__":
-    caffe.set_mode_cpu()
-    caffe.SGDSolver(sys.argv[1]).step(int(sys.argv[2]))

@@ -7,22 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Callable, Literal
 
-from protofit.errors import FileError
+from protofit.errors import FileError, ProtofitError
 from protofit.machine import Target
+from protofit.memory import predict
 from protofit.model import Model
 from protofit.model.forks import Fork, fork_of
 from protofit.notices import Notice
 from protofit.options import Device
-from protofit.run.hazards import hazards
 from protofit.run.log import ACTIVITIES, RunPhase
-from protofit.run.monitor import Death, Watch, metering, over_the_cap
-from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
+from protofit.run.monitor import Death, Watch, over_the_cap, running
+from protofit.run.process import Job, scratch_folder
 from protofit.run.trial_files import Schedule, TrialFiles, write_trial_files
-from protofit.sizes import format_size
+from protofit.sizes import MIB, format_size
 
-Outcome = Literal["fits", "out_of_memory", "error", "timeout"]
+Outcome = Literal["fits", "out_of_memory", "unmeasured", "error", "timeout"]
 
 DEFAULT_TIMEOUT = 300.0
+
+_NEXT_TO_NOTHING = 4 * MIB  # What a shell or a container's client may grow by.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Trial:
     """The result of a test-run. `phase` is where it failed, or first went over the budget.
 
     Only if it `survived` is `peak_bytes` all that it needs; else it is what it had reached.
+    One that is `unmeasured` survived, but has no peak that can be believed.
     """
 
     outcome: Outcome
@@ -71,7 +74,7 @@ def run_trial(
     if not (trial.survived and schedule.steps > 1 and fork_of(model).takes_what_is_free):
         return trial
     taken = trial.peak_bytes
-    if trial.outcome != "fits":  # With less memory free, it would have taken less.
+    if trial.outcome == "out_of_memory":  # With less memory free, it would have taken less.
         trial, _ = run(model, schedule._replace(steps=1))
     return replace(trial, warnings=(*trial.warnings, takes_free_memory(taken, trial.peak_bytes)))
 
@@ -94,38 +97,43 @@ def _run(
     schedule: Schedule,
 ) -> tuple[Trial, Fork | None]:
     """One start of Caffe, and the fork that its log showed."""
-    caffe = target.require_caffe()
-    cards = [target.card] if target.card else []
-    with scratch_folder() as folder, metering(target) as meter:
+    with scratch_folder(model.root, target.require_caffe()) as folder:
         try:
             files = write_trial_files(model, target, folder, schedule)
         except OSError as error:
             raise FileError(f"cannot prepare the test-run: {error}") from None
-        job = Job(
-            solver=files.solver,
-            devices=device_numbers(cards),
-            weights=weights,
-            cap_bytes=target.memory_bytes if target.device == "cpu" else None,
-            level=model.nets[0].state.level,
+        cap = target.memory_bytes if target.device == "cpu" else None
+        with running(Job(files.solver, weights, cap_bytes=cap), model, target, folder) as watch:
+            trial = _Follower(model, target, files, watch).follow(cap, seconds, progress)
+            return trial, watch.log.fork
+
+
+def judged(watch: Watch, target: Target, peak: int | None, buffers: int = 0) -> tuple[Outcome, str]:
+    """The outcome of a run that survived. A figure that may be too low can only show too much."""
+    size, budget = format_size(peak or 0), format_size(target.budget_bytes)
+    if peak and peak > target.budget_bytes:
+        return "out_of_memory", f"it ran, but peaked at {size}, over the budget of {budget}"
+    if why := _why_not_believed(watch, target, peak, buffers):
+        return "unmeasured", f"it ran, but its memory could not be measured: {why}"
+    return "fits", f"it peaked at {size}, within the budget of {budget}"
+
+
+def _why_not_believed(watch: Watch, target: Target, peak: int | None, buffers: int) -> str | None:
+    if target.device == "cpu":
+        if peak is None or (not watch.caffe_pid and peak < max(buffers, _NEXT_TO_NOTHING)):
+            return "no process that protofit can see was Caffe, which may run in a container"
+    elif watch.meter.is_disturbed:
+        return "another program gave back memory on the card meanwhile. Try again"
+    elif watch.meter.may_have_spilled():
+        return "the card was full, and Windows may have lent it host memory"
+    elif not peak:
+        return f"the driver showed none on {target.card}. Caffe may have used another card"
+    elif peak < buffers:
+        return (
+            f"the driver showed {format_size(peak)}, but the model's buffers alone take "
+            f"{format_size(buffers)}. Another program may have ended meanwhile"
         )
-        variables = {
-            **environment(model, cards, caffe.path),
-            "TMPDIR": str(folder),
-            "HDF5_USE_FILE_LOCKING": "FALSE",
-        }
-        with Process(job.command(caffe), model.root, variables, folder / "log") as process:
-            follower = _Follower(model, target, files, Watch(process, meter))
-            return follower.follow(job.cap_bytes, seconds, progress), follower.watch.log.fork
-
-
-def against_budget(peak: int | None, budget: int) -> tuple[Outcome, str]:
-    """The outcome of a run that survived."""
-    if peak is None:
-        return "fits", "it ran, but its memory could not be measured"
-    size, limit = format_size(peak), format_size(budget)
-    if peak > budget:
-        return "out_of_memory", f"it ran, but peaked at {size}, over the budget of {limit}"
-    return "fits", f"it peaked at {size}, within the budget of {limit}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -145,10 +153,10 @@ class _Follower:
             done = self._has_seen_it_all
             if done:
                 watch.sample()
-            outcome, message = against_budget(self._peak, self.target.budget_bytes)
-            if first_over is None and outcome != "fits":
+            if first_over is None and (self._peak or 0) > self.target.budget_bytes:
                 first_over = self._phase
             if done:
+                outcome, message = judged(watch, self.target, self._peak, self._buffers())
                 return self._trial(outcome, message, first_over, survived=True)
             if not watch.ended and cap and watch.exceeds(cap):
                 return self._failure(over_the_cap(cap))
@@ -160,6 +168,19 @@ class _Follower:
             return self._failure(watch.death(device))
         message = f"it was still {ACTIVITIES[self._phase]} after {seconds:g} s; raise --timeout"
         return self._trial("timeout", message, self._phase)
+
+    def _buffers(self) -> int:
+        """The least that the run must have held, if it is not clear that it was Caffe's figure."""
+        target, watch = self.target, self.watch
+        if target.device == "cpu" and watch.caffe_pid:
+            return 0
+        try:
+            needs = [predict(self.model, engine, target.device) for engine in target.engines]
+        except ProtofitError:  # Caffe has run a net that cannot be counted.
+            return 0
+        if watch.meter.by_process and not needs[0].complete:  # A guess gives way to a measurement.
+            return 0
+        return min(need.buffer_bytes for need in needs)
 
     def _failure(self, death: Death) -> Trial:
         message = death.message
@@ -174,13 +195,12 @@ class _Follower:
         return Trial(
             outcome=outcome,
             device=self.target.device,
-            peak_bytes=self._peak,
+            peak_bytes=None if outcome == "unmeasured" else self._peak,
             phase=phase,
             message=message,
             warnings=(
                 *self.files.warnings,
                 *(self.watch.meter.warnings() if survived else ()),
-                *hazards(self.model, self.target.cards),
             ),
             survived=survived,
             budget_bytes=self.target.budget_bytes,

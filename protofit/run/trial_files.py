@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from protofit.errors import FileError
-from protofit.files import exists
+from protofit.files import DataMissing, DataUnread, exists, short
 from protofit.files.databases import shadow_database
-from protofit.layers import Rule, file_fields, rules_of, trial_layers
+from protofit.layers import DataRule, Rule, data_rules_of, file_fields, rules_of, small_nets
 from protofit.machine import Target
 from protofit.machine.real_size import given_size_edits
 from protofit.memory import build_nets, is_idle, predict
-from protofit.model import Model, Net
+from protofit.model import Layer, Model, Net, Phase, Shape
 from protofit.model.forks import fork_of
 from protofit.model.solver import NET_PATHS, TRAIN_NETS
 from protofit.notices import Notice
 from protofit.options import Device
+from protofit.run.process import caffe_path
 from protofit.sizes import format_size
 from protofit.text import Edit, Remove, Value, Word, encode
 
@@ -40,6 +43,7 @@ _NET_FIELDS = (*NET_PATHS, *TRAIN_NETS, "test_net_param", "test_iter", "test_sta
 # and can be measured at leisure before it is stopped. That works with a bare binary too.
 _IDLE_PASSES = 2**31 - 1
 
+_NEARLY_THE_SAME = 0.85
 _DATABASE_MARKS = ("data.mdb", "CURRENT")
 
 
@@ -94,30 +98,35 @@ def write_trial_files(
     stand_ins = list(_stand_ins(model, target))
     sizes = _given_sizes(model)
     shadows: dict[Path, Path] = {}
-    originals = {str(folder / "solver.prototxt"): str(model.files[0].path)}
+    here = Path(caffe_path(folder, model.root))  # The folder, as Caffe is told of it.
+    originals = {(here / "solver.prototxt").as_posix(): str(model.files[0].path)}
     fields: list[bytes] = []
     for index, net in enumerate(model.nets):
-        place = folder / f"net{index}"
-        place.mkdir()
+        place = here / f"net{index}"
+        (model.root / place).mkdir()
         edits = [edit for each in stand_ins if each.net == index for edit in each.edits]
         edits += sizes[index]
         for rule in rules_of(model, net):
-            edits += _shadowed_sources(rule, folder, shadows)
+            edits += _shadowed_sources(rule, here, shadows)
             edits += _diverted_outputs(rule, place)
+            if stand_ins:
+                edits += (Remove(node) for node in file_fields.label_fields(rule))
         path = place / "net.prototxt"
         text = _text_of(model.edited(edits).nets[index])
         if not trains:
             # A solver logs every element that a test net puts out, which may be millions here.
-            text += trial_layers.silencer(net) + (_one_output(net) if schedule.steps else b"")
-        path.write_bytes(text)
-        originals[str(path)] = net.definition.node.source.name
+            text += small_nets.silencer(net) + (_one_output(net) if schedule.steps else b"")
+        (model.root / path).write_bytes(text)
+        originals[path.as_posix()] = net.definition.node.source.name
         if trains and index == 0:
             fields += [_field("train_net", path), *_state("train_state", net, model)]
         else:
             fields += _test_net(path, schedule.passes[index - trains], net.state)
     if not trains:
-        fields.append(_field("train_net", folder / "idle.prototxt"))
-    solver = _write_solver(folder, model, fields, target.device, schedule.steps)
+        text = small_nets.LEAST_TRAINING_NET if schedule.steps else small_nets.IDLE_NET
+        (folder / "train.prototxt").write_bytes(text)
+        fields.append(_field("train_net", here / "train.prototxt"))
+    solver = _write_solver(folder, model.root, model, fields, target.device, schedule.steps)
     hidden = sum(each.hidden_bytes for each in stand_ins)
     lacks = dict.fromkeys(each.lack for each in stand_ins)
     warnings = []
@@ -135,19 +144,37 @@ def write_trial_files(
     return TrialFiles(solver, schedule, originals, hidden, tuple(warnings))
 
 
-def idle_solver(folder: Path) -> Path:
-    return _write_solver(folder, None, [b"train_net_param {}"], "cpu", steps=0)
+def write_idle_solver(folder: Path, root: Path, has_python: bool) -> Path:
+    """The binary starts its Python only for a layer that needs it."""
+    net = small_nets.python_only(_write_probe(folder)) if has_python else b""
+    return _write_solver(folder, root, None, [b"train_net_param {%s}" % net], "cpu", steps=0)
+
+
+def write_probing_solver(
+    folder: Path, root: Path, layer: Layer, phase: Phase, bottoms: Sequence[Shape], passes: int
+) -> Path:
+    """It runs one Python layer, and logs the shapes of its tops after each pass."""
+    module = _write_probe(folder, small_nets.python_class(layer))
+    net = small_nets.around_python_layer(layer, phase, bottoms, module)
+    return _write_solver(folder, root, None, [b"train_net_param {\n%s\n}" % net], "cpu", passes)
+
+
+def _write_probe(folder: Path, python_class: str = "") -> str:
+    """Returns the name of the module."""
+    text = Path(__file__).with_name("shape_probe.py").read_text()
+    (folder / "protofit_probe.py").write_text(f"{text}\nLAYER = {python_class!a}\n")
+    return "protofit_probe"
 
 
 def _write_solver(
-    folder: Path, model: Model | None, nets: list[bytes], device: Device, steps: int
+    folder: Path, root: Path, model: Model | None, nets: list[bytes], device: Device, steps: int
 ) -> Path:
     settings = {
         "max_iter": steps,
         "test_interval": steps or 1,
         **_BRIEF,
         "solver_mode": Word(device.upper()),
-        "snapshot_prefix": (folder / "snapshot").as_posix(),
+        "snapshot_prefix": caffe_path(folder / "snapshot", root),
     }
     kept = _WITHOUT_SOLVER
     if model and model.solver and model.mode == "train":
@@ -157,8 +184,8 @@ def _write_solver(
         replaced = (*settings, *_NET_FIELDS, "device_id")
         removals = [Remove(node) for node in model.solver.node.children if node.name in replaced]
         kept = model.files[0].document.edited(removals).data
-    (folder / "idle.prototxt").write_bytes(trial_layers.IDLE_NET)
-    idle = _test_net(folder / "idle.prototxt", _IDLE_PASSES, None)
+    (folder / "idle.prototxt").write_bytes(small_nets.IDLE_NET)
+    idle = _test_net(Path(caffe_path(folder / "idle.prototxt", root)), _IDLE_PASSES, None)
     lines = [kept, *(_field(*setting) for setting in settings.items()), *nets, *idle, b""]
     (folder / "solver.prototxt").write_bytes(b"\n".join(lines))
     return folder / "solver.prototxt"
@@ -196,34 +223,82 @@ def _text_of(net: Net) -> bytes:
 
 
 def _given_sizes(model: Model) -> list[list[Edit]]:
-    rules = (rule for net in model.nets for rule in rules_of(model, net))
+    rules = (rule for net in model.nets for rule in data_rules_of(model, net))
     if model.data_shapes and any(rule.fed_by_script for rule in rules):
         return [list(given_size_edits(graph)) for graph in build_nets(model)]
     return [[] for _ in model.nets]
 
 
 def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
-    lacks = [
-        (index, place, rule.layer, lack)
+    readers = [
+        (index, place, rule)
         for index, net in enumerate(model.nets)
         for place, rule in enumerate(rules_of(model, net))
-        if rule.layer in net.data_layers and (lack := file_fields.missing_data(rule))
+        if isinstance(rule, DataRule) and rule.layer.tops
     ]
+    _require_all_data_or_none(model, [rule for _, _, rule in readers])
+    lacks = [(*each, lack) for each in readers if (lack := _lack(each[2]))]
     if not lacks:
         return
     nets = predict(model, "caffe", target.device, profile=target.profile).nets
-    for index, place, layer, lack in lacks:
+    for index, place, rule, lack in lacks:
+        layer = rule.layer
         shapes = [nets[index].blobs[top] for top in layer.tops if top in nets[index].blobs]
         if len(shapes) < len(layer.tops) or layer.dialect == "V0":
             message = f"{lack}; give --root DIR if Caffe is started in another folder"
             if layer.dialect != "V0":
                 message += ", or --data-shape C,H,W to run on stand-in data"
             raise FileError(message, layer.location)
-        real = nets[index].layers[place]
-        hidden = real.parts.get("prefetch", 0)
-        if target.uses_profile and rules_of(model, model.nets[index])[place].prefetches:
+        hidden = nets[index].layers[place].parts.get("prefetch", 0)
+        if target.uses_profile and rule.prefetches:
             hidden += target.profile.thread
-        yield _StandIn(index, trial_layers.stand_in_edits(layer, shapes), lack, hidden)
+        edits = small_nets.stand_in_edits(layer, shapes, rule.stand_in_values)
+        yield _StandIn(index, edits, lack, hidden)
+
+
+def _lack(rule: DataRule) -> str | None:
+    if rule.needs_script:
+        return f"{rule.layer} is fed by a script"
+    if missing := _missing(rule):
+        return f"{missing[0]} is not here"
+    try:
+        with suppress(DataUnread):
+            rule.count_source()
+    except DataMissing:  # DIGITS fills in the source.
+        return f"{rule.layer} names no data"
+    return None
+
+
+def _missing(rule: DataRule) -> list[str]:
+    return [path for path in rule.data_files() if not exists(rule.context.data.path(path))]
+
+
+def _require_all_data_or_none(model: Model, rules: Sequence[DataRule]) -> None:
+    """Stand-in data is for data that is elsewhere. It must not hide a slip that Caffe would meet.
+
+    A mean file or a list often comes with a model, so only samples show that the data is here.
+    """
+    samples = (rule.first_listed_files() or _sources(rule) for rule in rules)
+    found = next((path for paths in samples for path in paths if exists(model.path(path))), None)
+    for rule in rules:
+        rule.count_samples()  # Raises for a list that Caffe cannot read, whose paths seem missing.
+        for path in _missing(rule):
+            if other := _nearly(model.path(path)) or found:
+                message = f"{path} is not here, but {other} is. Caffe would stop; check the path"
+                raise FileError(message, rule.layer.location)
+
+
+def _sources(rule: Rule) -> list[str]:
+    return list(filter(None, (str(rule.layer.read(it)) for it in file_fields.source_fields(rule))))
+
+
+def _nearly(path: Path) -> Path | None:
+    """The whole path that exists if a letter or two of one name are put right."""
+    lost = next((it for it in (path, *path.parents) if exists(it.parent)), path)
+    names = [it.name for it in lost.parent.glob("*")]
+    near = get_close_matches(lost.name, names, cutoff=_NEARLY_THE_SAME)
+    meant = (lost.with_name(name) / path.relative_to(lost) for name in near)
+    return next((short(it) for it in meant if exists(it)), None)
 
 
 def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> Iterator[Edit]:
@@ -234,7 +309,7 @@ def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> It
             database = database.resolve()
             if database not in shadows:
                 shadows[database] = folder / f"database{len(shadows)}"
-                shadow_database(database, shadows[database])
+                shadow_database(database, rule.context.data.path(str(shadows[database])))
             yield from rule.layer.replace(node, shadows[database].as_posix())
 
 
@@ -242,6 +317,6 @@ def _diverted_outputs(rule: Rule, folder: Path) -> Iterator[Edit]:
     for node, is_folder in file_fields.output_fields(rule):
         output = folder / f"output{node.value_start}"
         if is_folder:
-            output.mkdir()
+            rule.context.data.path(str(output)).mkdir()
         if rule.layer.read(node):
             yield from rule.layer.replace(node, output.as_posix())

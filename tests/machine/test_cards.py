@@ -12,6 +12,7 @@ import pytest
 from protofit.errors import GpuError, OptionError
 from protofit.files import load
 from protofit.machine import GpuProcess, cards, gpus
+from protofit.run import check
 from protofit.sizes import GIB, MIB
 from tests.run import models
 from tests.run.models import codes, simple
@@ -187,3 +188,26 @@ def test_a_driver_with_only_the_first_process_calls(machine, monkeypatch, tmp_pa
         (13, 5),
     ]
     assert second.processes == (GpuProcess(14, "y", None),)
+
+
+def test_a_mig_instance_has_its_cards_kind_and_its_own_memory(machine, pretend_caffe, monkeypatch):
+    machine.add_card().add_card(80000, name="A100", capability=80, instance=5)
+    machine.count = 5
+    machine.add_card(5000, uuid="MIG-5abc", bus=None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-5abc")
+    card = gpus()[0]
+    assert (card.number, card.capability, card.free_bytes) == (0, (8, 0), 5000 * MIB)
+    assert check(simple(), caffe=pretend_caffe(100, 200, 300)).peak_bytes == 300 * MIB
+
+
+@pytest.mark.parametrize(
+    ("other", "named", "capability"),
+    [("A100", "MIG-5abc", (8, 0)), ("T4", "MIG-GPU-0abc/1/0", (8, 0)), ("T4", "MIG-5abc", None)],
+)
+def test_a_mig_instance_that_the_driver_does_not_list(
+    machine, monkeypatch, other, named, capability
+):
+    machine.add_card(name="A100", capability=80).add_card(name=other)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", named)
+    usable = [(card.capability, card.free_bytes) for card in gpus() if card.number is not None]
+    assert usable == ([(capability, None)] if capability else [])

@@ -122,11 +122,48 @@ def test_a_program_that_is_not_caffe(name, script, complaint):
         target.why_not_runnable()
 
 
-def test_the_command_that_trains():
+@pytest.mark.parametrize("name", ["libcaffe.so.1.0.0-rc3", "libcaffe.1.0.0-rc3.dylib"])
+def test_the_library_is_the_one_of_that_very_name(name):
+    write("lib/libcaffe.so.1.0.0", CORE + CUDA + CUDNN)
+    binary = program("bin/caffe", f"\0{name}\0".encode())
+    assert find_caffe(binary, Path()).build is None
+    write(f"lib/{name}", CORE + CUDA)
+    assert find_caffe(binary, Path()).build.library.name == name
+
+
+@pytest.mark.parametrize(
+    ("marks", "cuda", "cudnn", "workspace"),
+    [
+        (b"", None, None, None),
+        (b"libcudart.so.8.0\0libcudnn.so.5", (8, 0), 5, "capped"),
+        (b"libcudnn.so.9", None, 9, None),
+        (b"libcudnn.so.9\0cudnnGetConvolutionForwardAlgorithm_v7", None, 9, "capped"),
+        (b"ForwardAlgorithm_v7\0cuDNN did not return a suitable algorithm", None, None, "uncapped"),
+    ],
+)
+def test_a_build_tells_only_what_its_library_shows(marks, cuda, cudnn, workspace):
+    build = find_caffe(program("caffe", CORE + CUDA + CUDNN + marks), Path()).build
+    assert (build.cuda, build.cudnn, build.workspace) == (cuda, cudnn, workspace)
+
+
+def test_the_binary_belongs_to_the_pycaffe(monkeypatch):
+    def lay_out(package, binary, library):
+        write(f"{package}/caffe/_caffe.so", Path(library).name)
+        write(library, CORE)
+        return program(binary, Path(library).name.encode())
+
     python = program("env/bin/python")
-    words = find_caffe(python, Path()).train_command(Path("s"), "w", [0, 1])
-    options = ["--weights", "w", "--gpu", "0,1"]
-    assert words == ["protofit", "train", "s", "--caffe", str(python), *options]
-    binary = program("env/bin/caffe")
-    words = find_caffe(python, Path()).train_command(Path("s"))
-    assert words == [str(binary), "train", "--solver", "s"]
+    stock = lay_out("env/lib/python3.8/site-packages", "env/bin/caffe", "env/lib/libcaffe.so.1")
+    assert find_caffe(python, Path()).binary == stock
+    ssd = lay_out("ssd/python", "ssd/build/tools/caffe", "ssd/build/lib/libcaffe.so.1-rc3")
+    monkeypatch.setenv("PYTHONPATH", "ssd/python")
+    assert find_caffe(python, Path()).binary == ssd
+    ssd.unlink()
+    assert find_caffe(python, Path()).binary is None
+
+
+@pytest.mark.parametrize(
+    "folder", ["build/tools", "build/tools/Release", "bin", "Build/x64/Release", "."]
+)
+def test_the_folders_of_a_build_for_windows(folder):
+    assert program(f"checkout/{folder}/caffe.exe") == find_caffe("checkout", Path()).path

@@ -24,7 +24,8 @@ requests = []
 
 
 def log(text, where="solver.cpp", level="I"):
-    print(f"{level}0102 03:04:05.678901  1234 {where}:1] {text}", file=sys.stderr, flush=True)
+    prefix = f"{level}0102 03:04:05.678901 {os.getpid()} {where}:1]"
+    print(prefix, text, file=sys.stderr, flush=True)
 
 
 def die(text):
@@ -110,6 +111,8 @@ class SGDSolver:
         log("Initial Test completed" + " in 0.1s" * (FORK == "nvcaffe-0.17"))
 
     def train_once(self):
+        if FORK == "nvcaffe-0.16" and re.search(r"train_net_param {(?!.*INNER_P)", self.text, re.S):
+            time.sleep(60)  # It waits for the update of weights that the net does not have.
         hold("step", STEP)
         if NEW_NVCAFFE and self.iter == 2:
             hold("workspace", min(free(), int((card() / "total").read_text()) // 2))
@@ -145,8 +148,8 @@ class SGDSolver:
                 return
 
     def solve(self):
-        tag = "[0.0] " * NEW_NVCAFFE
-        log(f"{tag}Solving net")
+        tag = {"nvcaffe-0.16": " ", "nvcaffe-0.17": "[0.0] "}.get(FORK, "")
+        log("Solving net")
         self.step(self.number("max_iter") - self.iter)
         if "snapshot_after_train: false" not in self.text and not self.is_due("snapshot"):
             self.save()

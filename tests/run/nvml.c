@@ -84,6 +84,17 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *card) {
 int nvmlDeviceGetName(handle card, char *to, unsigned size) { return text(card, "name", to, size); }
 int nvmlDeviceGetUUID(handle card, char *to, unsigned size) { return text(card, "uuid", to, size); }
 
+/* A card's one MIG instance is the folder whose number is in its file `instance`. */
+int nvmlDeviceGetMaxMigDeviceCount(handle card, unsigned *count) {
+  *count = 2;
+  return number(card, "instance") ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(handle card, unsigned index, handle *instance) {
+  *instance = (handle)1 + number(card, "instance");
+  return index ? OK : NOT_FOUND;
+}
+
 int nvmlSystemGetDriverVersion(char *to, unsigned size) {
   return text((handle)1, "driver", to, size);
 }

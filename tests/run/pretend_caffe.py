@@ -50,12 +50,17 @@ def hold(phase):
             state["held"] = wanted
 
 
+def varint(number):
+    rest = varint(number >> 7) if number > 127 else b""
+    return bytes(bytearray([number % 128 + 128 * bool(rest)])) + rest
+
+
 class SGDSolver:
     def __init__(self, path):
         assert type(path) is str, "pycaffe takes no unicode under Python 2"
         assert "solver_mode: GPU" in read(path)
         self.passes = [int(count) for count in re.findall(r"test_iter: (\d+)", read(path))]
-        self.iter = 0
+        self.text, self.iter = read(path), 0
         hold(0)
         say("Solver scaffolding done.")
 
@@ -66,10 +71,21 @@ class SGDSolver:
         time.sleep(0.002)
 
     def snapshot(self):
-        pass
+        name = "%s_iter_%d" % (re.findall(r'snapshot_prefix: "(.*?)"', self.text)[-1], self.iter)
+        weights = (name + ".caffemodel").encode()
+        with open(weights, "wb") as file:
+            file.write(b"\x0a\x03net")
+        with open(name + ".solverstate", "wb") as file:
+            file.write(b"\x08" + varint(self.iter) + b"\x12" + varint(len(weights)) + weights)
+
+    def restore(self, path):
+        self.iter = int(re.findall(r"_iter_(\d+)", path)[-1])
 
     def solve(self):
-        self.step(1)
+        last = int(re.findall(r"max_iter: (\d+)", self.text)[-1])
+        self.step(max(0, last - self.iter))
+        if "snapshot_after_train: false" not in self.text:
+            self.snapshot()
         for index, passes in enumerate(self.passes):
             say("Iteration 1, Testing net (#%d)" % index)
             while passes:

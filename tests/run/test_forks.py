@@ -49,9 +49,10 @@ def test_taking_what_is_free_is_not_held_against_the_budget(fork, memory, outcom
     assert "went up to 3915 MiB" in trial.warnings[-1].message
 
 
+@pytest.mark.parametrize("name", ["nvcaffe-0.16", "nvcaffe-0.17"])
 @pytest.mark.parametrize(("test_mib", "outcome"), [(300, "fits"), (5000, "out_of_memory")])
-def test_inference_on_nvcaffe(fork, test_mib, outcome):
-    trial = check(write("d.prototxt", DEPLOY), caffe=fork("nvcaffe-0.17", (100, 0, test_mib)))
+def test_inference_on_nvcaffe(fork, name, test_mib, outcome):
+    trial = check(write("d.prototxt", DEPLOY), timeout=30, caffe=fork(name, (100, 0, test_mib)))
     assert trial.outcome == outcome
     assert trial.peak_bytes == 400 * MIB if trial.survived else trial.phase == "test"
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import h5py
@@ -10,11 +9,13 @@ import pytest
 
 from protofit.files import load
 from protofit.run import check
-from protofit.run.hazards import hazards
 from protofit.run.trial_files import write_trial_files
 from tests.run import models
+from tests.run.forks import fork  # noqa: F401
 from tests.run.models import HEAD, codes, fingerprint, hook, is_gone, simple, wait_until
 from tests.support import find_target, write
+
+# ruff: noqa: F811
 
 # It starts a child in a session of its own, says who they are, and hangs.
 HANG = (
@@ -48,7 +49,7 @@ def test_no_file_is_created_locked_or_changed(any_caffe, temp_folder):
     before = fingerprint()
     with h5py.File("extra.h5", "r"):
         trial = check(load(file), device="cpu", caffe=any_caffe)
-    assert (trial.outcome, codes(trial.warnings)) == ("fits", ["snapshots_overwritten"])
+    assert (trial.outcome, codes(trial.warnings)) == ("fits", [])
     assert fingerprint() == before
     assert not list(temp_folder.iterdir())
     in_use.close()
@@ -66,8 +67,8 @@ def test_a_forks_outputs_are_diverted_and_its_inputs_are_not(tmp_path):
     write_trial_files(model, find_target(model, device="cpu"), folder)
     ssd, mat = load(folder / "solver.prototxt").nets[1].layers[1:3]
     saving = "detection_output_param.save_output_param."
-    assert folder in Path(ssd.text(saving + "output_directory")).parents
-    assert folder in Path(mat.text("mat_write_param.prefix")).parents
+    assert folder in model.path(ssd.text(saving + "output_directory")).parents
+    assert folder in model.path(mat.text("mat_write_param.prefix")).parents
     assert ssd.text(saving + "name_size_file") == "sizes.txt"
 
 
@@ -92,13 +93,12 @@ def test_an_interrupted_run_leaves_nothing(caffe_binary, temp_folder, number):
     assert not list(temp_folder.iterdir())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals an orphan")
 def test_caffe_does_not_outlive_a_killed_protofit(caffe_binary, temp_folder):
     with start_hanging(caffe_binary) as protofit:
         protofit.kill()
     caffe, its_child = pids()
     os.kill(its_child, signal.SIGKILL)
-    wait_until(lambda: is_gone(caffe))
+    wait_until(lambda: is_gone(caffe) and not list(temp_folder.iterdir()))
 
 
 def start_hanging(caffe):
@@ -115,14 +115,10 @@ def start_hanging(caffe):
         ({"snapshot_prefix": '"gone/"'}, ["snapshot_folder_missing"]),
         ({"snapshot_prefix": '"gone/snap"', "snapshot_after_train": "false"}, []),
         ({"snapshot_prefix": '"closed/snap"'}, ["snapshot_folder_read_only"]),
-        ({"snapshot": 5}, ["snapshots_overwritten"]),
-        ({"snapshot": 4}, []),
-        ({"snapshot_prefix": None}, ["snapshots_overwritten"]),
-        ({"device_id": "[0, 1]"}, ["several_gpus"]),
+        ({"snapshot_prefix": None}, []),
+        ({"device_id": "[0, 1]"}, ["several_cards"]),
     ],
 )
-def test_what_one_step_cannot_show(fields, expected):
+def test_what_one_step_cannot_show(fork, fields, expected):
     Path("closed").mkdir(0o555)
-    write("snap_iter_15.solverstate", "")
-    write("solver_iter_20.caffemodel", "")
-    assert codes(hazards(load(simple(**fields)), ())) == expected
+    assert codes(check(simple(**fields), caffe=fork("tsn")).warnings) == expected

@@ -41,10 +41,33 @@ def test_out_of_memory_has_its_phase(machine, pretend_caffe, needs, phase):
     assert trial.message.endswith("(2 vs. 0)  out of memory")
 
 
+def test_a_peak_below_the_buffers_is_not_believed(machine, pretend_caffe):
+    machine.add_card()
+    trial = check(load(simple(train=500)), caffe=pretend_caffe(100, 200, 300))
+    assert (trial.outcome, trial.peak_bytes) == ("unmeasured", None)
+    assert "showed 300 MiB, but the model's buffers alone take" in trial.message
+
+
+@pytest.mark.parametrize(
+    ("blindness", "neighbour"), [("no_process_memory", 50), ("no_process_list", 3000)]
+)
+def test_a_neighbour_that_ends_spoils_the_figure_of_the_whole_card(
+    machine, pretend_caffe, blindness, neighbour
+):
+    with subprocess.Popen(["sleep", "600"]) as other:
+        machine.add_card(8000, **{blindness: 1}).hold(other.pid, neighbour, kind="L")
+        trial = check(
+            load(simple()),
+            caffe=pretend_caffe(200, 900, 1000),
+            progress=lambda _text: (other.kill(), other.wait()),
+        )
+    assert trial.outcome == "unmeasured" and "gave back memory" in trial.message
+
+
 def test_a_full_card_on_windows_may_have_spilled(machine, pretend_caffe):
     machine.add_card(1010, no_process_memory=1)
     trial = check(load(simple()), headroom=0, caffe=pretend_caffe(200, 900, 1000))
-    assert "may_have_spilled" in codes(trial.warnings)
+    assert trial.outcome == "unmeasured" and "may_have_spilled" in codes(trial.warnings)
 
 
 def test_a_larger_card_is_held_to_the_budget(machine, pretend_caffe):
@@ -81,7 +104,7 @@ def test_of_several_cards_the_tightest_is_tried(machine, pretend_caffe):
     assert (trial.phase, trial.survived, codes(trial.warnings)) == (
         "train",
         False,
-        ["several_gpus"],
+        ["several_cards"],
     )
 
 

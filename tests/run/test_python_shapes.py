@@ -70,7 +70,9 @@ def python(name, param_str="", bottom="", tops="data label"):
 def learn(net, caffe, timeout=None, settings=None, **options):
     Path("mine.py").write_text(LAYERS)
     model = protofit.load(nets.solver(net, **(settings or {})), **options)
-    return with_learned_shapes(model, find_target(model, memory="1GiB", caffe=caffe), timeout)
+    return with_learned_shapes(
+        model, find_target(model, memory="1GiB", caffe=caffe, timeout=timeout)
+    )
 
 
 def blobs_after(model, **values):

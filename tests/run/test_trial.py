@@ -25,6 +25,10 @@ def test_the_peak_is_what_the_run_adds_to_an_idle_caffe(any_caffe):
     assert 100 * MIB < trial.peak_bytes < 130 * MIB
 
 
+def test_the_python_of_a_binary_does_not_count_against_the_model(any_caffe):
+    assert on_cpu(simple(layers=hook("1")), any_caffe).peak_bytes < 25 * MIB
+
+
 def test_running_out_in_validation_alone_is_caught(any_caffe):
     trial = on_cpu(models.solver(hungry_test_net()), any_caffe, "80MiB")
     assert (trial.outcome, trial.phase) == ("out_of_memory", "test")
@@ -106,9 +110,9 @@ def test_bad_options_are_refused(caffe_binary):
 def test_the_model_in_memory_runs_with_its_placeholders_filled(caffe_binary):
     model = load(simple(train="${BATCH}"), define={"BATCH": 50})
     Path("net.prototxt").unlink()
-    target = find_target(model, memory="1GiB", device="cpu", caffe=caffe_binary)
     shown = []
-    trial = run_trial(model, target, progress=shown.append)
+    target = find_target(model, device="cpu", caffe=caffe_binary, progress=shown.append)
+    trial = run_trial(model, target)
     assert trial.outcome == "fits" and trial.peak_bytes > 50 * MIB
     assert shown[0].startswith("test-run on the CPU: ")
 
@@ -172,6 +176,7 @@ def test_absent_data_is_stood_in_for_and_its_prefetch_allowed_for(caffe_python):
         'layer { type: "ImageData" top: "data" top: "label" image_data_param { source: "list" } }',
         'layer { type: "MemoryData" top: "data" top: "label" memory_data_param '
         "{ batch_size: 2 channels: 3 height: 8 width: 8 } }",
+        'layer { type: "Data" top: "data" top: "label" data_param { batch_size: 2 } }',
         'layers { type: DATA top: "data" top: "label" data_param { source: "db" batch_size: 2 } }',
     ],
 )
