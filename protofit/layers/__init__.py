@@ -20,7 +20,7 @@ from protofit.layers import (  # noqa: F401
 )
 from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, solver_width, touch
 from protofit.layers.custom import LayerNeeds, register_layer
-from protofit.layers.data_rule import DataRule, count_samples, mixes_sizes
+from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import (
     LIVE_STATISTICS,
     MIXES_SAMPLES,
@@ -71,13 +71,11 @@ __all__ = [
     "Sizes",
     "Slot",
     "Total",
-    "count_samples",
     "data_rules_of",
     "fork_reading",
     "freezing_edits",
     "frozen_at_zero",
     "implicit_split",
-    "mixes_sizes",
     "needs_trained_weights",
     "python_rules",
     "register_layer",

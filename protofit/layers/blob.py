@@ -18,8 +18,6 @@ _WIDTHS = {"DOUBLE": 8, "FLOAT": FLOAT, "FLOAT16": 2}
 
 
 class Buffer:
-    padding = 0
-
     def __init__(self, kind: Kind, size: int = 0, touched: bool = False) -> None:
         self.kind = kind
         self.size = size

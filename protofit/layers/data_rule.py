@@ -114,11 +114,3 @@ class DataRule(Rule):
     def say_batch_is_elsewhere(self, point: str, details: str) -> None:
         self.warn("batch_elsewhere", point, details)
         self.batch_elsewhere = self.warnings[-1].message
-
-
-def mixes_sizes(rule: Rule) -> bool | None:
-    return rule.mixes_sizes() if isinstance(rule, DataRule) else False
-
-
-def count_samples(rule: Rule) -> int | None:
-    return rule.count_samples() if isinstance(rule, DataRule) else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import Callable, ClassVar, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
 from protofit.errors import NetError
@@ -150,16 +149,6 @@ class Rule:
     usual_filler: ClassVar[str] = "xavier"
     output_field: ClassVar[str] = ""  # Names a file that it writes.
 
-    # Of data layers.
-    is_written_out: ClassVar[bool] = False  # Its shapes are in the net, and it reads no file.
-    fed_by_script: ClassVar[bool] = False
-    needs_script: ClassVar[bool] = False  # Caffe stops if no script has fed it.
-    reads_images: ClassVar[bool] = False
-    takes_new_size: ClassVar[bool] = False  # It has `new_height` and `new_width`.
-    prefetches = False  # It reads in a thread of its own.
-    stored: Shape | None = None  # An image before the crop, if more is known than the crop.
-    whole_file: Path | None = None  # The largest of the files that it loads whole, one at a time.
-
     # Found in set-up.
     largest_count = handles = host_bytes = 0
     convolved: Convolved | None = None
@@ -226,23 +215,6 @@ class Rule:
     def python_module(self) -> str:
         """Empty unless it is a Python layer."""
         return self.layer.text("python_param.module") if self.layer.type == "Python" else ""
-
-    @property
-    def crops(self) -> bool:
-        """Whether its size slot cuts a window, and doesn't resize."""
-        return self.layer.find("transform_param.crop_size") is not None
-
-    def stored_samples(self) -> dict[str, Shape]:
-        """By top, a sample's shape on the disk, where that is known."""
-        return {self.layer.tops[0]: self.stored} if self.stored else {}
-
-    def smallest_image(self) -> Shape | None:
-        """Before the crop, if its images differ in size. It looks through the whole source."""
-        return None
-
-    def first_listed_files(self) -> list[str]:
-        """If its source is a list of files, those that the first line names."""
-        return []
 
     # How it depends on the batch.
 
@@ -313,21 +285,9 @@ class Rule:
 
     # Where its numbers are written.
 
-    def written_shapes(self) -> list[list[Node]]:
-        """The dims of each top, or of all at once, where the net has them all."""
-        return []
-
     def batch_slots(self) -> list[Slot]:
         """The numbers that are in proportion to the batch."""
         return []
-
-    def size_slots(self) -> list[Slot]:
-        """A data layer's crop, or its height and width."""
-        return []
-
-    def prefetch_slot(self) -> Slot | None:
-        """The number of batches kept waiting. None where it is built in, or cannot be written."""
-        return None
 
     def loss_weight_field(self, place: int) -> Node | None:
         """Of the top in that place. If there is none, `add_loss_weight` writes one."""
