@@ -119,7 +119,7 @@ def given_shapes(model: Model, net: Net) -> dict[str, Shape]:
 def _first_input(model: Model, net: Net) -> str:
     """Of the first layer that reads data, or else that a script fills, or else of any input."""
     rules = data_rules_of(model, net)
-    readers = [rule for rule in rules if not rule.is_written_out]
+    readers = [rule for rule in rules if not rule.is_written_out and not rule.fed_by_script]
     fed = [rule for rule in rules if rule.fed_by_script]
     return [*(rule.layer for rule in readers + fed), *net.data_layers][0].tops[0]
 
