@@ -58,8 +58,8 @@ def caffe_python():
 
 @pytest.fixture(scope="session")
 def caffe_binary(caffe_python):
-    binary = caffe_python.with_name("caffe")
-    return binary if binary.exists() else _without_caffe(f"needs a caffe binary at {binary}")
+    binary = installation.find_caffe(caffe_python, Path()).binary
+    return binary or _without_caffe(f"needs the caffe binary that goes with {caffe_python}")
 
 
 @pytest.fixture(scope="session")
