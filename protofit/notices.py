@@ -54,6 +54,7 @@ Action = Literal[
     "advice",  # A way to make the model fit, or to use the room that is left
     "another_caffe",  # The Caffe that was found lacks the model's fields, so it is not used
     "assumed_loss",  # A net without a loss is counted as if it had one
+    "assumed_profile",  # The card or build is not known, and another would need less
     "batch_norm",  # Live BatchNorm takes its statistics from one pass
     "cached_data",  # NVCaffe keeps the whole data set in RAM, which is not counted
     "calibration_dropped",  # The driver or Caffe changed after `calibrate`
@@ -109,7 +110,6 @@ Action = Literal[
 ]
 Note = Literal[
     "assumed_bound",  # A number that depends on the data, such as of boxes, is assumed
-    "assumed_profile",  # Nothing is known of the card, so an old one is assumed
     "assumed_shape",  # The data cannot be read, so its shape is assumed
     "derived_rule",  # Some layers are counted from their source code, and not measured
     "desktop_not_counted",  # `--memory` does not count what other programs hold

@@ -19,7 +19,7 @@ from protofit.sizes import format_size
 @click.command("estimate")
 @options.model
 @options.tests
-@options.freeze_to
+@options.savings
 @options.engine
 @options.profile
 @options.overhead

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from protofit.cli import options, outcome, output
+from protofit.cli import options, outcome, output, report
 from protofit.cli.outcome import Headline
 from protofit.cli.output import Exit
-from protofit.memory import BUILDS
 from protofit.model import Model
+from protofit.notices import counted
 from protofit.plan import Plan, fit
 
 
@@ -55,7 +55,7 @@ from protofit.plan import Plan, fit
 )
 @options.effective_batch
 @options.tests
-@options.freeze_to
+@options.savings
 @options.model
 @options.gpu
 @options.trained_on
@@ -86,7 +86,7 @@ def command(
     Example:
       protofit fit solver.prototxt --memory 2GiB -o fitted/
     """
-    outcome.check_destination(folder, in_place)
+    outcome.check_destination(folder, in_place, how["fold"])
     with output.progress() as progress:
         plan = fit(model, verify=not no_verify, progress=progress, **how)
     written = outcome.write(plan, folder, in_place)
@@ -101,20 +101,20 @@ def command(
 
 
 def _headline(plan: Plan) -> Headline:
-    fits = "It fits" + ("" if plan.changes else " as it is")
-    runs = f"{plan.trials} test-run{'s' * (plan.trials != 1)}"
+    fits = "It fits" if plan.changes else "It fits as it is"
+    runs = counted(plan.trials, "test-run")
+    predicted = f"This is a prediction for {report.conditions(plan.after or plan.before)}"
     if plan.fits is False:
-        basis = f"This was found in {runs}" if plan.trials else "This is a prediction"
-        other = plan.before.other_engine
-        is_the_build = other and not plan.trials and other.total_bytes <= (plan.budget_bytes or 0)
-        build = f" {BUILDS[plan.before.engine]}" if is_the_build else ""
-        return Headline(f"It does not fit{build}", "bold red", f"{basis}, and nothing was written.")
+        fits_some = any(notice.code == "assumed_profile" for notice in plan.warnings)
+        basis = f"This was found in {runs}" if plan.trials else predicted
+        words = "It does not fit on every card" if fits_some else "It does not fit"
+        return Headline(words, "bold red", f"{basis}. Nothing was written.")
     if plan.verified == "gpu":
         return Headline(fits, "bold green", f"Confirmed on the GPU, in {runs}.")
     if plan.verified:
         basis = f"Confirmed under a cap on RAM, in {runs}. That is no proof for a GPU."
         return Headline(f"{fits}, on the CPU", "bold green", basis)
     if plan.fits:
-        return Headline(fits, "bold green", f"This is a prediction: {plan.unverified}.")
+        return Headline(fits, "bold green", f"{predicted}: {plan.unverified}.")
     basis = f"Some of the model cannot be counted, and {plan.unverified}. See below."
     return Headline("It is not known whether it fits", "bold yellow", basis)

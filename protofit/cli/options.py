@@ -52,7 +52,7 @@ profile = click.option(
     "--profile",
     metavar="NAME|FILE",
     help=f"What the card and its libraries cost: {', '.join(PROFILES)}, or a file from calibrate. "
-    "Default: the one that matches.",
+    "Default: the worst that your card and Caffe leave possible.",
 )
 verbose = click.option("-v", "--verbose", is_flag=True, help="Show everything.")
 engine = click.option(
@@ -85,8 +85,16 @@ tests = click.option(
     type=click.Choice(["run", "skip"]),
     help="Count the test nets even if the solver never runs them, or take them out of it.",
 )
-freeze_to = click.option(
-    "--freeze-to", metavar="LAYER", help="Stop the layers up to this one from learning."
+_SAVINGS = (
+    click.option(
+        "--freeze-to", metavar="LAYER", help="Stop the layers up to this one from learning."
+    ),
+    click.option(
+        "--freeze-norm", is_flag=True, help="Keep the trained statistics of every BatchNorm layer."
+    ),
+    click.option(
+        "--fold", is_flag=True, help="Merge frozen BatchNorm and Scale layers, with new weights."
+    ),
 )
 effective_batch = click.option(
     "--effective-batch",
@@ -159,6 +167,12 @@ _MODEL_OPTIONS = {
         help="A py-faster-rcnn configuration, for its scales and numbers of regions.",
     ),
 }
+
+
+def savings(command: Command) -> Command:
+    for option in reversed(_SAVINGS):
+        command = option(command)
+    return command
 
 
 def model(command: Command) -> Command:

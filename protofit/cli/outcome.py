@@ -55,9 +55,11 @@ def destination(command: options.Command) -> options.Command:
     return folder(in_place(command))
 
 
-def check_destination(folder: Path | None, in_place: bool) -> None:
+def check_destination(folder: Path | None, in_place: bool, fold: bool) -> None:
     if folder and in_place:
         raise OptionError("-o and --in-place contradict each other")
+    if fold and in_place:
+        raise OptionError("--fold writes new weights, so it needs -o DIR and not --in-place")
 
 
 def write(plan: Plan, folder: Path | None, in_place: bool) -> Written | None:
@@ -100,12 +102,14 @@ def show_plan(
         output.paragraph(headline.basis)
     advice = [each for each in plan.advice if verbose or each not in plan.asides]
     if plan.fits is False:
+        report.if_known(plan.warnings)
         output.items(advice)
     _show_memory(plan)
     if plan.changes and plan.model.mode == "train":
         style, meaning = _TRAINING[plan.training]
         output.paragraph(meaning, style, label=f"Training is {plan.training}: ")
     if plan.fits is not False:
+        report.if_known(plan.warnings)
         _show_next_steps(given, plan, written)
         output.items(advice)
     output.warnings(_warnings(plan, written), verbose)
@@ -148,9 +152,6 @@ def _show_memory(plan: Plan) -> None:
         rows.append(Row("budget", budget, "memory less headroom", "blue"))
     if rows:
         report.bars(rows, max(row.size for row in rows), label_width=6)
-        report.basis(last, plan.warnings)
-    if rows and plan.fits is not False:  # Or else the cures have named it.
-        report.other_build(last)
 
 
 def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
@@ -164,7 +165,7 @@ def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
     pending = written is None and any(file.data != file.first_text for file in model.files)
     unwritten = Path(_SUGGESTED_FOLDER, first.name) if pending else first
     file = written.paths[0] if written else unwritten
-    done = "Nothing was written: add -o DIR or --in-place. " * pending
+    done = "Nothing was written: add -o DIR or --in-place. " if pending else ""
     steps = {}
     if unconfirmed:
         check = next_steps.command_to_check(given, model, file)
@@ -174,9 +175,11 @@ def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
         if written.backups:
             done += f"Backups: {', '.join(map(str, written.backups))}. "
         if model.solver and model.mode == "train":
-            command = next_steps.command_to_train(model, file)
-            done += "Train it with its own script. " * (command is None)
-            steps.update({"train it": command} if command else {})
+            command = next_steps.how_to_train(written.model, file)
+            if isinstance(command, str):
+                steps["train it"] = command
+            else:
+                done += f"{command.reason} "
     todo = f"{', then '.join(steps).capitalize()} with:" if steps else ""
     if done or todo:
         output.paragraph(done + todo, "bold")

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-_WIDEST = 100
-
 
 class Exit(IntEnum):
     DONE = 0
@@ -91,11 +89,11 @@ def line(text: str = "", style: str = "") -> None:
 
 
 def paragraph(text: str, style: str = "", label: str = "") -> None:
-    """Print `text` after `label`, folded to the terminal. Paths and options stay whole."""
+    """Print `text` after `label`, folded on a terminal. Paths and options stay whole."""
     label = printable(label)
     folded = textwrap.fill(
         label + printable(text),
-        min(shutil.get_terminal_size().columns, _WIDEST),
+        shutil.get_terminal_size((sys.maxsize, 0)).columns,
         subsequent_indent=" " * min(len(label), 2 + len(label) - len(label.lstrip())),
         break_long_words=False,
         break_on_hyphens=False,
@@ -112,9 +110,11 @@ def items(sentences: Iterable[str]) -> None:
 def warnings(notices: Iterable[Notice], verbose: bool = True) -> None:
     """The gravest first. Those that ask nothing of the user are only for `verbose`."""
     for notice in gravest_first(notices):
+        if notice.code == "assumed_profile":  # It is part of the answer, and stands there.
+            continue
         if notice.gravity != "note":
             _with_its_command(notice.message, "yellow", "warning: ")
-        elif verbose and notice.code != "assumed_profile":  # That one stands under the bars.
+        elif verbose:
             _with_its_command(notice.message, "dim", "note: ")
 
 

@@ -11,7 +11,6 @@ from protofit.memory import BUILDS, Estimate
 from protofit.notices import Notice, printable
 from protofit.sizes import MIB, format_size
 
-_NOTABLY_LESS = 0.95
 _BAR_WIDTH = 24
 _LARGEST_LAYERS = 5
 _LONGEST_LABEL = 24
@@ -69,10 +68,9 @@ def show_estimate(estimate: Estimate) -> None:
     if not is_worth_a_bar(estimate):
         output.paragraph("The memory cannot be predicted. See below.", "bold")
         return
-    build = f"on a GPU, {BUILDS[estimate.engine]}" if estimate.profile else "on the CPU"
-    bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
     batches = f", at {named}" if (named := estimate.named_batches()) else ""
-    output.paragraph(f"Predicted memory {build}{batches}{bound}", "bold")
+    bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
+    output.paragraph(f"Predicted memory{batches}{bound}", "bold")
     rows = [
         Row(label, estimate.parts[kind], note)
         for kind, (label, note) in _PARTS.items()
@@ -97,8 +95,8 @@ def show_estimate(estimate: Estimate) -> None:
     if "given" not in estimate.overhead_parts:
         output.paragraph(f"{allowed}.", label="Overhead: ")
     output.paragraph(f"about {format_size(estimate.host_bytes)}.", label="Host memory: ")
-    basis(estimate, estimate.warnings)
-    other_build(estimate, share=1)
+    output.paragraph(f"This is a prediction for {conditions(estimate)}.")
+    if_known(estimate.warnings)
 
 
 def is_worth_a_bar(estimate: Estimate) -> bool:
@@ -107,21 +105,24 @@ def is_worth_a_bar(estimate: Estimate) -> bool:
     return estimate.complete or (estimate.parts["activations"] > MIB and not stand_in)
 
 
-def basis(estimate: Estimate, warnings: Iterable[Notice]) -> None:
-    """The profile that the figures rest on."""
-    if estimate.profile and "given" not in estimate.overhead_parts:
-        output.paragraph(f"{estimate.profile}.", label="Profile: ")
+def conditions(estimate: Estimate) -> str:
+    """The machine that the figures are for."""
+    if estimate.profile is None:
+        return "the CPU"
+    build = BUILDS[estimate.engine]
+    if estimate.is_worst_case:
+        return f"the worst card and build ({estimate.profile.name}, {build})"
+    if estimate.other_engine:
+        build = "with or without cuDNN"
+    if "given" in estimate.overhead_parts:
+        return f"the given overhead, {build}"
+    return f"{estimate.profile}, {build}"
+
+
+def if_known(warnings: Iterable[Notice]) -> None:
     for notice in warnings:
         if notice.code == "assumed_profile":
-            output.paragraph(f"{notice.message.replace('the card is ', '')}.", label="Card: ")
-
-
-def other_build(estimate: Estimate, share: float = _NOTABLY_LESS) -> None:
-    """Where the build is not known, the other one, if it needs under `share`."""
-    other = estimate.other_engine
-    if other and other.total_bytes < share * estimate.total_bytes:
-        need = f"{format_size(other.total_bytes)} {BUILDS[other.engine]} (--engine {other.engine})"
-        output.paragraph(f"not known. This needs only {need}.", label="Build: ")
+            output.paragraph(f"{notice.message}.")
 
 
 def bars(rows: Sequence[Row], whole: int, label_width: int) -> None:

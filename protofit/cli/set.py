@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from protofit.cli import options, outcome, output
+from protofit.cli import options, outcome, output, report
 from protofit.errors import OptionError
 from protofit.model import Model
 from protofit.plan import set_values
@@ -21,6 +21,8 @@ _VALUES = (
     "gpu",
     "tests",
     "freeze_to",
+    "freeze_norm",
+    "fold",
 )
 
 
@@ -34,7 +36,7 @@ _VALUES = (
 )
 @options.effective_batch
 @options.tests
-@options.freeze_to
+@options.savings
 @outcome.destination
 @options.model
 @options.gpu
@@ -60,11 +62,11 @@ def command(
     Example:
       protofit set solver.prototxt --batch-size 32 --in-place
     """
-    outcome.check_destination(folder, in_place)
-    if all(values[name] is None for name in _VALUES):
+    outcome.check_destination(folder, in_place, values["fold"])
+    if all(values[name] is None or values[name] is False for name in _VALUES):
         raise OptionError(
             "nothing to set: give --batch-size, --test-batch-size, --crop-size, "
-            "--effective-batch, --trained-on, --tests or --freeze-to"
+            "--effective-batch, --trained-on, --tests, --freeze-to, --freeze-norm or --fold"
         )
     plan = set_values(model, **values)
     written = outcome.write(plan, folder, in_place)
@@ -72,5 +74,6 @@ def command(
         output.print_json(outcome.plan_json(plan, written))
         return
     headline = "New values" if plan.changes else "The files have these values already"
-    basis = "The memory is a prediction." if plan.before.complete else ""
+    conditions = report.conditions(plan.after or plan.before)
+    basis = f"The memory is a prediction for {conditions}." if plan.before.complete else ""
     outcome.show_plan(model, plan, written, verbose, outcome.Headline(headline, basis=basis))

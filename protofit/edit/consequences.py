@@ -59,6 +59,13 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         yield from _solver_factors(settings.iter_size, settings.test_iters)
     if not editor.trains and 0 in changed and not editor.is_fed_by_script:
         yield _test_factor(Fraction(editor.current.batch_size or 1, changed[0]))
+    if editor.trains_on_what_a_script_gives and settings.iter_size > editor.current.iter_size:
+        yield Notice(
+            "fed_by_script",
+            f"a script fills this net's input, so each step now runs {settings.iter_size} times on "
+            "the same samples, unless the script fills it again for each pass",
+            "changed",
+        )
     if editor.effective != editor.current_effective:
         yield _effective_batch(editor)
 
@@ -151,12 +158,6 @@ def _of_iter_size(editor: Editor, settings: Settings, caffe: Caffe | None) -> It
     elif known is None and dialect != "current":
         message = f"this is a {dialect} net, so its Caffe may be too old for iter_size; {without}"
         yield Notice("old_dialect", message)
-    if editor.is_fed_by_script:
-        yield Notice(
-            "fed_by_script",
-            "a script fills this net's input, and must now fill it again for each of the "
-            f"{settings.iter_size} passes of a step",
-        )
 
 
 def _of_the_weights(editor: Editor) -> Iterator[Notice]:

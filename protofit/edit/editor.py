@@ -131,6 +131,10 @@ class Editor:
     def is_fed_by_script(self) -> bool:
         return all(rule.fed_by_script for rule in self.graphs[0].data_rules)
 
+    @property
+    def trains_on_what_a_script_gives(self) -> bool:
+        return self.sensitivity[0].trains and self.is_fed_by_script
+
     @cached_property
     def may_mix_sizes(self) -> bool:
         """Whether a larger batch could hold images of several sizes, at which Caffe stops."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, get_args
 
 from protofit.errors import FileError, Location, OptionError
-from protofit.files import exists, replace_files
+from protofit.files import exists
 from protofit.machine.build import Build
+from protofit.machine.cards import Gpu
 from protofit.machine.installation import Caffe
-from protofit.machine.nvml import Gpu
 from protofit.memory import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.notices import Notice
 from protofit.options import as_path
@@ -20,82 +21,90 @@ from protofit.sizes import TIB
 
 FORMAT = 1
 
-# Each built-in profile, oldest first, with the card, the CUDA and the cuDNN that it starts at.
-_GENERATIONS = {
-    "pascal": ((0, 0), (0, 0), 0),
-    "volta": ((7, 0), (9, 0), 7),
-    "ampere": ((8, 0), (10, 2), 8),
-    "hopper": ((9, 0), (12, 0), 9),
-}
+# The card, the CUDA, the cuDNN and the driver with which each later generation starts.
+_GENERATIONS = {"ampere": ((8, 0), (10, 2), 8, 440), "hopper": ((9, 0), (12, 0), 9, 525)}
+_FIRST_VOLTA, _FIRST_CARD_OF_CUDA_12 = (7, 0), (5, 0)
 _WORDS = {"basis": Basis, "workspace": Workspace, "algorithm": Algorithm}
 _CIRCUMSTANCES = {"driver": "the NVIDIA driver", "library": "Caffe's library"}
 _LARGEST_FILE = 1 << 16
 
 
-class FoundProfile(NamedTuple):
-    """`profile` is None when nothing is known of the machine."""
+class FoundProfiles(NamedTuple):
+    """Those that the machine may have, oldest first."""
 
-    profile: Profile | None
+    profiles: tuple[Profile, ...]
     warnings: tuple[Notice, ...] = ()
 
 
-def named_profile(given: object) -> Profile:
-    """What `--profile` names: a built-in profile, or a file, which may be from elsewhere."""
+def named_profiles(given: object) -> tuple[Profile, ...]:
+    """What `--profile` names: built-in profiles, or a file, which may be from elsewhere."""
     if isinstance(given, Profile):
         for name in _invalid(asdict(given)):
             raise OptionError(f"the profile's `{name}` has an impossible value")
-        return given
+        return (given,)
     name = as_path("--profile", given)
-    if isinstance(given, str) and name in PROFILES:
-        return PROFILES[name]
+    if PROFILES.keys() >= set(name.split(",")):
+        return tuple(each for each in PROFILES.values() if each.name in name.split(","))
     if not name or not exists(name):
         raise OptionError(
             f"--profile is one of {', '.join(PROFILES)}, or a file from `protofit calibrate`; "
             f"{name!r} is neither"
         )
     profile, _ = _read(Path(name), is_kept=False)
-    return replace(profile, basis="measured") if profile.basis == "calibrated" else profile
+    return (replace(profile, basis="measured") if profile.basis == "calibrated" else profile,)
 
 
-def find_profile(card: Gpu | None, caffe: Caffe | None) -> FoundProfile:
-    """The calibration kept for this card and Caffe, or else the built-in profile that matches."""
-    built_in = matching_profile(card, caffe.build if caffe else None)
+def find_profiles(card: Gpu | None, caffe: Caffe | None) -> FoundProfiles:
+    """The calibration kept for this card and Caffe, or else the built-in profiles that may hold."""
+    built_in = possible_profiles(card, caffe.build if caffe else None)
     path = kept_path(card, caffe) if card and caffe else None
     if not (card and caffe and path and exists(path)):
-        return FoundProfile(built_in)
+        return FoundProfiles(built_in)
     profile, then = _read(path, is_kept=True)
     now = _circumstances(card, caffe)
     changed = [name for key, name in _CIRCUMSTANCES.items() if then.get(key) != now[key]]
     if not changed:
-        return FoundProfile(profile)
+        return FoundProfiles((profile,))
     message = (
         f"{' and '.join(changed)} changed after `protofit calibrate`, so its result is no longer "
         "used; run it again"
     )
-    return FoundProfile(built_in, (Notice("calibration_dropped", message),))
+    return FoundProfiles(built_in, (Notice("calibration_dropped", message),))
 
 
-def matching_profile(card: Gpu | None, build: Build | None) -> Profile | None:
-    """The newest generation that the card or a library belongs to."""
+def possible_profiles(card: Gpu | None, build: Build | None) -> tuple[Profile, ...]:
+    """The built-in profiles that the card, its driver and Caffe's library do not rule out."""
     capability = card.capability if card else None
-    cuda, cudnn = (build.cuda, build.cudnn) if build else (None, None)
-    workspace = (build.workspace if build else None) or "capped"
-    if not (capability or cuda or cudnn) and workspace == "capped":
-        return None
+    driver = re.match(r"\d+", card.driver or "") if card else None
+    cuda, cudnn, workspace = (build.cuda, build.cudnn, build.workspace) if build else (None,) * 3
     if workspace == "uncapped":  # That port is for cuDNN 8 and newer.
-        cudnn = max(cudnn or 0, 8)
-    name = [
-        name
-        for name, (first_card, first_cuda, first_cudnn) in _GENERATIONS.items()
-        if (capability or (0, 0)) >= first_card
-        or (cuda or (0, 0)) >= first_cuda
-        or (cudnn or 0) >= first_cudnn
-    ][-1]
-    if name == "volta" and capability and capability < _GENERATIONS[name][0]:
-        name = "pascal"  # These two differ by the card, and the newer ones by the libraries.
-    if workspace == "uncapped":
-        return PROFILES[f"{name}-uncapped"]
-    return replace(PROFILES[name], workspace=workspace)
+        cudnn = cudnn or 8
+
+    names = ["pascal"] if (capability or (0, 0)) < _FIRST_VOLTA else []
+    if (capability or _FIRST_VOLTA) >= _FIRST_VOLTA and (cuda or (9, 0)) >= (9, 0):
+        names.append("volta")
+    for name, (first_card, first_cuda, first_cudnn, first_driver) in _GENERATIONS.items():
+        if (
+            (capability or (0, 0)) >= first_card
+            or (cuda or (0, 0)) >= first_cuda
+            or (cudnn or 0) >= first_cudnn
+        ):
+            names = [name]
+        elif not (
+            cuda
+            or (cudnn and cudnn < first_cudnn - 1)
+            or (driver and int(driver[0]) < first_driver)
+            or (name == "hopper" and capability and capability < _FIRST_CARD_OF_CUDA_12)
+        ):
+            names.append(name)
+
+    found = []
+    for name in names or ["volta"]:
+        if workspace != "uncapped":
+            found.append(replace(PROFILES[name], workspace=workspace or "capped"))
+        if name in _GENERATIONS and workspace in (None, "uncapped"):
+            found.append(PROFILES[f"{name}-uncapped"])
+    return tuple(found)
 
 
 def kept_path(card: Gpu, caffe: Caffe) -> Path:
@@ -106,13 +115,6 @@ def kept_path(card: Gpu, caffe: Caffe) -> Path:
 
     key = sha256(os.fsencode(f"{card.name}\0{_library(caffe)}")).hexdigest()[:16]
     return Path(user_config_dir("protofit", appauthor=False), f"profile-{key}.json")
-
-
-def keep_profile(profile: Profile, card: Gpu, caffe: Caffe, copy: Path | None) -> Path:
-    """Write the kept file and its `copy`, both or neither. Returns where it is kept."""
-    path, text = kept_path(card, caffe), profile_text(profile, card, caffe)
-    replace_files(dict.fromkeys(filter(None, (path, copy)), text))
-    return path
 
 
 def profile_text(profile: Profile, card: Gpu, caffe: Caffe) -> bytes:

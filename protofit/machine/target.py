@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Iterator, Literal, Sequence, get_args
 
 from protofit.errors import GpuError, OptionError
-from protofit.machine.cards import gpus, numbered, numbering_warnings
+from protofit.machine.cards import Gpu, gpus, numbered, numbering_warnings
+from protofit.machine.fields import caffe_for, with_fields_checked
 from protofit.machine.installation import Caffe, find_caffe
-from protofit.machine.nvml import Gpu
-from protofit.machine.profile_choice import FoundProfile, find_profile, named_profile
-from protofit.memory import PROFILES, Profile
+from protofit.machine.profile_choice import FoundProfiles, find_profiles, named_profiles
+from protofit.memory import Profile
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device, Engine, Options
@@ -33,7 +33,7 @@ class Target:
     options: Options
     cards: tuple[Gpu, ...]
     caffe: Caffe | None
-    found: FoundProfile
+    found: FoundProfiles
     memory_bytes: int
     card_warnings: tuple[Notice, ...] = ()
 
@@ -53,10 +53,11 @@ class Target:
     @property
     def profiles(self) -> tuple[Profile, ...]:
         """Those that the machine may have, oldest first."""
-        return (self.found.profile or PROFILES["pascal"],)
+        return self.found.profiles
 
     @property
     def profile(self) -> Profile:
+        """For where any of them will do."""
         return self.profiles[-1]
 
     @property
@@ -115,13 +116,14 @@ class Target:
         """The same cards and Caffe."""
         if options.profile == self.options.profile:
             return replace(self, options=options)
-        return replace(self, options=options, found=FoundProfile(named_profile(options.profile)))
+        return replace(self, options=options, found=FoundProfiles(named_profiles(options.profile)))
 
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
         build = self.caffe.build if self.caffe else None
         fork = build.fork if build and build.fork else model.fork
-        return replace(model, fork=fork, weights=self.options.weights)
+        model = replace(model, fork=fork, weights=self.options.weights)
+        return with_fields_checked(model, self.caffe)
 
     def running(self, model: Model) -> Model:
         """As `reading`, but a Caffe whose library is not found is started and asked what it is."""
@@ -177,15 +179,18 @@ class Target:
 
 
 def find_target(options: Options, model: Model | None = None, purpose: Purpose = "fit") -> Target:
-    named = None if options.profile is None else named_profile(options.profile)
+    named = None if options.profile is None else named_profiles(options.profile)
     caffe = find_caffe(options.caffe, model.root if model else Path.cwd())
+    set_aside: tuple[Notice, ...] = ()
+    if model and purpose != "run":
+        caffe, set_aside = caffe_for(model, caffe, options)
     cards, card_warnings = _cards(options, model, purpose)
-    known = FoundProfile(named) if named else find_profile(_tightest(cards), caffe)
+    known = FoundProfiles(named) if named else find_profiles(_tightest(cards), caffe)
     return Target(
         options=options,
         cards=cards,
         caffe=caffe,
-        found=known,
+        found=known._replace(warnings=(*set_aside, *known.warnings)),
         memory_bytes=_memory(options, _tightest(cards), purpose),
         card_warnings=card_warnings,
     )

@@ -34,7 +34,7 @@ class Estimate:
 
     `parts` adds up to `buffer_bytes`, and `overhead_parts` to `overhead_bytes`. When the build was
     not known, `engine` is the one that needs more, and `other_engine` holds the other's figures.
-    `profile` is None on the CPU.
+    `profile` is None on the CPU. With `is_worst_case`, it is the costliest of several possible.
     """
 
     engine: Engine
@@ -49,6 +49,7 @@ class Estimate:
     largest_hdf5: tuple[Path, int] | None = None
     other_engine: Estimate | None = field(default=None, repr=False)
     profile: Profile | None = None
+    is_worst_case: bool = False
     _overhead: Overhead | None = field(default=None, repr=False)  # None unless a profile prices it.
 
     @property
@@ -101,7 +102,8 @@ class Estimate:
 
     def at_worst(self, profiles: Sequence[Profile]) -> Estimate:
         """Of one build, under that one of the profiles which costs it most."""
-        return self.under(max(profiles, key=self.total_under))
+        worst = self.under(max(profiles, key=self.total_under))
+        return replace(worst, is_worst_case=len(profiles) > 1 and bool(self._overhead))
 
     def under(self, profile: Profile | str) -> Estimate:
         """The same model's figures under another profile, without building its nets again."""
@@ -122,6 +124,7 @@ class Estimate:
             warnings=(*kept, *many_handles(handles, costs["handles"])),
             other_engine=None,
             profile=profile,
+            is_worst_case=False,
         )
         return larger_of(own, other and other.under(profile))
 

@@ -11,11 +11,17 @@ Basis = Literal["calibrated", "measured", "fitted", "reported"]
 Workspace = Literal["capped", "uncapped", "pooled", "shared"]
 Algorithm = Literal["copies", "winograd"]
 
+_MACHINES = {
+    "pascal": "a GTX 10 or older card, CUDA up to 10.1 and cuDNN up to 7",
+    "volta": "a Volta or RTX 20 card, CUDA up to 10.1 and cuDNN 7",
+    "ampere": "CUDA 10.2 to 11 and cuDNN 7 or 8",
+    "hopper": "CUDA 12 or newer and cuDNN 8 or 9",
+}
 _BASES = {
     "calibrated": "measured on this machine",
     "measured": "measured on another machine",
-    "fitted": "fitted to figures measured on other machines",
-    "reported": "only reported by users, and not measured",
+    "fitted": "fitted to published figures",
+    "reported": "reported by users, not measured",
 }
 
 
@@ -42,7 +48,13 @@ class Profile:
     algorithm: Algorithm
 
     def __str__(self) -> str:
-        return f"{self.name}, {_BASES[self.basis]}"
+        return f"{self.name} ({_BASES[self.basis]})"
+
+    @property
+    def machines(self) -> str:
+        """Of a built-in profile: how users can tell that it is theirs."""
+        name, _, port = self.name.partition("-")
+        return f"{_MACHINES[name]} (Qengineering's port)" if port else _MACHINES[name]
 
 
 class Figure(NamedTuple):

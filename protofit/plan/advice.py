@@ -15,6 +15,7 @@ from protofit.memory.estimate import add_up, count_nets
 from protofit.notices import Notice, listed
 from protofit.plan import rcnn_hints
 from protofit.plan.bisecting import last_that
+from protofit.plan.estimating import if_known
 from protofit.plan.hints import MOST_HINTS, TILES, WORTH_A_WORD, Hint, hints, tried
 from protofit.plan.search import Search
 from protofit.sizes import GIB, MIB, format_size, parse_share
@@ -45,9 +46,10 @@ def advise(search: Search, chosen: Settings | None) -> Advice:
     if chosen:
         remarks += (*_about_the_size(search, chosen), *_room_to_grow(search, chosen))
         remarks += _after_a_light_run(search, chosen)
-        notices += _try_squeeze(search, chosen)
+        notices += (*_gain_if_known(search, chosen), *_try_squeeze(search, chosen))
     else:
         helping = [*rcnn_hints.hints(search, would), *helping][:MOST_HINTS]
+        notices += _where_it_fits(search)
         smallest = search.smallest()
         least = predictor.estimate(smallest) if smallest else predictor.before
         remarks += (*_with_3d_cudnn(search), *_why_nothing_fits(search, smallest, least))
@@ -80,6 +82,49 @@ def _memory_for(need: int, target: Target) -> int:
     """The least whole number of MiB that leaves `need` after the headroom."""
     sizes, headroom = range(2**40 * MIB, 0, -MIB), target.options.headroom
     return last_that(lambda size: size - parse_share(headroom, size) >= need, sizes) or sizes[0]
+
+
+def _gain_if_known(search: Search, chosen: Settings) -> Iterator[Notice]:
+    """What the cheapest profile would allow, or else the cheaper build."""
+    predictor, target, options = search.predictor, search.predictor.target, search.options
+    if predictor.runs or target.device == "cpu" or search.has_all_it_may(chosen):
+        return
+    found = predictor.estimate(chosen)
+    profile = min(target.profiles, key=lambda each: found.under(each).total_bytes)
+    if len(target.profiles) > 1 and target.uses_profile:
+        known, engine = replace(options, profile=profile.name), None
+    elif found.other_engine:
+        engine = found.other_engine.engine
+        known = replace(options, engine=engine)
+    else:
+        return
+    other, gain = tried(search, known), ""
+    if other and (other.crop_size or 0) > (chosen.crop_size or 0):
+        gain = f"allows a size of {other.crop_size}"
+    elif other and (other.batch_size or 0) > (chosen.batch_size or 0):
+        gain = f"allows a batch of {other.batch_size}"
+    elif other == search.editor.settings({}):
+        gain = "lets it stay as it is"
+    if gain:
+        yield if_known(None if engine else profile, engine, gain)
+
+
+def _where_it_fits(search: Search) -> Iterator[Notice]:
+    """The profiles under which it would fit, where it does not under all."""
+    target = search.predictor.target
+    if search.predictor.runs or not target.uses_profile or len(target.profiles) == 1:
+        return
+    ways = []
+    for profile in target.profiles:
+        for engine in dict.fromkeys([search.options.engine, *target.engines]):
+            options = replace(search.options, profile=profile.name, engine=engine)
+            other = search.with_options(options)
+            if (smallest := other.smallest()) and other.predictor.fits(smallest):
+                ways.append(f"{profile.machines}: {' '.join(options.words(search.options))}")
+                break
+    if ways:
+        message = f"It would fit only with {'; or with '.join(ways)}. nvcc -V shows your CUDA"
+        yield Notice("assumed_profile", message)
 
 
 def _limits(search: Search, chosen: Settings | None) -> Iterator[str]:

@@ -70,8 +70,11 @@ class Choices:
 
     @property
     def may_add_passes(self) -> bool:
-        """Whether a higher `iter_size` can make up for a lower batch."""
-        return self._target.has_iter_size
+        """Whether a higher `iter_size` can make up for a lower batch.
+
+        A script fills its net once for each step, so more passes would see the same samples again.
+        """
+        return self._target.has_iter_size and not self._editor.trains_on_what_a_script_gives
 
     @cached_property
     def batches(self) -> Sequence[int]:

@@ -29,6 +29,8 @@ def confirm(search: Search, first: Settings) -> tuple[Search, Settings | None]:
         meant = search.predictor.fits(settings) and settings != _to_measure(search)
         trial = _run(search.predictor, settings)
         search = replace(search, predictor=search.predictor.after(settings, trial))
+        if trial.outcome == "unmeasured":  # More runs would show no more.
+            return search, best or (settings if meant else None)
         count, was_for_more = len(search.predictor.runs), chosen
         if trial.outcome == "fits":
             best, chosen = settings, meant and search.predictor.before.complete

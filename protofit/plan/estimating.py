@@ -11,7 +11,7 @@ from protofit.edit.sharing import Sharing
 from protofit.files import Input, load
 from protofit.layers import data_rules_of
 from protofit.machine import Target, find_target
-from protofit.memory import Estimate, Profile, is_idle
+from protofit.memory import BUILDS, Estimate, Profile, is_idle
 from protofit.memory.estimate import larger_of, predict
 from protofit.model import Model
 from protofit.notices import Notice
@@ -19,6 +19,7 @@ from protofit.options import Cards, Device, Engine, Options, PathLike, Tests
 from protofit.sizes import MIB, Size, format_size
 
 _SURELY_IN_RAM = 256 * MIB
+_NOTABLY_LESS = 0.95
 _NEARLY_ALL = 0.98
 
 
@@ -33,6 +34,8 @@ def estimate(
     caffe: PathLike | None = None,
     tests: Tests | None = None,
     freeze_to: str | None = None,
+    freeze_norm: bool = False,
+    fold: bool = False,
 ) -> Estimate:
     """Predict the memory that the model needs as it is, on each card. Nothing is run."""
     options, model = Options.of(locals()), load(model)
@@ -42,7 +45,8 @@ def estimate(
 def estimate_on(model: Model, target: Target) -> Estimate:
     model = make_asked_edits(target.reading(model), target.options).model
     found = as_it_is(model, target)
-    return replace(found, warnings=(*found.warnings, *notices_about(found, model, target)))
+    notices = (*notices_about(found, model, target), *need_at_best(found, target))
+    return replace(found, warnings=(*found.warnings, *notices))
 
 
 def as_it_is(model: Model, target: Target) -> Estimate:
@@ -66,6 +70,24 @@ def notices_about(found: Estimate, model: Model, target: Target) -> Iterator[Not
         yield from about_the_given_size(model)
     yield from target.profile_warnings
     yield from target.options.tiny_sizes()
+
+
+def need_at_best(found: Estimate, target: Target) -> Iterator[Notice]:
+    """Where the profile or else the build is not known, and the cheapest would need much less."""
+    cheapest = min(map(found.under, target.profiles), key=lambda each: each.total_bytes)
+    other, enough = found.other_engine, _NOTABLY_LESS * found.total_bytes
+    if cheapest.total_bytes < enough:
+        yield if_known(cheapest.profile, None, f"needs only {format_size(cheapest.total_bytes)}")
+    elif other and other.total_bytes < enough:
+        yield if_known(None, other.engine, f"needs only {format_size(other.total_bytes)}")
+
+
+def if_known(profile: Profile | None, engine: Engine | None, gain: str) -> Notice:
+    if profile:
+        message = f"With {profile.machines} (see nvcc -V), --profile {profile.name} {gain}"
+    else:
+        message = f"If your Caffe is built {BUILDS[engine or 'caffe']}, --engine {engine} {gain}"
+    return Notice("assumed_profile", message)
 
 
 def _about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
@@ -95,12 +117,6 @@ def about_the_given_size(model: Model) -> list[Notice]:
 
 
 def _about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:
-    if target.found.profile is None and target.uses_profile:
-        need = format_size(found.under("hopper").total_bytes)
-        message = (
-            f"the card is not known. With CUDA 12 or newer (--profile hopper) this needs {need}"
-        )
-        yield Notice("assumed_profile", message)
     if found.host_bytes < _SURELY_IN_RAM:
         return
     import psutil

@@ -47,6 +47,8 @@ def fit(
     squeeze: bool | None = None,
     tests: Tests | None = None,
     freeze_to: str | None = None,
+    freeze_norm: bool = False,
+    fold: bool = False,
     weights: PathLike | None = None,
     caffe: PathLike | None = None,
     device: Device = "gpu",
@@ -100,8 +102,11 @@ def _verdict(search: Search, settings: Settings | None, unverified: str | None) 
         plan = make_plan(predictor, settings)
     else:
         plan = unchanged_plan(predictor, search.nearest_allowed() or search.editor.current)
-    passed = next((run.trial for run in predictor.runs if run.settings == settings), None)
-    last = passed or (predictor.runs[-1].trial if predictor.runs else None)
+    trials = {run.settings: run.trial for run in predictor.runs}
+    last = trials.get(settings) if settings else next(reversed(trials.values()), None)
+    passed = last if last and last.outcome == "fits" else None
+    if last and last.outcome == "unmeasured":
+        unverified = last.message
     advice = advise(search, settings)
     warnings = (*advice.notices, *target.budget_warnings, *(last.warnings if last else ()))
     return replace(

@@ -87,6 +87,8 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
     if not options.squeeze:
         yield Offer([replace(options, squeeze=True, grow=False)], "")
     yield from _lower_floors(search)
+    if not search.choices.may_add_passes:
+        yield from _other_effective_batch(search, 0)
     if len(editor.graphs) > 1:
         yield Offer([replace(options, tests="skip")], "You then score snapshots yourself.")
     if target.budget_bytes < target.memory_bytes:
@@ -96,7 +98,8 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
             yield Offer(
                 [replace(options, engine=engine)], f"That needs a Caffe built {BUILDS[engine]}."
             )
-    yield from _other_effective_batch(search, 0)
+    if search.choices.may_add_passes:
+        yield from _other_effective_batch(search, 0)
     yield from _smaller_crop(search)
     yield from _of_savings(search)
 

@@ -108,6 +108,11 @@ class Search:
             return None
         return self._first_accepted([self._home.batch], self._home.crop)
 
+    def has_all_it_may(self, settings: Settings) -> bool:
+        """Whether more memory would give no larger batch or crop, and spare no saving."""
+        most = self.choices.batches[-1], self.choices.crops[-1]
+        return (settings.batch_size or 0, settings.crop_size or 0) == most and not settings.savings
+
     def largest(
         self, sizes: Sequence[int], settings_for: Callable[[int], Settings | None]
     ) -> int | None:
@@ -213,19 +218,17 @@ class Search:
     # The test batches.
 
     def _keeping_scores(self, pick: Pick) -> tuple[Search, Pick]:
-        """A test batch on which scores depend goes first, unless training would pay for that."""
+        """A test batch on which scores depend goes first, where training stays identical."""
         editor, first = self.editor, self.editor.sensitivity[0]
         groups = [
             group
             for group in self.choices.test_batches
             if any(editor.sensitivity[net].scores_depend_on_batch for net in editor.groups[group])
         ]
-        is_whole = pick.batch == editor.current.batch_size
-        keeps_batch = first.has_live_statistics or (is_whole and first.is_changed_by_a_split)
         smallest = self._first_accepted(self.choices.batches, pick.crop) if groups else None
         if smallest is None:
             return self, pick
-        floor = pick if keeps_batch else Pick(smallest.batch_size or 0, pick.crop)
+        floor = pick if first.is_changed_by_a_split else Pick(smallest.batch_size or 0, pick.crop)
         tests = self._largest_tests(floor, groups)
         search = replace(self, kept_tests={group: tests[group] for group in groups})
         found = search._largest_batch(pick.crop, least=floor.batch)

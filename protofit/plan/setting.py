@@ -21,6 +21,7 @@ from protofit.memory.pretrained import require_loadable
 from protofit.model import Model
 from protofit.options import Cards, Engine, Options, PathLike, Tests
 from protofit.plan.choices import Choices
+from protofit.plan.estimating import need_at_best
 from protofit.plan.plan import Plan, make_plan
 from protofit.plan.predictor import Predictor
 from protofit.sizes import Size
@@ -37,6 +38,8 @@ def set_values(
     trained_on: int | None = None,
     tests: Tests | None = None,
     freeze_to: str | None = None,
+    freeze_norm: bool = False,
+    fold: bool = False,
     weights: PathLike | None = None,
     engine: Engine | None = None,
     profile: Profile | PathLike | None = None,
@@ -61,12 +64,15 @@ def set_values(
     predictor = Predictor(editor, target)
     predictor.estimate(editor.current)  # A fault that the net has already is not the edit's.
     try:
-        return make_plan(predictor, settings)
+        plan = make_plan(predictor, settings)
     except NetError as error:
         message, size = f"this edit would break the net: {error.message}", settings.batch_size
         if size and (working := _batches_that_work(Choices(editor, target), editor, size)):
             message += f". The nearest batches that work: {_nearest(size, working)}"
         raise EditError(message, error.location) from None
+
+    at_best = need_at_best(predictor.estimate(settings), target)
+    return replace(plan, warnings=(*plan.warnings, *at_best))
 
 
 def _batches_that_work(choices: Choices, editor: Editor, size: int) -> list[int]:

@@ -57,6 +57,8 @@ def plot(
     caffe: PathLike | None = None,
     tests: Tests | None = None,
     freeze_to: str | None = None,
+    freeze_norm: bool = False,
+    fold: bool = False,
 ) -> None:
     """Draw a model's estimate into a PNG or SVG file, with the budget if there is one."""
     options, model = Options.of(locals()), load(model)

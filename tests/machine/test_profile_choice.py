@@ -1,4 +1,4 @@
-"""Which profile is used: the one given, the one kept, the one that matches, or the oldest."""
+"""Which profile is used: the one given, the one kept, or the worst that is possible."""
 
 import json
 import os
@@ -39,43 +39,66 @@ def calibrated(machine):
     return write(path, profile_text(MEASURED, target.card, target.caffe))
 
 
+OLD, NEW = "pascal volta", "ampere ampere-uncapped hopper hopper-uncapped"
+STOCK = "cudnnGetConvolutionForwardAlgorithm"
+
+
 @pytest.mark.parametrize(
-    ("capability", "marks", "name", "workspace"),
+    ("capability", "driver", "marks", "names"),
     [
-        (52, None, "pascal", "capped"),
-        (75, None, "volta", "capped"),
-        (86, None, "ampere", "capped"),
-        (120, None, "hopper", "capped"),
-        (61, ["libcudart.so.8.0", "libcudnn.so.5"], "pascal", "capped"),
-        (61, ["libcudart.so.10.1", "libcudnn.so.7"], "pascal", "capped"),
-        (75, ["libcudart.so.10.1", "libcudnn.so.7"], "volta", "capped"),
-        (61, ["libcudart.so.10.2", "libcudnn.so.7"], "ampere", "capped"),
-        (86, ["libcudart.so.12", "libcudnn.so.8"], "hopper", "capped"),
-        (None, ["libcudart.so.9.0"], "volta", "capped"),
-        (None, ["libcudnn.so.9"], "hopper", "capped"),
-        (None, ["cudart64_102.dll", "cudnn64_7.dll"], "ampere", "capped"),
-        (None, ["cudart64_80.dll", "cudnn64_5.dll"], "pascal", "capped"),
-        (None, ["libcudart.so.13", PORT], "hopper-uncapped", "uncapped"),
-        (53, [PORT], "ampere-uncapped", "uncapped"),
-        (61, ["libcudart.so.8.0", "AdjustWorkSpaces"], "pascal", "pooled"),
-        (70, ["ComputeFindExWorkspaceSize"], "volta", "shared"),
-        (70, ["AllocateFindExWorkspace"], "volta", "shared"),
+        (None, None, None, f"{OLD} {NEW}"),
+        (52, "580.1", None, f"pascal {NEW}"),
+        (52, "470.1", None, "pascal ampere ampere-uncapped"),
+        (35, "580.1", None, "pascal ampere ampere-uncapped"),
+        (52, "430.1", None, "pascal"),
+        (75, "430.1", None, "volta"),
+        (86, "580.1", None, NEW),
+        (120, "580.1", None, "hopper hopper-uncapped"),
+        (61, "580.1", ["libcudart.so.8.0", "libcudnn.so.5"], "pascal"),
+        (61, "580.1", ["libcudart.so.10.1", "libcudnn.so.7"], "pascal"),
+        (75, "580.1", ["libcudart.so.10.1", "libcudnn.so.7"], "volta"),
+        (61, "580.1", ["libcudart.so.10.2", "libcudnn.so.7", STOCK], "ampere"),
+        (86, "580.1", ["libcudart.so.12", "libcudnn.so.8"], "hopper hopper-uncapped"),
+        (None, None, ["libcudart.so.9.0"], OLD),
+        (None, None, ["libcudnn.so.7", STOCK], f"{OLD} ampere"),
+        (None, None, ["libcudnn.so.9", f"{STOCK}_v7"], "hopper"),
+        (None, None, ["cudart64_102.dll", "cudnn64_7.dll", STOCK], "ampere"),
+        (None, None, ["cudart64_80.dll", "cudnn64_5.dll"], "pascal"),
+        (None, None, ["libcudart.so.13", PORT], "hopper-uncapped"),
+        (53, "470.1", [PORT], "ampere-uncapped"),
     ],
 )
-def test_the_card_and_the_libraries_choose(machine, capability, marks, name, workspace):
+def test_what_is_known_narrows_the_profiles(machine, capability, driver, marks, names):
     if capability:
-        machine.add_card(capability=capability)
+        machine.add_card(capability=capability, driver=driver)
     found = protofit.estimate(NET, caffe=marks and caffe(*marks))
-    assert (found.profile.name, found.profile.workspace) == (name, workspace)
-    assert "assumed_profile" not in codes(found)
+    target = find_target(None, "estimate", caffe=marks and caffe(*marks))
+    assert [profile.name for profile in target.profiles] == names.split()
+    assert found.total_bytes == max(found.under(each).total_bytes for each in target.profiles)
 
 
-def test_with_nothing_known_the_need_on_a_new_stack_is_given_too(no_driver):
-    found, new = protofit.estimate(NET), protofit.estimate(NET, profile="hopper")
-    assert (found.profile.name, new.profile.name) == ("pascal", "hopper")
-    assert format_size(new.total_bytes) in message(found, "assumed_profile")
-    for known in ({"profile": "pascal"}, {"overhead": 0}, {"device": "cpu"}):
-        assert "assumed_profile" not in codes(protofit.estimate(NET, **known))
+@pytest.mark.parametrize(
+    ("mark", "workspace"),
+    [
+        ("AdjustWorkSpaces", "pooled"),
+        ("ComputeFindExWorkspaceSize", "shared"),
+        ("AllocateFindExWorkspace", "shared"),
+    ],
+)
+def test_a_forks_library_says_how_it_keeps_the_workspace(mark, workspace):
+    assert protofit.estimate(NET, caffe=caffe(mark)).profile.workspace == workspace
+
+
+def test_with_nothing_known_the_need_on_an_old_stack_is_given_too(no_driver):
+    found, old = protofit.estimate(NET), protofit.estimate(NET, profile="pascal")
+    said = message(found, "assumed_profile")
+    assert f"--profile pascal needs only {format_size(old.total_bytes)}" in said
+    assert "nvcc -V" in said and "assumed_profile" not in codes(old)
+
+
+def test_several_profiles_can_be_named():
+    both = protofit.estimate(NET, profile="pascal,hopper")
+    assert both.total_bytes == protofit.estimate(NET, profile="hopper").total_bytes
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from protofit.errors import CaffeError, FileError, GpuError
 from protofit.files import load
 from protofit.machine import Target
-from protofit.machine.cards import rereading
-from protofit.machine.nvml import Gpu, open_driver
+from protofit.machine.cards import Gpu, open_driver, rereading
 from protofit.memory import Estimate, Profile, predict
 from protofit.model import Model
 from protofit.model.schema import message_class

@@ -13,7 +13,7 @@ from protofit.errors import GpuError, OptionError
 from protofit.files import exists, replace_files, replaced_notices
 from protofit.layers import small_nets
 from protofit.machine import Caffe, Gpu, Target, find_target, gpus
-from protofit.machine.profile_choice import kept_path, matching_profile, profile_text
+from protofit.machine.profile_choice import kept_path, possible_profiles, profile_text
 from protofit.memory import Profile
 from protofit.notices import Notice
 from protofit.options import Cards, Options, PathLike, as_path
@@ -64,7 +64,7 @@ def calibrate(
     target, card, found = _machine(Options.of(locals()))
     with scratch_folder() as folder:
         bench = Bench(target, card, folder)
-        measuring = _Measuring(bench, [matching_profile(card, found.build) or target.profile])
+        measuring = _Measuring(bench, possible_profiles(card, found.build))
         measuring.measure()
     path, text = kept_path(card, found), profile_text(measuring.profile, card, found)
     backups = replace_files(dict.fromkeys(filter(None, (path, copy)), text))

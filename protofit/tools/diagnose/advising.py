@@ -81,7 +81,7 @@ def settings_for(
     warnings = tuple(_doubts(rebuilt, origin))
     if origin.profile and not given.profile and target.uses_profile:
         message = (
-            f"The log shows {' and '.join(origin.clues)}, so the profile is {origin.profile.name}. "
+            f"The log shows {' and '.join(origin.clues)}, so the profile is {origin.profile}. "
             "--profile chooses another."
         )
         warnings += (Notice("profile_from_log", message),)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Iterator
 
-from protofit.machine.profile_choice import named_profile
+from protofit.machine.profile_choice import named_profiles
 from protofit.memory import Estimate, Profile
 from protofit.notices import Notice
 from protofit.options import Cards, Engine, Mode, Options, PathLike
@@ -71,7 +71,7 @@ def diagnose(
     """
     given = Options.of(locals())
     if given.profile is not None:
-        named_profile(given.profile)  # It is refused whatever the log turns out to hold.
+        named_profiles(given.profile)  # It is refused whatever the log turns out to hold.
     scan = Scan(blocks(log))
     if scan.scene and not scan.scene.survived:
         return _explain(scan.scene, scan.head, given)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from protofit.machine import Gpu
 from protofit.machine.build import Build
-from protofit.machine.profile_choice import matching_profile
-from protofit.memory import Profile
+from protofit.machine.profile_choice import possible_profiles
 from protofit.model.forks import Fork, fork_in_log
 from protofit.options import Engine, Mode
 from protofit.tools.diagnose.clues import caffe_mode
@@ -43,7 +42,7 @@ class Origin(NamedTuple):
     mode: Mode | None = None
     iterations: int | None = None
     engine: Engine | None = None
-    profile: Profile | None = None
+    profile: str | None = None
     clues: tuple[str, ...] = ()
     fork: Fork | None = None
     gpus: tuple[int, ...] = ()
@@ -77,7 +76,7 @@ def origin_of(scene: Scene, head: str) -> Origin:
         caffe_mode(scene),
         int(iterations[1]) if iterations else None,
         engine,
-        matching_profile(card, build),
+        ",".join(each.name for each in possible_profiles(card, build)) if any(clues) else None,
         tuple(clue for clue in clues if clue),
         fork_in_log(text),
         tuple(map(int, used[-1].split(","))) if used else (),
