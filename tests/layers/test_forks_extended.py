@@ -1,9 +1,11 @@
 """Stock types as forks read them, and one warning for many layers."""
 
 import pytest
-from protofit.memory.cudnn_3d import estimate_with_3d_cudnn
 
 import protofit
+from protofit import layers
+from protofit.memory import Graph, build_nets
+from protofit.memory.estimate import add_up, count_nets
 from protofit.memory.profile import PROFILES
 from tests import nets
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
@@ -19,7 +21,9 @@ def said(counted, code):
 
 
 def with_3d_cudnn(counted):
-    return estimate_with_3d_cudnn(counted.model, None, PROFILES["pascal"])
+    model = counted.model
+    graphs = [Graph(layers.with_3d_cudnn(each.context)) for each in build_nets(model)]
+    return add_up(model, count_nets(model, graphs), "gpu", None, PROFILES["pascal"])
 
 
 def halved(text):
@@ -97,8 +101,9 @@ def test_3d_convolution_on_cudnn_has_handles_in_place_of_columns():
     assert "cudnn_2d_only" not in {each.code for each in fork.warnings}
 
 
-def test_3d_cudnn_is_no_cure_for_a_flat_net():
-    assert with_3d_cudnn(Counted(inputs(x=(1, 2, 8, 8)) + nets.conv("y", "x"))) is None
+def test_3d_cudnn_changes_nothing_in_a_flat_net():
+    flat = Counted(inputs(x=(1, 2, 8, 8)) + nets.conv("y", "x"), "cudnn")
+    assert with_3d_cudnn(flat).parts == flat.estimate.parts
 
 
 def test_columns_past_int_max_do_not_stop_3d_cudnn():
