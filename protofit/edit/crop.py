@@ -11,6 +11,7 @@ from typing import Iterator, Sequence
 
 from protofit.edit.resizing import LONGEST_GAP, NewSize, Resizing, Sides, resizable, size_of
 from protofit.errors import EditError, NetError
+from protofit.files import exists
 from protofit.files.weights import layer_names
 from protofit.layers import Blob, show
 from protofit.memory import Graph
@@ -21,7 +22,7 @@ _MOST_GROWTH = 4
 
 
 class Cropping(Resizing):
-    """`trained` names the layers in the file of `weights`."""
+    """`trained` names the layers in `weights`, or else in the solver's, if they can be read."""
 
     def __init__(
         self,
@@ -33,7 +34,9 @@ class Cropping(Resizing):
     ) -> None:
         super().__init__(model, graphs, like, as_written or graphs[0])
         self.weights = weights
-        self.trained = layer_names(weights) if weights else set()
+        self._weight_files = [weights] if weights else _weights_of_the_solver(model)
+        names = [layer_names(it) if exists(it) else set() for it in self._weight_files]
+        self.trained: set[str] = set().union(*names) if all(names) else set()
 
     @property
     def largest(self) -> int:
@@ -60,7 +63,7 @@ class Cropping(Resizing):
     @property
     def must_load_weights(self) -> bool:
         """In inference they are trained ones, even if no file is named."""
-        return bool(self.weights) or self.model.mode == "inference"
+        return bool(self._weight_files) or self.model.mode == "inference"
 
     def lost_weights(self, size: NewSize) -> list[str]:
         """The layers whose weights no longer load at a size that the net accepts.
@@ -75,12 +78,13 @@ class Cropping(Resizing):
         if not lost:
             return None
         names = listed(f"'{name}'" for name in lost)
+        files = listed(map(str, self._weight_files)) or "a .caffemodel trained at the old size"
         suffix = size if isinstance(size, int) else size[0]
         renamed = listed(f"'{name}' to '{name}_{suffix}'" for name in lost)
         return Notice(
             "weights_reshaped",
             f"at a crop of {_shown(size)}, the weights of {names} have another shape, so Caffe "
-            f"will not load {self.weights or 'a .caffemodel trained at the old size'}. Crops from "
+            f"will not load {files}. Crops from "
             f"{self._last_kept(-1)} to {self._last_kept(1)} keep them. To load the other layers "
             f"and train these from the start, rename {renamed}",
             "changed",
@@ -177,6 +181,11 @@ def reshaped_weights(old: Graph, new: Graph) -> list[str]:
     """The layers whose weights have another shape."""
     now = new.weight_shapes()
     return [name for name, shapes in old.weight_shapes().items() if now.get(name, shapes) != shapes]
+
+
+def _weights_of_the_solver(model: Model) -> list[Path]:
+    entries = model.solver.param.weights if model.solver else ()
+    return [model.path(part.strip()) for entry in entries for part in entry.split(",")]
 
 
 def _shown(size: NewSize) -> str:

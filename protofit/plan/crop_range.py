@@ -130,9 +130,7 @@ class CropRange:
             return None
         if self._uncounted(size):
             return False
-        # Without --weights, --min-crop is leave to go as low as it says, with a warning.
-        is_free = not crop.weights and size < self._current and self._least
-        return not (crop.must_load_weights and not is_free and crop.lost_weights(size))
+        return not (crop.must_load_weights and crop.lost_weights(size))
 
     def _uncounted(self, size: int) -> Layer | None:
         return self._editor.uncounted(replace(self._editor.current, crop_size=size))

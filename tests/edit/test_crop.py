@@ -204,7 +204,7 @@ def test_real_caffe_loads_the_old_weights_exactly_where_it_is_said_to(caffe_pyth
         {"headroom": 0, "overhead": 0, "min_crop": 8, "verify": False},
     )
     need = protofit.set(model, crop_size=30, overhead=0).after.total_bytes
-    assert protofit.fit(model, memory=need, **options).settings.crop_size == 30
+    assert protofit.fit(model, memory=need, **options).fits is False
     stopped = protofit.fit(model, memory=need, weights="old.caffemodel", **options)
     assert stopped.fits is False and "The size stops at 31" in " ".join(stopped.advice)
     free = protofit.load(renamed.replace(b"dim: 30", b"dim: 32"))

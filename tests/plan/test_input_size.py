@@ -7,7 +7,7 @@ from protofit import EditError, NetError, OptionError
 from protofit.memory import Graph
 from tests.nets import changed, classifier, codes, conv, dense, inputs, layer, message, pool, shape
 from tests.plan.test_answers import EXACT, fit, need
-from tests.support import cli, pycaffe, write
+from tests.support import SAMPLES, cli, pycaffe, write
 
 ANY_SIZE = conv("a", "data", 8, 3, "pad: 1") + conv("out", "a", 1, 3, "pad: 1")
 SHARPENER = inputs("data", 1, 1, 32, 32) + ANY_SIZE
@@ -270,11 +270,28 @@ def test_in_inference_the_size_stays_where_the_trained_weights_load():
     assert sides(fit(net, need(net, batch_size=1, crop_size=31), min_crop=8)) == (1, 1, 31, 31)
     too_little = need(net, batch_size=1, crop_size=30)
     assert "--min-crop" not in " ".join(fit(net, too_little).advice)
-    assert "weights_reshaped" in codes(fit(net, too_little, min_crop=8))
+    assert fit(net, too_little, min_crop=8).fits is False
+    assert "weights_reshaped" in codes(protofit.set(net, crop_size=30))
     with pytest.raises(EditError, match=r"'score' would not load.* is 31"):
         fit(net, "1GiB", max_crop=20)
     with pytest.raises(EditError, match=r"'score' would not load.* 32×32"):
         fit(given(net, "1,64,64"), "1GiB", min_crop=8)
+
+
+def test_caffenet_is_not_cropped_to_where_its_weights_do_not_load():
+    net = SAMPLES / "caffenet" / "deploy.prototxt"
+    words = ["--memory=480MiB", "--min-crop=64", "--profile=pascal", "--no-verify"]
+    result = cli("fit", net, *words)
+    assert result.status == 1 and "The size stops at 199" in result.out
+
+
+def test_the_weights_that_a_solver_names_hold_the_crop_too():
+    free = classifier(batch=1, test_batch=1, crop=32)
+    memory = need(free, crop_size=20)
+    assert fit(free, memory, min_crop=8).settings.crop_size == 20
+    tuned = write("tuned.prototxt", free.read_text() + 'weights: "elsewhere.caffemodel"')
+    assert fit(tuned, memory, min_crop=8).fits is False
+    assert "elsewhere" in message(protofit.set(tuned, crop_size=20), "weights_reshaped")
 
 
 def test_it_says_that_the_weights_stopped_it():
