@@ -15,7 +15,7 @@ Danger = Literal[
     "blob_too_large",  # A blob has more values than Caffe allows, on any card
     "cudnn_2d_only",  # Stock Caffe with cuDNN stops at a convolution that is not 2D
     "deploy_not_given",  # A deploy net beside the solver keeps the old size
-    "diverged",  # The loss is no longer a number
+    "diverged",  # The loss is NaN, infinite or 87.3365. If it stays so, training stops
     "effective_batch",  # The effective batch changes, and so does training
     "empty_input",  # An input has a dim of 0, so it is counted as empty
     "fed_by_script",  # A script fills the input, and a step now has several passes
@@ -26,7 +26,6 @@ Danger = Literal[
     "misspelt_field",  # A field is nearly a stock one, and no Caffe is here to ask
     "no_iter_size",  # This Caffe, or the net's fork, will refuse a solver with `iter_size`
     "no_snapshot_on_stop",  # This Caffe cannot take a snapshot on Ctrl-C
-    "no_snapshots",  # The solver saves nothing on the way, so a crash loses all
     "not_real_size",  # `check` ran the model at a size that it does not have in use
     "one_share",  # NVCaffe's log shows one card's share of the batch, but not the cards
     "overwritten_gradient",  # A fork's layer learns from only the last pass of a step
@@ -39,7 +38,6 @@ Danger = Literal[
     "small_batch_norm",  # Live BatchNorm has under 16 samples, so its statistics are noisy
     "snapshot_folder_missing",  # Caffe will abort when it saves
     "snapshot_folder_read_only",  # Caffe will abort when it saves
-    "snapshots_overwritten",  # Training replaces snapshots that are there now
     "solver_factors",  # No solver was given, so `iter_size` and `test_iter` could not follow
     "stand_in_size",  # The input's size in the file is only a stand-in
     "test_net_missing",  # The log lacks the test net, so it is taken to be like the training net
@@ -89,7 +87,7 @@ Action = Literal[
     "several_cards",  # The figures are for one of several cards
     "shapes_not_learned",  # Caffe could not run a Python layer
     "shuffle",  # `shuffle: true` never mixes the rows of different HDF5 parts
-    "snapshot_skipped",  # A snapshot is damaged, so training does not resume from it
+    "snapshot_skipped",  # A snapshot is damaged or has diverged, so it is not resumed from
     "snapshots_kept",  # Another run's snapshots are there, so this one has another prefix
     "squeezed_engine",  # Some layers got `engine: CAFFE`. They may be faster or slower
     "squeezed_prefetch",  # `prefetch` was lowered, which needs a Caffe from 2017 or later

@@ -157,7 +157,7 @@ JSON_KEYS = {
     "check --json -- true": """
         outcome device peak_bytes phase message warnings survived budget_bytes
     """,
-    "train solver.prototxt --caffe CAFFE --json": f"""
+    "train solver.prototxt --caffe CAFFE --headroom 5 --json": f"""
         outcome device iteration message solver snapshot log restarts {_WARNINGS}
     """,
     "gpus --json": """
@@ -207,10 +207,10 @@ WARNING_CODES = """
     fed_by_script file_per_batch foreign_fields fork given_shape gpu_order
     headroom_taken host_memory idle_not_measured ignore_label later_run less_free loss_weight
     many_handles matched_priors may_have_spilled mended mixes_samples needs_fork net_path
-    no_iter_size no_model no_snapshots no_solver old_dialect output_size overwritten_gradient
+    no_iter_size no_model no_solver old_dialect output_size overwritten_gradient
     parameter_layer placeholder recurrent refitted renamed resized results_depend_on_batch resumed
     scale_batch_1 scales_differ several_cards shuffle sibling_solver small_batch_norm
-    snapshot_folder_missing snapshot_folder_read_only snapshot_skipped snapshots_overwritten
+    snapshot_folder_missing snapshot_folder_read_only snapshot_skipped
     solver_factors squeezed_engine squeezed_prefetch stand_in_data started_over stopped stopping
     survived test_net_missing trial_failed try_squeeze unknown_gpu unknown_layer unknown_shape
     unknown_training unscalable_loss varying_size weights_reshaped went_on whole_card_measured

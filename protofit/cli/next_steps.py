@@ -12,6 +12,7 @@ import click
 from protofit.files import exists, short
 from protofit.layers import data_rules_of, forks, frozen_at_zero, python_rules, rules_of
 from protofit.machine import Caffe, find_caffe, shell
+from protofit.machine.fields import caffe_for
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
 from protofit.options import Options
@@ -40,26 +41,26 @@ def how_to_train(
     model: Model, file: Path, earlier: Sequence[tuple[Model, Path]] = ()
 ) -> str | NoCommand:
     """`earlier` are the models, with their solvers' files, that will be trained before this one."""
+    from protofit.tools.train.snapshots import Runs  # Slow to import, and not always needed.
+
     solver = model.solver
     if solver is None or _needs_its_script(model):
         return NoCommand("Train it with its own script.")
     options, nets = _given(model, _TRAIN, solver)
     options = _for_this_caffe(options, model)
-    # Only a copy gets the right paths to its nets.
-    is_misled = bool(nets) or any(notice.code == "net_path" for notice in model.warnings)
-    command = (
-        None if is_misled and _is_original(model, file) else _caffe(model, solver, file, options)
-    )
-    if command is None and len(solver.device_ids) > 1:  # `train` refuses these.
+    run = Runs(model, file).first
+    taken = {prefix for other in earlier for prefix in Runs(*other).first.prefixes}
+    # Without a prefix, each Caffe chooses its own.
+    is_safe = solver.find("snapshot_prefix") and run.is_unused() and taken.isdisjoint(run.prefixes)
+    command = _caffe(model, solver, file, options, names_nets=bool(nets))
+    if is_safe and command:
+        making = "" if exists(run.folder) else f"{shell.making_folder(short(run.folder))} && "
+        return making + command
+    if len(solver.device_ids) < 2:  # `train` starts one process, and refuses the others.
+        return _protofit("train", model, file, nets, [*options.words(), *_weights(model)])
+    if is_safe:
         return NoCommand("Train it with its own script.")
-    command = command or _protofit("train", model, file, nets, [*options.words(), *_weights(model)])
-    snapshots = model.path(solver.text("snapshot_prefix") + "_").parent
-    return command if exists(snapshots) else f"{shell.making_folder(short(snapshots))} && {command}"
-
-
-def command_to_train(model: Model, solver: Path) -> str | None:
-    command = how_to_train(model, solver)
-    return command if isinstance(command, str) else None
+    return NoCommand("Give it a new snapshot_prefix before you train it, or snapshots may be lost.")
 
 
 def command_to_resume(model: Model, file: Path, snapshot: Path, log: Path | None) -> str:
@@ -94,7 +95,9 @@ def _protofit(
     return _python_path(model) + shell.quoted(*words)
 
 
-def _caffe(model: Model, solver: Solver, file: Path, options: Options) -> str | None:
+def _caffe(
+    model: Model, solver: Solver, file: Path, options: Options, names_nets: bool
+) -> str | None:
     """None if Caffe needs the help of `protofit train`."""
     caffe = _usable_caffe(options, model) or Caffe(Path("caffe"))
     # A script of another name may start either the binary or a Python.
@@ -102,7 +105,11 @@ def _caffe(model: Model, solver: Solver, file: Path, options: Options) -> str | 
     is_for_the_cpu = _is_for_the_cpu(solver)
     if not is_binary or model.defines or has_python_layers(model):
         return None
-    if options.device == "cpu" and not is_for_the_cpu:
+    # Only a copy gets the right paths to its nets.
+    is_misled = names_nets or any(notice.code == "net_path" for notice in model.warnings)
+    if (is_misled and _is_original(model, file)) or (
+        options.device == "cpu" and not is_for_the_cpu
+    ):
         return None
     words: list[object] = [caffe.binary, "train", "--solver", short(file, model.root)]
     words += _weights(model, model.root)
@@ -113,7 +120,9 @@ def _caffe(model: Model, solver: Solver, file: Path, options: Options) -> str | 
     if level := model.nets[0].state.level:  # The binary puts its own in place of the solver's.
         words += "--level", level
     command = shell.quoted(*words)
-    return command if _is_at_the_root(model) else f"{shell.quoted('cd', model.root)} && {command}"
+    return (
+        command if _is_at_the_root(model) else f"{shell.changing_folder(model.root)} && {command}"
+    )
 
 
 def _needs_its_script(model: Model) -> bool:
@@ -128,7 +137,7 @@ def _needs_its_script(model: Model) -> bool:
 
 
 def _usable_caffe(options: Options, model: Model) -> Caffe | None:
-    caffe = find_caffe(options.caffe, model.root)
+    caffe, _ = caffe_for(model, find_caffe(options.caffe, model.root), options)
     return caffe if caffe and caffe.may_run_on(options.device) else None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import signal
-import threading
 import time
 from contextlib import contextmanager
 from datetime import timedelta
@@ -62,6 +61,7 @@ def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
 
     After a crash it resumes from the newest whole snapshot. After running out of memory it first
     refits the batch, on a copy, keeping the effective batch. Ctrl-C takes a snapshot and stops.
+    No snapshot is ever replaced.
 
     \b
     Example:
@@ -80,7 +80,7 @@ def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
 
 @contextmanager
 def _ending_as_by_ctrl_c(as_json: bool) -> Iterator[None]:
-    """SIGTERM and SIGHUP get the same report as Ctrl-C does, with their own exit status."""
+    """SIGTERM gets the same report as Ctrl-C does, with its own exit status."""
     received: list[int] = []
 
     def interrupt(number: int, _frame: object) -> None:
@@ -88,10 +88,7 @@ def _ending_as_by_ctrl_c(as_json: bool) -> Iterator[None]:
         if len(received) == 1:  # A scheduler may say it twice, and the snapshot needs its time.
             raise KeyboardInterrupt
 
-    numbers = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
-    is_main = threading.current_thread() is threading.main_thread()
-    heard = [it for it in numbers if is_main and signal.getsignal(it) is not signal.SIG_IGN]
-    before = {number: signal.signal(number, interrupt) for number in heard}
+    before = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     except KeyboardInterrupt:  # Before Caffe was started.
@@ -100,8 +97,7 @@ def _ending_as_by_ctrl_c(as_json: bool) -> Iterator[None]:
         if as_json:
             output.print_json({"error": "interrupted"})
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        signal.signal(signal.SIGTERM, before)
     if received:
         click.get_current_context().exit(128 + received[0])
 

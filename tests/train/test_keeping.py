@@ -13,8 +13,6 @@ import pytest
 
 from protofit.errors import FileError
 from protofit.files import load
-from protofit.run.hazards import hazards
-from protofit.run.process import Process
 from protofit.tools.train import kept_log, train
 from protofit.tools.train.snapshots import read_snapshot
 from tests.run import models
@@ -54,7 +52,6 @@ def test_snapshots_are_kept_if_the_prefix_is_a_folder(run, prefix):
     file = simple(sample=TINY, snapshot=10, snapshot_prefix=f'"{prefix}"')
     first = run(file).snapshot
     before = {path: path.read_bytes() for path in Path().rglob("*_iter_*")}
-    assert codes(hazards(load(file), ())) == ["snapshots_overwritten"]
     assert run(file, snapshot="latest").snapshot.samefile(first)
     again = run(file)
     assert Path(again.warnings[0].message.split()[-1]).samefile(first)
@@ -66,13 +63,64 @@ def test_snapshots_that_a_newer_caffe_put_into_a_folder_are_kept(run):
     Path("out").mkdir()
     run(simple(sample=TINY, snapshot=10, snapshot_prefix='"out/solver"'))
     file = simple(sample=TINY, snapshot=10, snapshot_prefix='"out"')
-    assert codes(hazards(load(file), ())) == ["snapshots_overwritten"]
     assert run(file).snapshot.name == "solver_run2_iter_20.solverstate"
 
 
-def test_without_a_prefix_the_snapshots_of_caffe_1_0_are_at_risk():
-    write("_iter_20.caffemodel", "")
-    assert codes(hazards(load(simple(snapshot_prefix=None)), ())) == ["snapshots_overwritten"]
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*_iter_*")}
+
+
+def test_a_snapshot_of_another_run_at_max_iter_replaces_nothing(run):
+    run(simple(sample=TINY, snapshot_prefix='"other"', base_lr=0.5))
+    run(simple(sample=TINY))
+    before = contents()
+    result = run("solver.prototxt", snapshot="other_iter_20.solverstate")
+    assert (result.outcome, result.snapshot.name) == ("finished", "other_iter_20.solverstate")
+    assert contents() == before
+
+
+def test_the_snapshot_that_it_starts_from_is_not_written_again(run):
+    written = run(simple(sample=TINY)).snapshot.stat().st_mtime_ns
+    assert run("solver.prototxt", snapshot="latest").snapshot.stat().st_mtime_ns == written
+
+
+def test_nor_is_it_after_ctrl_c_in_the_first_test(run):
+    def stop(progress):
+        if progress.phase == "test":
+            raise KeyboardInterrupt
+
+    written = run(simple(sample=TINY)).snapshot.stat().st_mtime_ns
+    file = simple(sample=TINY, max_iter=40, test_iter=10**9)
+    result = run(file, snapshot="latest", progress=stop)
+    assert (result.outcome, result.snapshot.stat().st_mtime_ns) == ("stopped", written)
+
+
+@pytest.mark.parametrize("interval", [None, 10])
+def test_no_iterations_twice(run, interval):
+    file = simple(sample=TINY, max_iter=0, snapshot=interval)
+    assert run(file).snapshot.name == "snap_iter_0.solverstate"
+    before = contents()
+    assert run(file).snapshot.name == "snap_run2_iter_0.solverstate"
+    assert before.items() < contents().items()
+
+
+@pytest.mark.parametrize("name", ["snap_iter_7.caffemodel", "snap_iter_7_score0_0.9.caffemodel"])
+def test_weights_without_a_state_are_kept_too(run, name):
+    """Ctrl-C could save at any iteration."""
+    write(name, "")
+    assert run(simple(sample=TINY)).snapshot.name == "snap_run2_iter_20.solverstate"
+
+
+def test_a_missing_snapshot_folder_is_made(run):
+    result = run(simple(sample=TINY, snapshot_prefix='"a/b/"'))
+    assert (result.outcome, result.warnings) == ("finished", ())
+    assert (result.snapshot.parent, result.log.name) == (Path("a/b").absolute(), "solver.log")
+
+
+def test_a_solver_that_would_save_nothing_gets_snapshots(run):
+    run(simple(sample=TINY, max_iter=5001, display=5000, snapshot_after_train="false"))
+    saved = sorted(int(path.stem.split("_")[-1]) for path in Path().glob("*.solverstate"))
+    assert saved == [1000, 2000, 3000, 4000, 5000, 5001]
 
 
 @pytest.mark.parametrize(("prefix", "own"), [("snap", "snap_run2"), ("./", "solver_run2")])
@@ -94,8 +142,8 @@ def test_two_runs_at_once_save_apart(run, prefix, own):
 
 def test_a_claim_ends_with_its_process(run):
     code = (
-        "import os; from protofit.tools.train.snapshots import claimed\n"
-        "with claimed('snap', 'snap_run7'): os._exit(0)"
+        "import os; from protofit.tools.train.snapshots import Run\n"
+        "with Run('.', 'snap', 'snap_run7').claimed(): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     assert len(list(Path().glob("*.protofit-*"))) == 2
@@ -104,7 +152,7 @@ def test_a_claim_ends_with_its_process(run):
 
 
 def test_a_run_that_ended_while_this_one_was_starting_is_kept(run):
-    file, firsts = simple(sample=TINY), []
+    file, firsts = simple(sample=TINY, max_iter="20.0"), []  # That gets an early warning.
     second = run(file, notify=lambda _notice: firsts or firsts.append(run(file)))
     assert firsts[0].snapshot.name == "snap_iter_20.solverstate"
     assert second.snapshot.name == "snap_run2_iter_20.solverstate"
@@ -134,9 +182,9 @@ def test_latest_is_the_furthest_whole_snapshot(run, caffe_binary, victim, size):
     run(file)
     os.truncate(f"snap_iter_20.{victim}", size)
     resumed = run(file, snapshot="latest")
-    assert codes(resumed.warnings) == ["snapshot_skipped", "resumed"]
-    assert "iteration 15" in resumed.warnings[1].message
-    assert resumed.snapshot.name == f"snap_iter_20.solverstate{ending}"
+    assert codes(resumed.warnings) == ["snapshot_skipped", "snapshots_kept", "resumed"]
+    assert "iteration 15" in resumed.warnings[2].message
+    assert resumed.snapshot.name == f"snap_run2_iter_20.solverstate{ending}"
 
 
 @pytest.mark.parametrize("version", ["earliest", "latest"])
@@ -161,6 +209,12 @@ def test_the_last_scores_are_shown(caffe_binary):
     last = Path("snap.log").read_text().rpartition("output #0: loss = ")[2].split()[0]
     assert score == {"test_net": 0, "iteration": 20, "name": "loss", "value": float(last)}
     assert f"Test at iteration 20: loss {last}" in cli(*words).text
+
+
+def test_a_test_before_the_first_step_is_no_score(run):
+    result = run(simple(sample=TINY, test_interval=50, test_initialization="true"))
+    assert "Test net output" in result.log.read_text()
+    assert (result.outcome, result.scores) == ("finished", ())
 
 
 @pytest.mark.parametrize(
@@ -230,15 +284,6 @@ def test_a_pipe_that_no_one_reads_holds_nothing_up(monkeypatch, caffe_binary):
         log.write(bytes(1 << 22))
     os.close(reader)
     assert codes(warned) == ["log_lost"]
-
-
-def test_a_long_log_is_read_in_parts():
-    command = ["sh", "-c", "yes 123456789 | head -n 500000"]
-    with Process(command, Path(), os.environ, Path("log")) as process:
-        process.wait(60)
-        first = process.new_lines()
-        assert not process.is_over
-        assert first + process.new_lines() == ["123456789"] * 500000 and process.is_over
 
 
 def test_sigterm_still_prints_the_json(caffe_binary):

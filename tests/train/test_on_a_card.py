@@ -84,7 +84,7 @@ def test_several_cards_are_handed_over_by_uuid(machine):
     script = '#!/bin/sh\n# Solver scaffolding done\necho "$CUDA_VISIBLE_DEVICES $*"\n'
     write("caffe", script).chmod(0o755)
     words = train(load(simple()), gpu=[2, 0], caffe="./caffe").log.read_text().split()
-    assert (words[0], words[-1]) == ("GPU-2abc,GPU-0abc", "-gpu=0,1")
+    assert words[0] == "GPU-0abc,GPU-1abc,GPU-2abc" and "-gpu=2,0" in words
 
 
 def test_several_cards_need_the_binary(machine, pretend_caffe):

@@ -1,11 +1,14 @@
 """What `train` refuses before it starts Caffe."""
 
+from pathlib import Path
+
 import pytest
+from PIL import Image
 
 from protofit.errors import NetError
 from protofit.files import load
 from protofit.model.schema import message_class
-from protofit.tools.train.preflight import require_live_weights
+from protofit.tools.train.preflight import require_useful_weights
 from tests.run import models
 from tests.run.models import simple
 from tests.support import cli, write
@@ -19,7 +22,7 @@ def upsample(name="up", param="lr_mult: 0", filler=""):
 
 
 def weights_of(*names):
-    net = message_class("NetParameter")(layer=[{"name": name} for name in names])
+    net = message_class("NetParameter")(layer=[{"name": name, "blobs": [{}]} for name in names])
     return write("w.caffemodel", net.SerializeToString())
 
 
@@ -34,20 +37,43 @@ def weights_of(*names):
         ({}, ["--snapshot", "a", "--weights", "b"], "not both"),
         ({}, ["--gpu", "0"], "contradicts"),
         ({}, ["--caffe=gone"], "--caffe names"),
-        ({"snapshot_prefix": '"gone/snap"'}, [], "snapshot folder gone does not exist"),
+        ({}, ["--weights", "w.caffemodel"], "would load nothing"),
+        ({"weights": '"w.caffemodel"'}, [], "the names there are: fc8"),
+        ({"snapshot_prefix": '"net.prototxt/snap"'}, [], "cannot make the snapshot folder"),
         ({"max_iter": "${STEPS}"}, [], "--define STEPS="),
         ({"layers": models.stored_data("gone_db")}, [], "gone_db is not here; give --root"),
         ({"layers": upsample()}, [], "would stay all zero"),
     ],
 )
-def test_refusals(fields, words, complaint):
+def test_refusals(caffe_binary, monkeypatch, fields, words, complaint):
+    monkeypatch.setenv("PROTOFIT_CAFFE", str(caffe_binary))
     file = simple(**fields)
-    weights_of("score")
+    weights_of("fc8")
     write("cut.solverstate", b"\x08\x05\x12\x40snap")
     before = models.fingerprint()
     result = cli("train", *([] if "net.prototxt" in words else [file]), "--device=cpu", *words)
     assert result.status == 2 and complaint in result.text
     assert models.fingerprint() == before
+
+
+@pytest.mark.parametrize("options", [[], ["--data-shape", "3,8,8"]])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"\xef\xbb\xbfa.png 0\n", "byte order mark"),
+        ("a.png 0\n".encode("utf-16"), "UTF-16"),
+        (b"a.png 0\n\n", "blank"),
+    ],
+)
+def test_a_list_that_caffe_cannot_read(caffe_binary, text, cause, options):
+    Image.new("RGB", (8, 8)).save("a.png")
+    write("list.txt", text)
+    images = """layer { name: "data" type: "ImageData" top: "data" top: "label"
+                        image_data_param { source: "list.txt" batch_size: 1 } }"""
+    file = models.solver(images + models.HEAD)
+    result = cli("train", file, "--device=cpu", "--caffe", caffe_binary, *options)
+    assert result.status == 2 and "list.txt" in result.err and cause in result.err
+    assert not Path("snap.log").exists()
 
 
 def test_a_log_that_cannot_be_written(caffe_binary):
@@ -71,11 +97,11 @@ def test_frozen_weights_that_would_stay_zero(layers, loaded, refused):
     weights = weights_of(*loaded) if loaded else None
     if refused:
         with pytest.raises(NetError, match="Deconvolution layer 'up' is frozen"):
-            require_live_weights(model, model.solver, weights)
+            require_useful_weights(model, model.solver, weights)
     else:
-        require_live_weights(model, model.solver, weights)
+        require_useful_weights(model, model.solver, weights)
 
 
 def test_the_solvers_own_weights_count():
     model = load(simple(layers=upsample(), weights=f'"{weights_of("up")}"'))
-    require_live_weights(model, model.solver, None)
+    require_useful_weights(model, model.solver, None)

@@ -1,5 +1,6 @@
 """The training command that `fit` prints is run as it is printed."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -28,9 +29,9 @@ def printed(file, *options):
 def run(command):
     """Caffe's log, after a shell has run the command."""
     script = f'protofit() {{ {shlex.quote(sys.executable)} -m protofit "$@"; }}\n{command}'
-    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    done = subprocess.run(["bash", "-c", script], capture_output=True, errors="replace")
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    return done.stderr + "".join(log.read_text() for log in Path().glob("*.log"))
+    return done.stderr + "".join(log.read_text(errors="replace") for log in Path().glob("*.log"))
 
 
 @pytest.mark.parametrize(
@@ -132,3 +133,33 @@ def test_a_missing_snapshot_folder_is_made_first(caffe_binary, mode):
     file = simple(solver_mode=mode, snapshot_prefix='"a b/c/snap"', **TINY)
     run(printed(file, "--device=cpu", "--caffe", caffe_binary))
     assert Path("a b/c/snap_iter_2.caffemodel").exists()
+
+
+@pytest.mark.parametrize("prefix", ['"snap"', '"./"', None])
+def test_snapshots_that_exist_are_kept(caffe_binary, prefix):
+    file = simple(solver_mode="CPU", snapshot_prefix=prefix, **TINY)
+    subprocess.run([caffe_binary, "train", "-solver", file], check=True, capture_output=True)
+    before = {path: path.read_bytes() for path in Path().glob("*_iter_2.*")}
+    lines = cli("set", file, "--batch-size=1", "--caffe", caffe_binary, "-o", "out").out
+    run(next(line for line in lines.splitlines() if " train " in line and line[0] == " "))
+    assert before == {path: path.read_bytes() for path in before}
+    assert len(list(Path().rglob("*_iter_2.caffemodel"))) == 2
+
+
+def test_an_mpi_recipe_gets_no_command_that_would_replace_a_snapshot(fork):
+    write("snap_iter_2.caffemodel", "")
+    file = simple(device_id="[0, 1]", richness=200, **TINY)
+    result = cli("set", file, "--batch-size=1", "--caffe", fork("tsn"), "-o", "new")
+    assert result.status == 0 and "mpirun" not in result.out
+
+
+@pytest.mark.parametrize("mode", ["CPU", "GPU"], ids=["binary", "protofit"])
+@pytest.mark.parametrize("name", ["./-x", os.fsdecode(b"caf\xe9")], ids=["dash", "Latin-1"])
+def test_with_a_folder_of_an_awkward_name(caffe_binary, name, mode):
+    file = simple(solver_mode=mode, snapshot_prefix='"-s/snap"', **TINY)
+    options = ("--memory=2GiB", "--no-verify", "--device=cpu", "--caffe", caffe_binary, "-o", name)
+    lines = cli("fit", file, *options).out.splitlines()
+    check, train = (line for line in lines if line.startswith("  ") and "solver.prototxt" in line)
+    run(train)
+    run(check)
+    assert Path("-s/snap_iter_2.caffemodel").exists()

@@ -1,7 +1,10 @@
 """Training with real Caffe that is killed, runs out of memory or is stopped."""
 
+import os
 import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,16 +47,24 @@ def test_a_quiet_run_keeps_the_log_and_shows_progress(any_caffe, temp_folder):
 def test_killed_midway_it_ends_at_max_iter_without_starting_over(any_caffe):
     layers = hook(COUNT + f"n == 13 and first_time('killed') and {DIE}")
     file = simple(sample=TINY, layers=layers, snapshot=5, momentum=0.9, display=7)
-    write("snap_iter_18.solverstate", "an older run's")
     run = on_cpu(file, any_caffe)
     assert (run.outcome, run.restarts, passes()) == ("finished", 1, 13 + 10)
     assert codes(run.warnings) == ["crashed", "resumed"]
     assert "SIGKILL" in message_of(run, "crashed")
     assert "iteration 10" in message_of(run, "resumed")
     assert "from its beginning" in message_of(run, "resumed")
-    resumed = Path("snap_iter_20.solverstate").read_bytes()
-    assert on_cpu(file, any_caffe).restarts == 0
-    assert Path("snap_iter_20.solverstate").read_bytes() == resumed
+
+
+@pytest.mark.parametrize(
+    "name", ["模型".encode("gbk"), "表示".encode("shift_jis")], ids=["GBK", "SJIS"]
+)
+def test_it_resumes_from_a_folder_that_is_not_named_in_utf8(any_caffe, name):
+    layers = hook(COUNT + f"n == 13 and first_time('killed') and {DIE}")
+    file = simple(sample=TINY, layers=layers, snapshot=5, snapshot_prefix='"NAME/snap"')
+    write(file, file.read_bytes().replace(b"NAME", name.replace(b"\\", b"\\\\")))
+    run = on_cpu(file, any_caffe)
+    assert (run.outcome, codes(run.warnings)) == ("finished", ["crashed", "resumed"])
+    assert os.fsencode(run.snapshot.parent.name) == name and passes() == 13 + 11
 
 
 @pytest.mark.parametrize(
@@ -96,7 +107,7 @@ def test_it_resumes_from_weights_and_a_prefix_that_is_not_written(caffe_binary, 
 def test_two_deaths_without_progress_end_it(caffe_binary):
     run = on_cpu(simple(sample=TINY, layers=hook(COUNT + f"n == 3 and {DIE}")), caffe_binary)
     assert (run.outcome, passes(), run.snapshot) == ("error", 6, None)
-    assert codes(run.warnings) == ["no_snapshots", "crashed", "started_over"]
+    assert codes(run.warnings) == ["crashed", "started_over"]
 
 
 def test_an_exception_in_mid_run_gets_one_more_chance(caffe_python):
@@ -180,10 +191,18 @@ def test_an_interrupt_snapshots_and_stops(any_caffe, temp_folder, number, after_
         assert f"Finished at iteration {reached + 2}, on the CPU." in result.text
 
 
-def test_a_loss_that_diverges_is_warned_of(caffe_binary):
-    blow_up = 'layer { name: "log" type: "Log" bottom: "data" top: "log" loss_weight: 1 }'
-    run = on_cpu(simple(sample=TINY, layers=blow_up, snapshot=10), caffe_binary)
-    assert codes(run.warnings) == ["diverged"]
+def test_a_closed_terminal_gives_a_snapshot_and_training_goes_on(any_caffe):
+    wait = "n == 3 and open('running', 'w'); glob('snap_iter_*.solverstate') or time.sleep(0.05)"
+    file = simple(sample=TINY, layers=hook(f"from glob import glob; {wait}"), max_iter=900)
+    terminal, its_end = os.openpty()
+    words = [sys.executable, "-m", "protofit", "train", file, "--device=cpu", "--caffe", any_caffe]
+    with subprocess.Popen(words, stdin=its_end, stdout=its_end, stderr=its_end) as protofit:
+        wait_until(lambda: Path("running").exists() or protofit.poll() is not None)
+        os.close(terminal)
+        os.close(its_end)
+        protofit.send_signal(signal.SIGHUP)
+    assert protofit.returncode == 0 and Path("snap_iter_900.solverstate").exists()
+    assert len(list(Path().glob("*.solverstate"))) == 2
 
 
 @pytest.mark.gpu

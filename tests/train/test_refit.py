@@ -3,8 +3,6 @@
 import pytest
 
 import protofit
-from protofit.run.log import RunLog
-from protofit.tools.train.attempt import Attempt
 from protofit.tools.train.refit import refit
 from tests.nets import dense, layer, shape, softmax_loss, solver
 from tests.plan.test_on_a_pretend_card import deep
@@ -25,9 +23,7 @@ def refitted(batch, middle):
     data = dummy_data(batch, "TRAIN", "dim: 4 dim: 1 dim: 1")
     model = protofit.load(solver(data + middle + dense("score", "x") + softmax_loss()))
     target = find_target(model, device="cpu", memory="1GiB")
-    log = RunLog()
-    log.read("Iteration 500, loss = 1")
-    return refit(model, target, Attempt(log, None, False, False, None))[0].solver.iter_size
+    return refit(model, target, "snap", "train", None)[0].solver.iter_size
 
 
 def test_the_batch_is_at_least_halved():
@@ -46,7 +42,7 @@ def test_no_option_is_named_that_train_lacks(pretend_card):
     card, warned = pretend_card("h200-cudnn9", 2048), []
     model = protofit.load(deep(30))
     target = find_target(model, caffe=card.caffe, notify=warned.append)
-    refit(model, target, Attempt(RunLog(), None, False, False, None))
+    refit(model, target, "snap", "train", None)
     assert "squeezed_engine" in codes(warned)
     assert not any("squeeze" in notice.message for notice in warned)
 
@@ -69,6 +65,6 @@ def test_a_refit_learns_the_shapes_of_python_layers_as_fit_does(caffe_python):
     model = protofit.load(solver(data + zoom + dense("score", "x") + softmax_loss()))
     machine = {"device": "cpu", "memory": "250MiB", "caffe": caffe_python}
     target = find_target(model, **machine)
-    smaller, _ = refit(model, target, Attempt(RunLog(), None, False, False, None))
+    smaller, _ = refit(model, target, "snap", "train", None)
     assert smaller.solver.iter_size == protofit.fit(model, **machine).settings.iter_size > 1
     assert protofit.estimate(smaller).nets[0].blobs["x"][1:] == (1, 1024, 1024)

@@ -2,134 +2,163 @@
 
 from __future__ import annotations
 
-import math
-import signal
+import shutil
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Callable
 
+from protofit.files import exists
 from protofit.files.writing import write_to
 from protofit.machine import Caffe, Target
 from protofit.machine.build import hears_signals
-from protofit.model import Model, Solver
+from protofit.model import Model
 from protofit.model.forks import Fork, fork_of
 from protofit.notices import Notice
 from protofit.run.log import RunLog
-from protofit.run.monitor import CardMeter, Death, Watch, metering, over_the_cap
-from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
+from protofit.run.monitor import CardMeter, Death, Watch, over_the_cap, running
+from protofit.run.process import Job, scratch_folder
+from protofit.sizes import KIB
 from protofit.text import Remove, Word
 from protofit.tools.train.preflight import require_solver
-from protofit.tools.train.progress import Neighbours, Pace, Progress
+from protofit.tools.train.progress import Divergence, Neighbours, Pace, Progress
 from protofit.tools.train.snapshots import Snapshot
 
 _INTERVAL = 0.25
 _CAPPED_INTERVAL = 0.02
-_DISPLAY = 20
-
-
-class Attempt(NamedTuple):
-    """`room_bytes` is what the card had for Caffe when it was last seen.
-
-    It was `cut_off` if we stopped it, and it took no snapshot then.
-    """
-
-    log: RunLog
-    death: Death | None
-    stopped: bool
-    killed: bool
-    room_bytes: int | None
-    cut_off: bool = False
-
-
-def attempt(
-    model: Model, target: Target, start: Snapshot | None, keep: Callable[[bytes], None]
-) -> Attempt:
-    """`keep` is given Caffe's log, which is followed through a file of our own."""
-    solver = require_solver(model)
-    caffe = target.require_caffe()
-    cap = target.memory_bytes if target.device == "cpu" and target.memory_given else None
-    with ExitStack() as stack:
-        folder = stack.enter_context(scratch_folder())
-        job = Job(
-            solver=_write_runnable(model, target, folder / "model"),
-            devices=device_numbers(target.cards),
-            weights=None if start else target.options.weights,
-            snapshot=start.path if start else None,
-            cap_bytes=cap,
-            max_iter=solver.param.max_iter if can_step(model) else None,
-            level=model.nets[0].state.level,
-        )
-        meter = stack.enter_context(metering(target))
-        command = job.command(caffe)
-        variables = environment(model, target.cards, caffe.path)
-        process = Process(command, model.root, variables, folder / "log", signal.SIGINT, keep)
-        watch = Watch(stack.enter_context(process), meter)
-        try:
-            _follow(model, watch, target, cap, start.iteration if start else 0)
-        except BaseException as interruption:  # A listener that fails must not cost the work.
-            saved = snapshot_and_stop(model, target, watch)
-            if not isinstance(interruption, KeyboardInterrupt):
-                raise
-            return Attempt(watch.log, None, True, killed=False, room_bytes=None, cut_off=not saved)
-        return _outcome(watch, target, cap)
-
-
-def _write_runnable(model: Model, target: Target, folder: Path) -> Path:
-    """A copy of the files in memory, for the chosen device, whose log shows progress."""
-    filled = model.filled()
-    solver = require_solver(filled)
-    edits = [
-        *solver.assign("solver_mode", Word(target.device.upper())),
-        *map(Remove, solver.find_all("device_id")),
-        *solver.assign("display", solver.param.display or _DISPLAY),
-    ]
-    return write_to(filled.edited(edits), folder).paths[0]
-
-
-def _follow(model: Model, watch: Watch, target: Target, cap: int | None, start: int) -> None:
-    log, meter = watch.log, watch.meter
-    headroom = target.memory_bytes - target.budget_bytes
-    neighbours = Neighbours(meter, headroom) if isinstance(meter, CardMeter) else None
-    pace = Pace(require_solver(model).param.max_iter)
-    shown = log.fork, log.cannot_snapshot
-    for _ in watch.ticks(interval=_CAPPED_INTERVAL if cap else _INTERVAL):
-        if watch.exceeds(cap):
-            return
-        if shown != (log.fork, log.cannot_snapshot):
-            shown = log.fork, log.cannot_snapshot
-            if why := why_no_snapshot(model, target.require_caffe(), watch):
-                target.options.notify(no_snapshot_notice(why))
-        for notice in neighbours.warnings() if neighbours else ():
-            target.options.notify(notice)
-        if log.loss is not None and not math.isfinite(log.loss):
-            message = "the loss is NaN or infinite; a lower base_lr usually helps"
-            target.options.notify(Notice("diverged", message))
-        left = pace.seconds_left(log.iteration)
-        iteration = start if log.iteration is None else log.iteration
-        target.options.progress(
-            Progress(log.phase, iteration, pace.max_iter, log.loss, left, meter.used_bytes)
-        )
-
-
-def _outcome(watch: Watch, target: Target, cap: int | None) -> Attempt:
-    status, meter = watch.process.status, watch.meter
-    if cap and not watch.ended:
-        death: Death | None = over_the_cap(cap)
-    else:
-        ended_well = status == 0 and (watch.log.done or watch.log.stopped_early)
-        death = None if ended_well else watch.death(target.device)
-    card = meter.latest if isinstance(meter, CardMeter) else None
-    room = (
-        None if not card or card.free_bytes is None else card.free_bytes + (meter.used_bytes or 0)
-    )
-    killed = death is not None and death.cause == "none" and (status or 0) < 0
-    return Attempt(watch.log, death, watch.log.stopped_early, killed, room)
-
-
 _SET_UP_PATIENCE = 1
 _SNAPSHOT_PATIENCE = 600
-_BY_A_SHELL = 128  # What a shell adds to the number of the signal that killed its child.
+_DISPLAY = 20
+_SNAPSHOTS, _LEAST_SNAPSHOT_INTERVAL = 5, 1000  # For a solver that takes none.
+
+
+class Attempt:
+    """After `run`, its public fields say how it ended.
+
+    `status` is None if it was cut off. If it was `stopped` and `has_heard`, Caffe may have saved.
+    `room_bytes` is what the card had for Caffe when it was last seen.
+    """
+
+    def __init__(self, model: Model, target: Target, start: Snapshot | None) -> None:
+        self._model, self._target, self._start = model, target, start
+        self._caffe, self._notify = target.require_caffe(), target.options.notify
+        self._first = start.iteration if start else 0
+        self._last: int = require_solver(model).param.max_iter
+        self._cap = target.memory_bytes if target.device == "cpu" and target.memory_given else None
+        self.log = RunLog()
+        self.divergence = Divergence(self._first, self._notify)
+        self.status: int | None = None
+        self.death: Death | None = None
+        self.room_bytes: int | None = None
+        self.stopped = self.has_heard = self.log_is_lost = False
+
+    def run(self, keep: Callable[[bytes], None], hang_ups: list[int]) -> None:
+        """`keep` is given Caffe's log. Each of `hang_ups` asks for a snapshot, and is taken out."""
+        with scratch_folder(self._model.root, self._caffe) as folder:
+            job = Job(
+                solver=write_to(self._runnable(), folder / "model").paths[0],
+                weights=None if self._start else self._model.weights,
+                snapshot=self._start.path if self._start else None,
+                cap_bytes=self._cap,
+                max_iter=self._last if can_step(self._model) else None,
+            )
+            with running(job, self._model, self._target, folder, copy=keep, saves=True) as watch:
+                self.log = watch.log
+                try:
+                    self._follow(watch, folder, hang_ups)
+                except KeyboardInterrupt:
+                    self.stopped, self.has_heard = True, self._save_and_stop(watch, is_ctrl_c=True)
+                except BaseException:  # A listener that fails must not cost the work.
+                    self._save_and_stop(watch, is_ctrl_c=False)
+                    raise
+
+    def _runnable(self) -> Model:
+        """The model for the chosen device, with a log that shows progress, and with snapshots."""
+        filled = self._model.filled()
+        solver = require_solver(filled)
+        interval = solver.param.snapshot or max(self._last // _SNAPSHOTS, _LEAST_SNAPSHOT_INTERVAL)
+        edits = [
+            *solver.assign("solver_mode", Word(self._target.device.upper())),
+            *map(Remove, solver.find_all("device_id")),
+            *solver.assign("display", solver.param.display or min(_DISPLAY, self._last)),
+            # Caffe takes a last iteration of 0 for one that the interval has saved.
+            *solver.assign("snapshot", interval if self._last else 0),
+            # With nothing left to learn, it would write over the snapshot that it started from.
+            *solver.assign("snapshot_after_train", not self._start or self._first < self._last),
+        ]
+        return filled.edited(edits)
+
+    def _follow(self, watch: Watch, folder: Path, hang_ups: list[int]) -> None:
+        log, meter, target = self.log, watch.meter, self._target
+        headroom = target.memory_bytes - target.budget_bytes
+        neighbours = Neighbours(meter, headroom) if isinstance(meter, CardMeter) else None
+        pace, shown = Pace(self._last), (log.fork, log.cannot_snapshot)
+        for _ in watch.ticks(interval=_CAPPED_INTERVAL if self._cap else _INTERVAL):
+            self.divergence.read(log.displays, is_complete=watch.ended)
+            if self.divergence.is_lasting:
+                return
+            if self._cap and watch.exceeds(self._cap) and not watch.ended:
+                self.death = over_the_cap(self._cap)
+                return
+            if shown != (log.fork, log.cannot_snapshot):
+                shown = log.fork, log.cannot_snapshot
+                if notice := no_snapshot_on_stop(self._model, self._caffe, log):
+                    self._notify(notice)
+            if not self.log_is_lost and is_full(folder):
+                self.log_is_lost = True
+                message = f"the disk of {folder.parent} is full, so the log and the progress stop"
+                self._notify(Notice("log_lost", f"{message}; training goes on without them"))
+            if hang_ups and self._can_save():
+                hang_ups.clear()
+                watch.hang_up()
+            for notice in neighbours.warnings() if neighbours else ():
+                self._notify(notice)
+            iteration = self._first if log.iteration is None else log.iteration
+            left = pace.seconds_left(log.iteration)
+            target.options.progress(
+                Progress(log.phase, iteration, self._last, log.loss, left, meter.used_bytes)
+            )
+        self._note_the_end(watch)
+
+    def _note_the_end(self, watch: Watch) -> None:
+        self.status, meter = watch.process.status, watch.meter
+        self.stopped = self.has_heard = self.log.stopped_early
+        if self.status != 0 or not (self.log.done or self.stopped):
+            self.death = watch.death(self._target.device)
+        if isinstance(meter, CardMeter) and meter.latest and meter.latest.free_bytes is not None:
+            self.room_bytes = meter.latest.free_bytes + (meter.used_bytes or 0)
+
+    def _can_save(self) -> bool:
+        """Before its first step, Caffe would write over the snapshot that it started from."""
+        is_first_test = self.log.phase == "test" and self.log.iteration == self._first
+        has_learned = self.log_is_lost or not (self.log.phase == "setup" or is_first_test)
+        return has_learned and not no_snapshot_on_stop(self._model, self._caffe, self.log)
+
+    def _save_and_stop(self, watch: Watch, is_ctrl_c: bool) -> bool:
+        """Whether Caffe heard. It saves when its iteration ends. A second Ctrl-C does not wait."""
+        saves_on = fork_as_built(self._model, self._caffe, self.log.fork).saves_on
+        needs_hang_up = saves_on == "hangup" and not self._caffe.identity.is_python
+        with suppress(KeyboardInterrupt):
+            if not (is_ctrl_c and sys.platform == "win32"):  # There, Caffe has heard it too.
+                if not any(self._can_save() for _ in watch.ticks(_SET_UP_PATIENCE)):
+                    return False
+                if needs_hang_up:
+                    watch.hang_up()
+                if not watch.process.interrupt():
+                    return False
+            message = (
+                "stopping, with a snapshot if this Caffe can take one; Ctrl-C again stops at once"
+            )
+            with suppress(Exception, SystemExit):  # Nor must this listener.
+                self._notify(Notice("stopping", message))
+            for _ in watch.ticks(_SNAPSHOT_PATIENCE):
+                pass
+            return needs_hang_up or self.log.stopped_early or watch.process.status == 0
+        return False
+
+
+def is_full(folder: Path) -> bool:
+    return exists(folder) and shutil.disk_usage(folder).free < 64 * KIB
 
 
 def fork_as_built(model: Model, caffe: Caffe, shown: Fork | None = None) -> Fork:
@@ -148,51 +177,20 @@ def can_step(model: Model) -> bool:
     return fork_of(model).can_step and require_solver(model).param.lr_policy != "plateau"
 
 
-def why_no_snapshot(model: Model, caffe: Caffe, watch: Watch | None = None) -> str | None:
-    """Why Ctrl-C cannot take a snapshot, as far as is known by now."""
-    if sys.platform == "win32":
-        return "Windows has no signal to ask for one"
+def no_snapshot_on_stop(model: Model, caffe: Caffe, log: RunLog) -> Notice | None:
+    """If a signal cannot take a snapshot, as far as is known by now."""
     if not caffe.identity.is_python:
-        fork = fork_as_built(model, caffe, watch.log.fork if watch else None)
-        return "this Caffe does not handle signals" if fork.saves_on == "nothing" else None
-    if not can_step(model):
-        return "this pycaffe must train without a pause (the caffe binary can do it)"
-    return "this pycaffe has no Solver.snapshot" if watch and watch.log.cannot_snapshot else None
-
-
-def no_snapshot_notice(why: str) -> Notice:
+        if fork_as_built(model, caffe, log.fork).saves_on != "nothing":
+            return None
+        why = "this Caffe does not handle signals"
+    elif not can_step(model):
+        why = "this pycaffe must train without a pause (the caffe binary can do it)"
+    elif log.cannot_snapshot:
+        why = "this pycaffe has no Solver.snapshot"
+    else:
+        return None
     return Notice(
         "no_snapshot_on_stop",
         f"Ctrl-C cannot take a snapshot, because {why}. Stopping loses all that was learned "
         "since the solver's last `snapshot`",
     )
-
-
-def snapshot_and_stop(model: Model, target: Target, watch: Watch) -> bool:
-    """Whether Caffe saved, as it does when its iteration ends. A second Ctrl-C does not wait."""
-    caffe, log = target.require_caffe(), watch.log
-    with suppress(KeyboardInterrupt):
-        in_set_up = all(log.phase == "setup" for _ in watch.ticks(_SET_UP_PATIENCE))
-        if in_set_up or why_no_snapshot(model, caffe, watch):
-            return False
-        before = len(log.snapshots)
-        signals = _signals(caffe, fork_as_built(model, caffe, log.fork), require_solver(model))
-        for number in signals:
-            watch.process.signal(number)
-        message = "stopping, with a snapshot if this Caffe can take one; Ctrl-C again stops at once"
-        with suppress(Exception, SystemExit):  # A listener that fails must not cost the snapshot.
-            target.options.notify(Notice("stopping", message))
-        for _ in watch.ticks(_SNAPSHOT_PATIENCE):
-            pass
-        # One that the signal killed, or did not stop, can only have taken its usual snapshots.
-        unheard = [None, *(status for it in signals for status in (-it, _BY_A_SHELL + it))]
-        heard = log.stopped_early or watch.process.status not in unheard
-        return heard and len(log.snapshots) > before
-    return False
-
-
-def _signals(caffe: Caffe, fork: Fork, solver: Solver) -> list[int]:
-    saves_as_it_stops = fork.saves_on == "stop" and solver.param.snapshot_after_train
-    if sys.platform == "win32" or caffe.identity.is_python or saves_as_it_stops:
-        return [signal.SIGINT]
-    return [signal.SIGHUP, signal.SIGINT]

@@ -1,20 +1,19 @@
-"""What to refuse or warn of before days are spent on a run."""
+"""What to refuse before days are spent on a run."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Iterator
 
 from protofit.errors import FileError, NetError, OptionError
-from protofit.files import exists, short
-from protofit.files.weights import layer_names
+from protofit.files import DataMissing, DataUnread, short
+from protofit.files.weights import weight_shapes
 from protofit.layers import data_rules_of, frozen_at_zero, rules_of
 from protofit.machine import Target
 from protofit.model import Model, Solver
 from protofit.model.forks import Fork
-from protofit.notices import Notice
-from protofit.tools.train.snapshots import snapshot_prefix
+from protofit.notices import listed
 
 
 def require_solver(model: Model) -> Solver:
@@ -30,57 +29,59 @@ def require_solver(model: Model) -> Solver:
 def require_data(model: Model) -> None:
     for net in model.nets:
         for rule in data_rules_of(model, net):
+            with suppress(DataMissing, DataUnread):
+                rule.count_source()  # Refuses a list that Caffe cannot read.
             if lack := rule.missing_data():
-                cure = (
-                    "give --root DIR if Caffe is started in another folder than "
-                    f"{model.root}, or correct the path"
-                )
-                cure = "train with that script" if rule.needs_script else cure
-                raise FileError(f"{lack}; {cure}", rule.layer.location)
+                hint = f"give --root DIR if Caffe is not started in {model.root}, or correct it"
+                if rule.needs_script:
+                    hint = "train with that script"
+                raise FileError(f"{lack}; {hint}", rule.layer.location)
 
 
-def require_live_weights(model: Model, solver: Solver, weights: Path | None) -> None:
-    """FCN's script fills its frozen Deconvolution weights. Left at zero, nothing is learned."""
-    dead = list(frozen_at_zero(rules_of(model, model.nets[0])))
-    if not dead:
-        return
+def require_useful_weights(model: Model, solver: Solver, weights: Path | None) -> None:
+    """Caffe says nothing of a layer that the weights lack, and leaves it as it was filled."""
     written = (part.strip() for entry in solver.param.weights for part in entry.split(","))
-    for file in [weights] if weights else map(model.path, written):
-        names = layer_names(file)
-        dead = [(rule, filler) for rule, filler in dead if names and rule.layer.name not in names]
-    for rule, filler in dead:
-        raise NetError(
-            f"{rule.layer} is frozen (lr_mult: 0) and its weights would stay all zero, so nothing "
-            f"would be learned through it; give it `{filler}`, or give --weights a file that has "
-            "this layer",
-            rule.layer.location,
+    files = [weights] if weights else list(map(model.path, written))
+    try:
+        trained = {name for file in files for name, blobs in weight_shapes(file).items() if blobs}
+    except FileError:  # Caffe will say whether it can read them.
+        return
+    rules = rules_of(model, model.nets[0])
+    if files and trained.isdisjoint(rule.layer.name for rule in rules):
+        raise OptionError(
+            f"no layer of this net has weights in {listed(file.name for file in files)}, so Caffe "
+            f"would load nothing. Layers load by name, and the names there are: "
+            f"{listed(sorted(trained)) or 'none'}"
         )
+    for rule, filler in frozen_at_zero(rules):  # FCN's script fills such weights.
+        if rule.layer.name not in trained:
+            raise NetError(
+                f"{rule.layer} is frozen (lr_mult: 0) and its weights would stay all zero, so "
+                f"nothing would be learned through it; give it `{filler}`, or give --weights a "
+                "file that has this layer",
+                rule.layer.location,
+            )
 
 
-def snapshot_warnings(model: Model, solver: Solver) -> Iterator[Notice]:
-    """Raises FileError for a folder that cannot take the snapshot which Ctrl-C asks for."""
-    folder = Path(snapshot_prefix(model, solver) + "_").parent
-    if not exists(folder):
-        raise FileError(f"the snapshot folder {short(folder)} does not exist; create it")
+def make_snapshot_folder(folder: Path) -> None:
+    """Caffe makes none, and may only find that out after its last iteration."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        why = error.strerror
+        raise FileError(f"cannot make the snapshot folder {short(folder)}: {why}") from None
     if not os.access(folder, os.W_OK):
         raise FileError(f"the snapshot folder {short(folder)} is read-only; change snapshot_prefix")
-    if not 0 < solver.param.snapshot < solver.param.max_iter:
-        ever = "before its end" if solver.param.snapshot_after_train else "at all"
-        yield Notice(
-            "no_snapshots",
-            f"the solver takes no snapshots {ever}, so a crash starts the training over; set "
-            "`snapshot` to the number of iterations that you can afford to lose",
-        )
 
 
 def require_one_process(model: Model, solver: Solver, target: Target, fork: Fork) -> None:
     """On fewer cards than a recipe lists, the effective batch would shrink without a word."""
-    listed, file = len(solver.device_ids), short(model.files[0].path)
-    cure = f"`protofit set {file} --gpu 0 -o one_card` keeps the effective batch on one card"
-    if listed > 1:
+    count, file = len(solver.device_ids), short(model.files[0].path)
+    hint = f"`protofit set {file} --gpu 0 -o one_card` keeps the effective batch on one card"
+    if count > 1:
         raise OptionError(
-            f"this solver lists {listed} cards, for one MPI process each, and `train` starts one "
-            f"process; use mpirun, or train a copy: {cure}",
+            f"this solver lists {count} cards, for one MPI process each, and `train` starts one "
+            f"process; use mpirun, or train a copy: {hint}",
             solver.find_all("device_id")[1].location,
         )
     if len(target.gpu) > 1 and fork.cards in ("one", "process_each"):

@@ -1,17 +1,21 @@
-"""How a training is doing: its pace, and the other programs on its card."""
+"""How a training is doing: its pace, its loss, and the other programs on its card."""
 
 from __future__ import annotations
 
+import math
 import time
+from collections import deque
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Callable, Iterator
 
 from protofit.notices import Notice
-from protofit.run.log import RunPhase
+from protofit.run.log import Display, RunPhase
 from protofit.run.monitor import CardMeter
 from protofit.sizes import MIB, format_size
 
 NOTABLE = 32 * MIB
+_LASTING = 5  # Displays in a row. One bad batch may do no harm.
+_SATURATED = 87.3365  # -log(FLT_MIN): what SoftmaxWithLoss makes of NaN on a GPU.
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,41 @@ class Pace:
             self._last = (iteration, now)
         done, took = self._last[0] - self._first[0], self._last[1] - self._first[1]
         return (self.max_iter - iteration) * took / done if done else None
+
+
+class Divergence:
+    """`sound_at` is the last iteration with a sound loss, and `bad` has the displays since."""
+
+    def __init__(self, first: int, notify: Callable[[Notice], None]) -> None:
+        self.sound_at = first
+        self.bad: list[Display] = []
+        self._notify = notify
+        self._sum_is_stuck = False
+
+    @property
+    def is_lasting(self) -> bool:
+        return len(self.bad) >= _LASTING
+
+    def read(self, displays: deque[Display], is_complete: bool) -> None:
+        """Takes them out. Until the log is complete, the last may still get more parts."""
+        while len(displays) > (0 if is_complete else 1):
+            display = displays.popleft()
+            # After one NaN, the sum that Caffe smooths stays NaN. So its parts have the last word.
+            if not display.parts and self._sum_is_stuck:
+                continue
+            if all(map(_is_sound, display.parts or [display.loss])):
+                self.sound_at, self.bad = display.iteration, []
+                self._sum_is_stuck = not math.isfinite(display.loss)
+            else:
+                self.bad.append(display)
+                message = (
+                    f"the loss has diverged; if it stays so for {_LASTING} displays, training stops"
+                )
+                self._notify(Notice("diverged", message))
+
+
+def _is_sound(loss: float) -> bool:
+    return math.isfinite(loss) and not math.isclose(loss, _SATURATED, rel_tol=1e-5)
 
 
 class Neighbours:

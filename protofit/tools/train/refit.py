@@ -16,54 +16,42 @@ from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Options
 from protofit.plan import Caps, Plan, fit_on
+from protofit.run.log import RunPhase
 from protofit.sizes import format_size
-from protofit.tools.train.attempt import Attempt
-from protofit.tools.train.preflight import require_solver
 from protofit.tools.train.progress import NOTABLE
-from protofit.tools.train.snapshots import snapshot_prefix
 
-_OLD_NEWS = (
-    "assumed_profile",
-    "desktop_not_counted",
-    "snapshots_overwritten",
-    "several_gpus",
-    "trial_failed",
-    "try_squeeze",
-)
+_OLD_NEWS = ("assumed_profile", "desktop_not_counted", "trial_failed", "try_squeeze")
 
 
-def refit(model: Model, target: Target, died: Attempt) -> tuple[Model, Path] | None:
-    """The refitted model and its solver on the disk, or None if the memory has come back.
+def refit(
+    model: Model, target: Target, prefix: str, phase: RunPhase, room_then: int | None
+) -> tuple[Model, Path] | None:
+    """The refitted model and its solver's file, or None if memory has come back since Caffe died.
 
     Raises ProtofitError when nothing fits.
     """
     target = target.as_it_is_now()
     memory = format_size(target.memory_bytes)
 
-    def fitted(caps: Caps, verify: bool, failure: str) -> Plan:
-        cards = len(target.cards) or None
-        options = replace(
-            target.options,
-            trained_on=cards,
-            weights=None,
-            verify=verify,
-            progress=Options().progress,
-        )
+    def fitted(caps: Caps, failure: str, verify: bool) -> Plan:
+        cards, silent = len(target.cards) or None, Options().progress
+        options = replace(target.options, trained_on=cards, verify=verify, progress=silent)
         plan = fit_on(model, replace(target, options=options), caps)
         if plan.fits is False:
-            advice = " ".join(plan.advice)
-            raise EditError(f"{failure} Any option below is one of `protofit fit`. {advice}")
+            lead = ["These options of `protofit fit` would help."] if plan.hints else []
+            raise EditError("\n".join([failure, *lead, *plan.advice]))
         return plan
 
-    plan = fitted(Caps(), True, f"no batch fits into {memory}.")
+    plan = fitted(Caps(), f"no batch that keeps the training fits into {memory}.", verify=True)
     if not plan.changes:
-        if target.card and died.room_bytes and target.room_bytes > died.room_bytes + NOTABLE:
+        if target.card and room_then and target.room_bytes > room_then + NOTABLE:
             return None
         # One step does not show this need, so another test-run would not either.
-        halved = _at_most_half(plan.settings, in_test=died.log.phase == "test")
+        halved = _at_most_half(plan.settings, phase)
         model = plan.model
-        plan = fitted(halved, False, "there is no smaller batch that keeps the training the same.")
-    solver = plan.write(_new_folder(model)).paths[0]
+        plan = fitted(halved, "there is no smaller batch that keeps the training.", verify=False)
+    folders = (Path(f"{prefix}_refit{number}") for number in count(1))
+    solver = plan.write(next(folder for folder in folders if not exists(folder))).paths[0]
     message = (
         f"refitted to {memory} on a copy, {short(solver)}: {_in_one_line(plan.changes)}. The "
         f"effective batch is the same (training: {plan.training})"
@@ -74,8 +62,8 @@ def refit(model: Model, target: Target, died: Attempt) -> tuple[Model, Path] | N
     return plan.model, solver
 
 
-def _at_most_half(settings: Settings, in_test: bool) -> Caps:
-    if in_test and any(settings.test_batch_sizes):
+def _at_most_half(settings: Settings, phase: RunPhase) -> Caps:
+    if phase == "test" and any(settings.test_batch_sizes):
         return Caps(test_batch=max(filter(None, settings.test_batch_sizes)) // 2)
     return Caps(batch=(settings.batch_size or 0) // 2)
 
@@ -86,9 +74,3 @@ def _in_one_line(changes: Iterable[Change]) -> str:
         for each in changes
     )
     return ", ".join(text if n == 1 else f"{text} ({n} times)" for text, n in counts.items())
-
-
-def _new_folder(model: Model) -> Path:
-    prefix = snapshot_prefix(model, require_solver(model))
-    folders = (Path(f"{prefix}_refit{number}") for number in count(1))
-    return next(folder for folder in folders if not exists(folder))

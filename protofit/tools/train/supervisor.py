@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
+import math
+import signal
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Callable, Literal
+from typing import Callable, Iterator, Literal
 
-from protofit.errors import OptionError, ProtofitError
+from protofit.errors import FileError, OptionError, ProtofitError
 from protofit.files import Input, load, short
 from protofit.machine import Caffe, Target, find_target
 from protofit.memory import Profile
 from protofit.memory.pretrained import require_weights_to_match
-from protofit.model import Model, portable_path
+from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Options, PathLike, as_file, as_path
-from protofit.run.log import Score
+from protofit.run.log import RunLog, Score
 from protofit.run.monitor import Death
 from protofit.sizes import Size
 from protofit.tools.train import preflight
 from protofit.tools.train.attempt import (
     Attempt,
-    attempt,
     can_step,
     fork_as_built,
-    no_snapshot_notice,
-    why_no_snapshot,
+    is_full,
+    no_snapshot_on_stop,
 )
-from protofit.tools.train.kept_log import KeptLog, open_log, require_own_file
+from protofit.tools.train.kept_log import open_log, require_own_file
+from protofit.tools.train.preflight import require_solver
 from protofit.tools.train.progress import Progress
 from protofit.tools.train.refit import refit
-from protofit.tools.train.snapshots import (
-    EarlierRuns,
-    Snapshot,
-    Snapshots,
-    others_are_training,
-    snapshot_prefix,
-)
+from protofit.tools.train.snapshots import Run, Runs, Snapshot, read_snapshot
 
 Ending = Literal["finished", "stopped", "out_of_memory", "error"]
 
@@ -80,12 +79,13 @@ def train(
     """Train to `max_iter`, resuming after a crash and refitting after running out of memory.
 
     `snapshot` may be "latest". `notify` hears of each warning when it arises. A KeyboardInterrupt
-    asks Caffe for a snapshot, and gives the outcome `stopped`. What cannot start at all raises.
+    asks Caffe for a snapshot, and gives the outcome `stopped`. After SIGHUP, it saves and goes on.
+    What cannot start at all raises.
     """
     model = load(model)
     if weights is not None and snapshot is not None:
         raise OptionError("give --weights to fine-tune or --snapshot to resume, but not both")
-    options, solver = Options.of(locals(), model.root), preflight.require_solver(model)
+    options, solver = Options.of(locals(), model.root), require_solver(model)
     warnings: list[Notice] = []
 
     def warn(notice: Notice) -> None:
@@ -93,38 +93,37 @@ def train(
             warnings.append(notice)
             options.notify(notice)
 
-    earlier = EarlierRuns(model, solver, warn)
-    if str(snapshot) == "latest" and not Path("latest").is_file():
-        snapshot = earlier.latest()
-    snapshot = None if snapshot is None else as_file("--snapshot", snapshot, model.root)
-    snapshots = Snapshots(model.root, snapshot, warn)
-    weights = options.weights
-    preflight.require_data(model)
-    if snapshot is None:
-        preflight.require_live_weights(model, solver, weights)
-    at_start = list(preflight.snapshot_warnings(model, solver))
-    target = find_target(options, model, "run")
+    runs = Runs(model, model.files[0].path)
+    start = None if snapshot is None else _start(snapshot, runs, warn)
+    target = find_target(replace(options, notify=warn), model, "run")
+    preflight.require_data(target.reading(model))
+    if start is None:
+        preflight.require_useful_weights(model, solver, options.weights)
     model = target.running(model)
-    require_weights_to_match(model, weights)
+    require_weights_to_match(model, options.weights)
     target = _with_the_right_program(model, target)
-    fork = fork_as_built(model, target.require_caffe())
-    preflight.require_one_process(model, solver, target, fork)
-    if why := why_no_snapshot(model, target.require_caffe()):
-        at_start.append(no_snapshot_notice(why))
-    written = snapshot_prefix(model, solver)
-    target = replace(target, options=replace(options, notify=warn))
-    log_path = Path(f"{written}.log" if log is None else as_path("--log", log))
-    inputs = [path for path in (weights, snapshot) if path]
+    preflight.require_one_process(
+        model, solver, target, fork_as_built(model, target.require_caffe())
+    )
+    cannot_save = no_snapshot_on_stop(model, target.require_caffe(), RunLog())
+    log_path = Path(f"{runs.first.prefix}.log" if log is None else as_path("--log", log))
+    inputs = [path for path in (options.weights, start and start.path) if path]
     require_own_file(log_path, model, inputs)
-    for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings, *at_start):
+    for notice in filter(
+        None, (*model.warnings, *target.budget_warnings, *target.profile_warnings, cannot_save)
+    ):
         warn(notice)
-    with earlier.free_prefix(snapshots.first) as prefix:
-        if others_are_training(written, prefix) and log is None:  # Or their lines would be mixed.
-            log_path = Path(f"{prefix}.log")
+    preflight.make_snapshot_folder(runs.first.folder)
+    with runs.claim(start, warn) as run:
+        if runs.others_are_training(run) and log is None:  # Or their lines would be mixed.
+            log_path = Path(f"{run.prefix}.log")
             require_own_file(log_path, model, inputs)
+        # Without a prefix, Caffe would derive one from the path of the copy that it is given.
+        if run is not runs.first or not solver.find("snapshot_prefix"):
+            model = model.edited(require_solver(model).assign("snapshot_prefix", run.written))
+        supervisor = _Supervisor(model, target, run, start)
         with open_log(log_path, warn) as kept:
-            supervisor = _Supervisor(_saving_under(prefix, model), target, snapshots, kept)
-            outcome, message = supervisor.run()
+            outcome, message = supervisor.train(kept.write)
     return TrainingRun(
         outcome=outcome,
         device=target.device,
@@ -135,7 +134,20 @@ def train(
         log=log_path,
         restarts=supervisor.restarts,
         warnings=tuple(warnings),
-        scores=tuple(score for _, scores in sorted(supervisor.scores.items()) for score in scores),
+        scores=supervisor.last_scores(),
+    )
+
+
+def _start(snapshot: PathLike, runs: Runs, warn: Callable[[Notice], None]) -> Snapshot:
+    root = runs.first.root
+    if str(snapshot) != "latest" or Path("latest").is_file():
+        return read_snapshot(as_file("--snapshot", snapshot, root), root)
+    if latest := runs.latest(warn):
+        return latest
+    names = (f"{short(Path(prefix + '_iter_N'))}.solverstate" for prefix in runs.first.prefixes)
+    raise FileError(
+        f"--snapshot latest finds no whole {' or '.join(names)}; leave --snapshot out to start "
+        "from the beginning"
     )
 
 
@@ -144,98 +156,147 @@ def _with_the_right_program(model: Model, target: Target) -> Target:
     caffe = target.require_caffe()
     if not caffe.identity.is_python or (len(target.gpu) < 2 and can_step(model)):
         return target
-    binary = Caffe(caffe.binary) if caffe.binary else None
-    if len(target.gpu) < 2:
-        library = caffe.identity.library
-        is_twin = library and binary and binary.build and binary.build.library == library
-        return replace(target, caffe=binary) if is_twin else target
-    if binary is None or binary.path == caffe.path:
+    if caffe.binary and caffe.binary != caffe.path:
+        return replace(target, caffe=Caffe(caffe.binary))
+    if len(target.gpu) > 1:
         raise OptionError("training on several cards needs the caffe binary; name it with --caffe")
-    return replace(target, caffe=binary)
+    return target
 
 
-def _saving_under(prefix: str, model: Model) -> Model:
-    """Without a prefix, Caffe would derive one from the path of the copy that it is given."""
-    solver = preflight.require_solver(model)
-    if solver.find("snapshot_prefix") and prefix == snapshot_prefix(model, solver):
-        return model
-    # A snapshot names its weights by this prefix, so an absolute one would tie it to its folder.
-    path = Path(prefix)
-    if not solver.find("snapshot_prefix"):
-        path = short(path, model.root)
-    elif not portable_path(solver.text("snapshot_prefix")).is_absolute():
-        path = path.relative_to(model.root)
-    return model.edited(solver.assign("snapshot_prefix", path.as_posix()))
+@contextmanager
+def _hearing_hang_ups() -> Iterator[list[int]]:
+    """A terminal that closes sends SIGHUP, which must not end the training."""
+    heard: list[int] = []
+    with ExitStack() as stack:
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGHUP, lambda number, _frame: heard.append(number))
+            stack.callback(signal.signal, signal.SIGHUP, before)
+        yield heard
 
 
 class _Supervisor:
     """`start` is where the next attempt begins: the newest whole snapshot, if there is one."""
 
-    def __init__(self, model: Model, target: Target, snapshots: Snapshots, log: KeptLog) -> None:
+    def __init__(self, model: Model, target: Target, run: Run, start: Snapshot | None) -> None:
         self.solver = model.files[0].path
-        self.start = snapshots.first
-        self.iteration = _iteration_of(self.start)
+        self.start = self._given = start
+        self.iteration = _iteration_of(start)
         self.restarts = 0
-        self.scores: dict[int, list[Score]] = {}
-        self._log = log
-        self._model = model
-        self._target = target
-        self._snapshots = snapshots
+        self._model, self._target, self._run = model, target, run
+        self._notify = target.options.notify
+        self._scores: dict[int, list[Score]] = {}
+        self._furthest = _iteration_of(start)
         self._deaths_in_place = 0
 
-    def run(self) -> tuple[Ending, str]:
-        while True:
-            self._announce_resumption()
-            try:
-                ending = self._after(
-                    attempt(self._model, self._target, self.start, self._log.write)
-                )
-            except KeyboardInterrupt:
-                return "stopped", "it was stopped while Caffe was not running"
-            if ending:
-                return ending
-            self.restarts += 1
+    def train(self, keep: Callable[[bytes], None]) -> tuple[Ending, str]:
+        with _hearing_hang_ups() as hang_ups:
+            while True:
+                try:
+                    self._announce_resumption()
+                    attempt = Attempt(self._model, self._target, self.start)
+                    attempt.run(keep, hang_ups)
+                    if ending := self._after(attempt):
+                        return ending
+                except KeyboardInterrupt:
+                    return "stopped", "it was stopped while Caffe was not running"
+                self.restarts += 1
+
+    def last_scores(self) -> tuple[Score, ...]:
+        """A test before the first step says nothing of the training."""
+        scores = (score for _, of_a_net in sorted(self._scores.items()) for score in of_a_net)
+        return tuple(score for score in scores if score.iteration or not self.iteration)
 
     def _after(self, last: Attempt) -> tuple[Ending, str] | None:
         """How the training ends, or None if it goes on."""
         began, death = self.start, last.death
-        unreadable = began and death and last.log.restoring and not death.out_of_memory
-        if began and unreadable and not last.killed and began != self._snapshots.first:
-            self._snapshots.skip(began.path, f"Caffe cannot load {short(began.path)}")
-            self.start = self._snapshots.newest()
+        was_loading = death and last.log.restoring and not (death.out_of_memory or death.killed)
+        if began and was_loading and began != self._given:
+            message = f"Caffe cannot load {short(began.path)}, so that snapshot is skipped"
+            self._notify(Notice("snapshot_skipped", message))
+            self.start = self._newest(began.iteration - 1)
             return None
-        self._snapshots.add(last.log.snapshots)
-        self.start = self._snapshots.newest()
+        self._scores.update(last.log.scores)
+        if last.divergence.is_lasting or (
+            last.divergence.bad and last.log.done and not last.stopped
+        ):
+            return self._diverged(last)
+        self.start = self._newest()
         self.iteration = max(last.log.iteration or 0, _iteration_of(self.start))
-        self.scores.update(last.log.scores)
-        if last.cut_off:
-            return "stopped", "it was stopped, and no snapshot was taken then"
-        if death is None:
-            if last.stopped:
-                return "stopped", "it was stopped, and a snapshot was taken"
+        if last.stopped:
+            return self._stopped(last)
+        max_iter = require_solver(self._model).param.max_iter
+        is_saved = self.start is not None and self.start.iteration >= max_iter
+        if death is None and not is_saved:
+            return (
+                "error",
+                f"Caffe ended, but left no sound snapshot of its last iteration{self._disk()}",
+            )
+        # A log that is lost cannot say that all went well.
+        if death is None or (is_saved and death.killed and last.status == 0):
+            if death and not last.log_is_lost:
+                message = "the log stops before Caffe's last line; is the temporary folder full?"
+                self._notify(Notice("log_lost", message))
             return "finished", "it is done"
-        if _is_a_fault(death, last):
-            return "error", death.message
-        if _iteration_of(self.start) <= _iteration_of(began):
+        return self._after_death(last, death)
+
+    def _newest(self, last: float = math.inf) -> Snapshot | None:
+        return next(self._run.whole(self._notify, last), self._given)
+
+    def _diverged(self, last: Attempt) -> tuple[Ending, str]:
+        first = last.divergence.bad[0]
+        self.start = self._newest(last.divergence.sound_at)
+        self.iteration = last.divergence.bad[-1].iteration
+        before = (
+            f"The last snapshot from before is {short(self.start.path)}"
+            if self.start
+            else "There is no snapshot from before"
+        )
+        return "error", (
+            f"the training diverged: at iteration {first.iteration} the loss was {first.loss:g}. "
+            f"{before}. A lower base_lr usually helps"
+        )
+
+    def _stopped(self, last: Attempt) -> tuple[Ending, str]:
+        is_fresh = (
+            self.start
+            and self.start.iteration == self.iteration
+            and self._run.ends_with(self.start)
+        )
+        if last.has_heard and is_fresh:
+            return "stopped", "it was stopped, and a snapshot was taken"
+        return "stopped", f"it was stopped, and no snapshot was taken then{self._disk()}"
+
+    def _after_death(self, last: Attempt, death: Death) -> tuple[Ending, str] | None:
+        is_bad_luck = death.out_of_memory or death.killed
+        if not is_bad_luck and (death.certain or last.log.phase == "setup"):
+            return "error", death.message + self._disk()
+        if _iteration_of(self.start) <= self._furthest:
             self._deaths_in_place += 1
         else:  # A failure of its own counts even so, for it tends to return at the same place.
-            self._deaths_in_place = 0 if death.out_of_memory or last.killed else 1
+            self._furthest = _iteration_of(self.start)
+            self._deaths_in_place = 0 if is_bad_luck else 1
         if self._deaths_in_place == _MOST_DEATHS_IN_PLACE:
-            outcome: Ending = "out_of_memory" if death.out_of_memory else "error"
-            return outcome, f"Caffe died twice without reaching a new snapshot: {death.message}"
+            message = f"Caffe died twice without reaching a new snapshot: {death.message}"
+            return ("out_of_memory" if death.out_of_memory else "error"), message + self._disk()
         how = "ran out of memory" if death.out_of_memory else "died"
         message = f"run {self.restarts + 1} {how} after iteration {self.iteration}: {death.message}"
-        self._target.options.notify(Notice("crashed", message))
+        self._notify(Notice("crashed", message))
         return self._refit(last, death) if death.out_of_memory else None
 
     def _refit(self, last: Attempt, death: Death) -> tuple[Ending, str] | None:
         try:
-            refitted = refit(self._model, self._target, last)
+            refitted = refit(
+                self._model, self._target, self._run.prefix, last.log.phase, last.room_bytes
+            )
         except ProtofitError as error:
             return "out_of_memory", f"{death.message}\nIt cannot be refitted: {error}"
-        if refitted:
-            self._model, self.solver = refitted
+        self._model, self.solver = refitted or (self._model, self.solver)
         return None
+
+    def _disk(self) -> str:
+        """The end of a message, if a full disk may be its cause."""
+        folder = self._run.folder
+        return f"; the disk of {folder} is full" if is_full(folder) else ""
 
     def _announce_resumption(self) -> None:
         if self.start:
@@ -243,18 +304,9 @@ class _Supervisor:
                 f"resuming from iteration {self.start.iteration} ({short(self.start.path)}); Caffe "
                 "reads the data from its beginning again, not from where it was"
             )
-            self._target.options.notify(Notice("resumed", message))
+            self._notify(Notice("resumed", message))
         elif self.restarts:
-            self._target.options.notify(
-                Notice("started_over", "there is no snapshot, so it starts over")
-            )
-
-
-def _is_a_fault(death: Death, last: Attempt) -> bool:
-    """Whether the same would happen again. A vague failure in mid-run may have been bad luck."""
-    if death.out_of_memory or last.killed:
-        return False
-    return death.certain or last.log.phase == "setup"
+            self._notify(Notice("started_over", "there is no snapshot, so it starts over"))
 
 
 def _iteration_of(snapshot: Snapshot | None) -> int:
