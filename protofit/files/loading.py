@@ -15,9 +15,9 @@ from protofit.model.filling import Defines, value_of
 from protofit.model.model import File, Model
 from protofit.model.net import Net
 from protofit.model.solver import TRAIN_NETS, Solver, is_net, is_solver
-from protofit.notices import Notice
+from protofit.notices import Notice, listed
 from protofit.options import DataShape, Mode, Options
-from protofit.text import Add, distinct, encode
+from protofit.text import Add, Document, distinct, encode
 
 _DATA_PATHS = ("source", "mean_file", "meanfile")
 
@@ -73,6 +73,7 @@ def load(
         net_files=tuple(net_files),
         deploy_files=tuple(deploy_files),
         mode=mode or "train",
+        mode_given=mode is not None,
         root=locator.root(_data_paths(files.files, defines)),
         data_shapes=options.data_shape,
         defines=defines,
@@ -84,6 +85,7 @@ def load(
     if mode is None and not model.solver and not _trains(model.nets[0]):
         model = replace(model, mode="inference")
     _check_iter_size(model)
+    model = _with_stages_named(model)
     _check_layers(model)
     return _with_whole_numbers(model)
 
@@ -130,7 +132,10 @@ def _add_solver(
     locator: Locator,
     defines: Defines,
 ) -> list[int]:
-    files.add(file if file.original is not None else replace(file, path=Path("solver.prototxt")))
+    if file.original is None:  # Text gets its name before it is known to be a solver.
+        name = "solver.prototxt"
+        file = replace(file, path=Path(name), document=Document.parse(file.data, name))
+    files.add(file)
     files.files[0] = _with_net_fields(files.files[0], net is not None, len(tests))
     solver = Solver(files.files[0].document.root, defines)
     if net is not None and solver.train_net().is_block:
@@ -176,9 +181,28 @@ def _with_whole_numbers(model: Model) -> Model:
 
 
 def _trains(net: Net) -> bool:
-    rules = (rule for layer in net.layers for rule in layer.param.include)
-    has_train_layer = any(rule.HasField("phase") for rule in rules)
+    rules = (rule for layer in net.layers for rule in layer.includes)
+    has_train_layer = any(rule.HasField("phase") or "train" in rule.stage for rule in rules)
     return bool(net.data_layers) and (has_train_layer or any(each.is_loss for each in net.layers))
+
+
+def _with_stages_named(model: Model) -> Model:
+    """Without a solver nothing selects a stage, and the data of one would be left out unseen."""
+    if model.solver or model.stages or model.is_digits:
+        return model
+    definition = model.nets[0].definition
+    used = {layer for net in model.nets for layer in net.layers}
+    unused = [each for each in definition.layers if not each.bottoms and each not in used]
+    stages = [stage for each in unused for rule in each.includes for stage in rule.stage]
+    choose = "Give its solver, or choose with --stage"
+    if stages and not model.nets[0].data_layers:
+        problem = f"this net has data only in the stages {listed(map(repr, stages))}. {choose}"
+        raise NetError(problem, unused[0].location)
+    left_out = [repr(stage) for stage in stages if stage != "deploy"]
+    if not left_out or model.mode != "train":
+        return model
+    message = f"the nets of the stages {listed(left_out)} are not counted. {choose}"
+    return replace(model, warnings=(*model.warnings, Notice("stages_left_out", message)))
 
 
 def _check_iter_size(model: Model) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence, Tuple
 
+from protofit.errors import NetError
 from protofit.model.filling import Defines, value_of
 from protofit.model.net import PHASES, LayerCache, Net, NetDefinition
 from protofit.model.schema import message_class
@@ -50,6 +51,8 @@ def portable_path(written: str) -> Path:
 
 Shape = Tuple[int, ...]
 
+_DIGITS_STAGES = {"train", "val", "deploy"}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -79,6 +82,7 @@ class Model:
     config: Mapping[str, object] = field(default_factory=dict)
     learned: Mapping[tuple[str, str], tuple[Shape, ...]] = field(default_factory=dict)
     weights: Path | None = None
+    mode_given: bool = False
     data_read: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # Its edits share this.
 
     def __repr__(self) -> str:
@@ -105,7 +109,22 @@ class Model:
             return nets[:1] if self.tests == "skip" else nets
         if self.solver and len(nets) > 1:
             return nets[1:2]
-        return (nets[0].definition.select("test", self._state(phase=PHASES.index("test"))),)
+        deploy = nets[0].definition.select("test", self._state("deploy", PHASES.index("test")))
+        if self.is_digits and not deploy.data_layers:  # DIGITS adds the input itself.
+            return (nets[0].definition.select("test", self._state("val")),)
+        return (deploy,)
+
+    @cached_property
+    def is_digits(self) -> bool:
+        """Whether it is a net for DIGITS, which makes the solver, and gives each net a stage."""
+        if self.solver or self.stages or self._in_files[0].param.state.stage:
+            return False
+        definition = self._in_files[0]
+        if not definition.stages or not _DIGITS_STAGES.issuperset(definition.stages):
+            return False
+        # Plain Caffe often has a `deploy` stage too, but there a database has a `source`.
+        databases = [node for layer in definition.layers for node in layer.find_all("data_param")]
+        return definition.stages != ["deploy"] or not all(it.find("source") for it in databases)
 
     @cached_property
     def deploys(self) -> tuple[Net, ...]:
@@ -122,6 +141,23 @@ class Model:
     def foreign_sections(self) -> list[Section]:
         """Those with a field that stock Caffe lacks."""
         return [section for section in self.sections if section.foreign]
+
+    def as_it_can_run(self, build: Callable[[Model], object]) -> Model:
+        """For inference, if it is a deploy net with a leftover loss that `build` refuses."""
+        if self.solver or self.mode_given or self.mode != "train" or len(self.nets) > 1:
+            return self
+        inference = replace(self, mode="inference")
+        (net,) = inference.nets
+        fields = (node.name for layer in net.data_layers for node in layer.view.walk())
+        if not net.data_layers or "source" in fields or any(it.is_loss for it in net.layers):
+            return self
+        try:
+            build(replace(self, data_shapes={}))
+        except NetError as error:
+            place = f"{error.location}: " if error.location else ""
+            message = f"{place}this net cannot train, so it is read for inference: {error.message}"
+            return replace(inference, warnings=(*self.warnings, Notice("cannot_train", message)))
+        return self
 
     def edited(self, edits: Sequence[Edit]) -> Model:
         """The model with its text changed, and proven."""
@@ -186,15 +222,14 @@ class Model:
         return (train, *tests)
 
     def _nets_without_solver(self) -> tuple[Net, ...]:
-        train = self._in_files[0].select("train", self._state())
-        if self.net_files:
-            return (
-                train,
-                *(self._in_files[index].select("test", self._state()) for index in self.net_files),
-            )
-        test = self._in_files[0].select("test", self._state())
-        has_own_data = not set(train.layers).issuperset(test.data_layers)
-        return (train, test) if has_own_data else (train,)
+        train = self._in_files[0].select("train", self._state("train"))
+        tests = [
+            self._in_files[index].select("test", self._state("val"))
+            for index in self.net_files or (0,)
+        ]
+        has_own_data = not set(train.layers).issuperset(tests[0].data_layers)
+        return (train, *tests) if self.net_files or has_own_data else (train,)
 
-    def _state(self, **more: int) -> Any:
-        return message_class("NetState")(stage=self.stages, level=self.level, **more)
+    def _state(self, digits_stage: str, phase: int | None = None) -> Any:
+        stages = (digits_stage,) if self.is_digits else self.stages
+        return message_class("NetState")(phase=phase, stage=stages, level=self.level)

@@ -90,6 +90,12 @@ class NetDefinition(Section):
         layers = tuple(layer for layer in self.layers if layer.belongs_to(merged))
         return Net(PHASES[merged.phase], layers, self, merged, test_iter)
 
+    @cached_property
+    def stages(self) -> list[str]:
+        """Those that its layers' rules name."""
+        rules = (rule for layer in self.layers for rule in (*layer.includes, *layer.excludes))
+        return list(dict.fromkeys(name for it in rules for name in (*it.stage, *it.not_stage)))
+
     def _layers(self, cache: LayerCache) -> Iterator[Layer]:
         inputs = dialects.view_of_inputs(self.node)
         if inputs:

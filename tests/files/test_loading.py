@@ -179,3 +179,11 @@ def test_a_bad_data_shape(shape):
 def test_a_folder_is_not_a_file():
     with pytest.raises(FileError, match="cannot read"):
         protofit.load(os.curdir)
+
+
+def test_a_solver_given_as_text_has_its_own_name_in_the_changes():
+    plan = protofit.set(protofit.load("max_iter: 5\n", net=NET), batch_size=4)
+    assert {(change.file, change.field) for change in plan.changes} == {
+        ("net.prototxt", "batch_size"),
+        ("solver.prototxt", "iter_size"),
+    }
