@@ -124,7 +124,7 @@ class Prototxt(File):
             refuse("layer", "prototxt text or a message", layer)
         if not isinstance(first, bool):
             refuse("first", "True or False", first)
-        if (after is not None) + (before is not None) + first > 1:
+        if [after is not None, before is not None, first].count(True) > 1:
             raise OptionError("give only one of after, before and first")
         paths.check_phase(phase)
         root, named = self.document.root, after if before is None else before

@@ -211,9 +211,8 @@ def _changes_of(edit: Edit) -> Iterator[Change]:
         )
         for added in edit.parsed():
             for leaf in (leaf for leaf in (added, *added.walk()) if leaf.raw):
-                yield Change(
-                    source.name, last + (not shares_line), leaf.name, None, _value(leaf.raw)
-                )
+                line = last if shares_line else last + 1
+                yield Change(source.name, line, leaf.name, None, _value(leaf.raw))
     else:
         new = _value(edit.raw) if isinstance(edit, Replace) else None
         line = source.line(node.value_start)

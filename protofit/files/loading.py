@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Iterable, Mapping
 
-from protofit.errors import FileError, NetError, OptionError
+from protofit.errors import FileError, Location, NetError, OptionError
 from protofit.files.config import read_config
 from protofit.files.reading import Input, Locator, check_source, check_unchanged, read_file
 from protofit.model import portable_path
@@ -48,7 +48,8 @@ def load(
         return source
     if net is not None:
         check_source(net, "--net")
-    deploys, tests = _sources(options.deploy, "--deploy"), _sources(options.test_net, "--test-net")
+    deploys = [check_source(each, "--deploy") for each in options.deploy]
+    tests = [check_source(each, "--test-net") for each in options.test_net]
     defines = options.define
     first = read_file(source)
     locator = Locator(first.path, None if options.root is None else Path(options.root))
@@ -106,12 +107,7 @@ class _Files:
         document = file.document
         for what, flaw in {flaw.what: flaw for flaw in reversed(document.flaws)}.items():
             place = document.source.locate(flaw.start)
-            self.warnings.append(
-                Notice(
-                    "mended",
-                    f"{place}: Caffe rejects {what}; the file is repaired when it is written",
-                )
-            )
+            self.warnings.append(_mended(place, what))
         self.files.append(replace(file, document=document.mended()))
         return len(self.files) - 1
 
@@ -154,7 +150,7 @@ def _add_solver(
 def _with_net_fields(file: File, has_net: bool, tests: int) -> File:
     """A solver from a script may leave its nets out and have them handed over beside it."""
     root = file.document.root
-    missing = [("test_net", "test.prototxt")] * (tests - len(root.find_all("test_net")))
+    missing = [("test_net", "test.prototxt") for _ in range(len(root.find_all("test_net")), tests)]
     if missing and file.original is not None:
         raise OptionError(
             f"--test-net replaces a test_net, but {file.path} has "
@@ -170,14 +166,15 @@ def _with_whole_numbers(model: Model) -> Model:
     if not mends:
         return model
     warnings = dict.fromkeys(
-        Notice(
-            "mended",
-            f"{edit.node.location}: Caffe rejects a {edit.node.name} that is not written as a "
-            "whole number; the file is repaired when it is written",
-        )
+        _mended(edit.node.location, f"a {edit.node.name} that is not written as a whole number")
         for edit in mends
     )
     return replace(model.edited(distinct(mends)), warnings=(*model.warnings, *warnings))
+
+
+def _mended(place: Location, what: str) -> Notice:
+    message = f"{place}: Caffe rejects {what}; the file is repaired when it is written"
+    return Notice("mended", message)
 
 
 def _trains(net: Net) -> bool:
@@ -222,7 +219,3 @@ def _check_layers(model: Model) -> None:
 def _data_paths(files: list[File], defines: Defines) -> list[str]:
     nodes = (node for file in files for node in file.document.root.walk())
     return [str(value_of(node, defines)) for node in nodes if node.name in _DATA_PATHS]
-
-
-def _sources(sources: Iterable[object], option: str) -> list[Input]:
-    return [check_source(source, option) for source in sources]

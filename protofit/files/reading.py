@@ -13,7 +13,7 @@ from protofit.errors import FileError, Location
 from protofit.files.journal import wait_for_writers
 from protofit.model import File, portable_path
 from protofit.model.filling import how_to_define, placeholder_names
-from protofit.notices import Code, Notice
+from protofit.notices import Notice
 from protofit.options import refuse
 from protofit.text import Document
 from protofit.text.document import MAX_BYTES
@@ -42,29 +42,29 @@ class Locator:
             found = roots[0] / path
             others = [root for root in roots if not found.samefile(root / path)]
             if others:
-                self._warn(
-                    "ambiguous_net",
+                message = (
                     f"{location}: {written} is taken to be {found}, but {others[0] / path} exists "
-                    "too; choose with --root",
+                    "too; choose with --root"
                 )
+                self.warnings.append(Notice("ambiguous_net", message))
             self.roots = [root for root in roots if root not in others]
             return short(found)
         beside = self.folder / path.name
         if path.name and exists(beside):
-            self._warn(
-                "net_path",
+            message = (
                 f"{location}: {written} leads nowhere, so {short(beside)} is used; -o writes a "
-                "solver whose paths lead to its nets",
+                "solver whose paths lead to its nets"
             )
+            self.warnings.append(Notice("net_path", message))
             return short(beside)
         tried = "".join(
             f"\n  {place}"
             for place in dict.fromkeys([*(root / path for root in self.roots), beside])
         )
-        cure = "--root DIR (the folder that Caffe is started in), --net FILE or --test-net FILE"
+        hint = "--root DIR (the folder that Caffe is started in), --net FILE or --test-net FILE"
         if placeholder_names(written):
-            cure = f"{how_to_define(written)}, or {cure}"
-        raise FileError(f"cannot find the net {written}. Tried:{tried}\nGive {cure}", location)
+            hint = f"{how_to_define(written)}, or {hint}"
+        raise FileError(f"cannot find the net {written}. Tried:{tried}\nGive {hint}", location)
 
     def root(self, data_paths: Iterable[str]) -> Path:
         """The likeliest root that is left: the one from which most of the data is found."""
@@ -72,9 +72,6 @@ class Locator:
             path for path in map(portable_path, data_paths) if path.name and not path.is_absolute()
         ]
         return max(self.roots, key=lambda root: sum(exists(root / path) for path in paths))
-
-    def _warn(self, code: Code, message: str) -> None:
-        self.warnings.append(Notice(code, message))
 
 
 def short(path: Path, start: Path | None = None) -> Path:

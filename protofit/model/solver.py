@@ -55,7 +55,7 @@ class Solver(Section):
     def count(self, node: Node | None) -> int:
         """The value of an `iter_size` or `test_iter`."""
         value = self.read_integer(node) if node else 1
-        if node and value < (node.name == "iter_size"):
+        if node and (value < 0 or (value == 0 and node.name == "iter_size")):
             raise NetError(f"{node.name} cannot be {value}", node.location)
         return value
 
