@@ -56,6 +56,7 @@ Action = Literal[
     "batch_norm",  # Live BatchNorm takes its statistics from one pass
     "cached_data",  # NVCaffe keeps the whole data set in RAM, which is not counted
     "calibration_dropped",  # The driver or Caffe changed after `calibrate`
+    "cannot_train",  # A net alone has a leftover loss that cannot run, so it is read for inference
     "counts_passes",  # A layer changes with each pass, and there are now more of them
     "crashed",  # Caffe died, and `train` tries to go on
     "crop_cuts",  # The net now sees another window of each image, at the same scale
@@ -91,6 +92,7 @@ Action = Literal[
     "snapshots_kept",  # Another run's snapshots are there, so this one has another prefix
     "squeezed_engine",  # Some layers got `engine: CAFFE`. They may be faster or slower
     "squeezed_prefetch",  # `prefetch` was lowered, which needs a Caffe from 2017 or later
+    "stages_left_out",  # A net alone has data in stages that only a solver or `--stage` selects
     "stand_in_data",  # The data is not here, so zeros of the same shape stood in
     "started_over",  # There was no snapshot to resume from
     "stopped",  # The command was stopped when the time was up. Later needs were not seen

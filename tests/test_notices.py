@@ -187,6 +187,8 @@ PROVOCATIONS = {
     "needs_fork": lambda: estimate(VOLUME + pool("x", "data", "kernel_size: 2")),
     "many_handles": lambda: estimate(GROUPED, "cudnn"),
     "less_free": less_free,
+    "cannot_train": "test_a_net_that_cannot_train_is_read_for_inference",
+    "stages_left_out": "test_other_stages_are_named",
     "misspelt_field": "test_without_caffe_a_near_miss_is_a_warning",
     "another_caffe": "test_a_caffe_that_was_only_found_gives_way_to_a_forks_net",
     "replaced": "test_a_folder_keeps_a_different_file_but_not_the_same_one",
