@@ -81,7 +81,6 @@ Action = Literal[
     "no_model",  # The log is not enough to work out settings
     "old_dialect",  # The net is in an old format, so its Caffe may lack `iter_size`
     "output_size",  # An output no longer has the input's height and width
-    "profile_from_log",  # The card or libraries in the log rule out some profiles
     "refitted",  # Memory ran out, so a copy of the files has a smaller batch
     "replaced",  # A different file was there, and is kept as a backup
     "results_depend_on_batch",  # Scores and outputs change with a test or deploy batch

@@ -296,7 +296,6 @@ PROVOCATIONS = {
     "started_over": "test_two_deaths_without_progress_end_it",
     "stopping": stopping,
     "resumed": "test_killed_midway_it_ends_at_max_iter_without_starting_over",
-    "profile_from_log": "test_the_log_chooses_the_profile",
     "test_net_missing": "test_a_log_that_ends_before_the_test_net_says_so",
     "no_model": "test_no_settings_are_made_up_from_part_of_the_training_net",
     "later_run": "test_of_several_runs_the_last_to_fail_is_explained",

@@ -10,7 +10,7 @@ import click
 
 from protofit.cli import options, output, report
 from protofit.errors import FileError
-from protofit.memory import Profile
+from protofit.memory import Estimate
 from protofit.sizes import format_size
 from protofit.tools.diagnose import Diagnosis, diagnose
 
@@ -58,7 +58,7 @@ def command(log: str, verbose: bool, as_json: bool, **given: Any) -> None:
 
 
 def _show(diagnosis: Diagnosis, verbose: bool) -> None:
-    requested, profile = diagnosis.requested_bytes, _profile(diagnosis)
+    requested, estimate = diagnosis.requested_bytes, _estimate(diagnosis)
     is_inference = diagnosis.mode == "inference" and diagnosis.phase != "setup"
     facts = {
         "cause": _CAUSES[diagnosis.cause],
@@ -66,7 +66,7 @@ def _show(diagnosis: Diagnosis, verbose: bool) -> None:
         "phase": "inference" if is_inference else _PHASES.get(diagnosis.phase or ""),
         "asked for": requested and format_size(requested),
         "line": diagnosis.line,
-        "profile": profile and str(profile),
+        "predicted": estimate and f"for {report.conditions(estimate)}",
     }
     for label, fact in facts.items():
         if fact:
@@ -82,19 +82,20 @@ def _show(diagnosis: Diagnosis, verbose: bool) -> None:
     warnings = [each for each in diagnosis.warnings if verbose or each.gravity != "note"]
     if warnings:
         output.line()
+    report.if_known(warnings)
     output.warnings(warnings)
 
 
-def _profile(diagnosis: Diagnosis) -> Profile | None:
-    """The one that the figures rest on."""
-    estimate = diagnosis.estimate
-    return estimate.profile if estimate and "given" not in estimate.overhead_parts else None
+def _estimate(diagnosis: Diagnosis) -> Estimate | None:
+    """That of the advised settings, if there are any: the worst profile depends on them."""
+    return (diagnosis.plan and diagnosis.plan.after) or diagnosis.estimate
 
 
 def _as_json(diagnosis: Diagnosis) -> dict[str, object]:
     plan, estimate = diagnosis.plan, diagnosis.estimate
-    profile = _profile(diagnosis)
-    settings = plan and plan.fits and plan.settings
+    basis = _estimate(diagnosis)
+    profile = basis.profile if basis and "given" not in basis.overhead_parts else None
+    settings = plan.settings if plan and plan.after else None
     return {
         "cause": diagnosis.cause,
         "framework": diagnosis.framework,

@@ -57,9 +57,9 @@ def scripted(monkeypatch):
     def script(*peaks):
         left = list(peaks)
 
-        def run_trial(_model, _target, progress, **_how):
+        def run_trial(_model, target, **_how):
             peak = left.pop(0)
-            peak = peak(lambda: progress("")) if callable(peak) else peak
+            peak = peak(lambda: target.options.progress("")) if callable(peak) else peak
             return Trial("fits", "gpu", peak * MIB, None, "", script.warnings, survived=True)
 
         monkeypatch.setattr(bench, "run_trial", run_trial)

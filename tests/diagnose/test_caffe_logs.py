@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from protofit.files import load
-from protofit.plan import fit
+from protofit.plan import estimate
 from protofit.tools.diagnose import diagnose
 from tests.diagnose.support import PASTES, caffe_log
 from tests.support import cli, write
@@ -23,14 +23,13 @@ def codes(diagnosis):
     return {warning.code for warning in diagnosis.warnings}
 
 
-@pytest.fixture
-def files():
-    """The files that the logs came from."""
-    solver, train, test = re.findall(r"(?s)parameters: \n(.*?)\nI1225", caffe_log("test"))
+def write_files(log):
+    """The files that the log came from."""
+    solver, train, test = re.findall(r"(?s)parameters: \n(.*?)\nI1225", log)
     write("train.prototxt", train)
     write("test.prototxt", test)
     nets = 'train_net: "train.prototxt" test_net: "test.prototxt"'
-    return write("solver.prototxt", solver.replace('net: "train_val.prototxt"', nets))
+    write("solver.prototxt", solver.replace('net: "train_val.prototxt"', nets))
 
 
 @pytest.mark.parametrize(
@@ -44,28 +43,38 @@ def test_the_phase_is_found_with_or_without_the_stack(name, phase):
         assert diagnosis.phase == phase
 
 
-@pytest.mark.parametrize("memory", ["900MiB", "2GiB", "3GiB"])
-def test_the_settings_are_those_that_the_printed_command_finds_in_the_files(files, memory):
-    diagnosis = diagnose(caffe_log("test"), memory=memory)
-    expected = fit(load(files), memory=memory, engine="caffe", verify=False)
-    batch, iter_size, (test_batch,), (test_iter,) = values(expected.settings)
-    assert diagnosis.plan.settings == expected.settings
-    assert diagnosis.estimate.total_bytes == expected.before.total_bytes
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        ("", {"memory": "2GiB"}),
+        ("", {"memory": "900MiB", "profile": "pascal"}),
+        ("GPU 0: NVIDIA H200", {"memory": "1600MiB"}),
+        ("GPU 0: Tesla K80", {"memory": "3GiB", "headroom": "1GiB"}),
+    ],
+)
+def test_the_printed_command_finds_the_same_settings_in_the_files(head, options):
+    write_files(caffe_log("test"))
+    diagnosis = diagnose(f"{PREFIX}{head}\n{caffe_log('test')}", **options)
+    batch, iter_size, (test_batch,), (test_iter,) = values(diagnosis.plan.settings)
     assert re.findall(r"(\w+): (\d+)", diagnosis.advice[0]) == [
         ("batch_size", str(batch)),
         ("iter_size", str(iter_size)),
         ("batch_size", str(test_batch)),
         ("test_iter", str(test_iter)),
     ]
-    _, *words = shlex.split(diagnosis.advice[1].split("`")[1])
-    assert cli(*words, "--no-verify").status == 0
-    assert load("fitted/solver.prototxt").solver.iter_size == iter_size > 1
+    assert cli(*shlex.split(diagnosis.hints[1].command)[1:], "--no-verify").status == 0
+    fitted = load("fitted/solver.prototxt")
+    assert fitted.solver.iter_size == iter_size > 1
+    assert fitted.solver.count(fitted.nets[1].test_iter) == test_iter
+    assert [net.batch_size for net in estimate(fitted).nets] == [batch, test_batch]
 
 
 @pytest.mark.parametrize("paste", PASTES)
 def test_the_model_is_rebuilt_however_the_log_was_pasted(paste):
     log = caffe_log("backward")
-    pasted, clean = (diagnose(each, memory="2GiB") for each in (PASTES[paste](log), log))
+    pasted, clean = (
+        diagnose(each, memory="4GiB", overhead=0) for each in (PASTES[paste](log), log)
+    )
     assert [file.data for file in pasted.plan.model.files] == [
         file.data for file in clean.plan.model.files
     ]
@@ -128,18 +137,18 @@ def test_a_cudnn_build_is_named_when_it_would_fit():
         {PREFIX}Network initialization done.\n{DEATH}"""
     diagnosis = diagnose(log, memory="2GiB")
     assert diagnosis.plan.fits is False
-    assert "cuDNN build" in " ".join(diagnosis.advice)
+    assert "--engine cudnn" in " ".join(diagnosis.advice)
     assert "protofit fit deploy.prototxt" in diagnosis.advice[-1]
 
 
 def test_a_model_that_should_have_fitted_points_at_the_rest_of_the_card():
-    assert "protofit gpus" in diagnose(caffe_log("backward"), memory="12GiB").advice[0]
+    assert "protofit gpus" in diagnose(caffe_log("backward"), memory="24GiB").advice[0]
 
 
-def test_a_layer_without_a_rule_gives_no_settings():
+def test_a_layer_without_a_rule_makes_the_settings_a_guess():
     diagnosis = diagnose(caffe_log("backward").replace('"LRN"', '"Novel"'), memory="2GiB")
-    assert diagnosis.plan is None
-    assert "unknown_layer" in codes(diagnosis)
+    assert diagnosis.plan.fits is None
+    assert "guessed" in diagnosis.advice[0] and "predicted" not in diagnosis.advice[0]
 
 
 def test_of_several_runs_the_last_to_fail_is_explained():

@@ -10,6 +10,8 @@ import re
 import pytest
 
 from protofit.errors import OptionError
+from protofit.memory import PROFILES
+from protofit.tools.calibrate import calibrate
 from protofit.tools.diagnose import diagnose
 from tests.diagnose.support import PASTES, caffe_log
 from tests.support import cli, write
@@ -90,10 +92,10 @@ def test_no_room_after_many_handles_is_a_card_that_they_filled(check, memory):
 
 @pytest.mark.parametrize("paste", PASTES)
 def test_the_handles_and_the_card_are_read_however_the_log_was_pasted(paste):
-    text = in_training_net(check=OLD, head=["GPU 0: NVIDIA A10"])
+    text = in_training_net(check=OLD, head=["GPU 0: NVIDIA H100"])
     diagnosis = diagnose(PASTES[paste](text))
     assert "about 76" in diagnosis.summary
-    assert diagnosis.estimate.profile.name == "ampere"
+    assert diagnosis.estimate.profile.name.startswith("hopper")
 
 
 @pytest.mark.parametrize("memory", [None, "1GiB", "64GiB"])
@@ -170,36 +172,53 @@ def test_a_build_without_cudnn_is_planned_for_when_asked():
     assert diagnosis.advice[1].startswith("Without cuDNN")
 
 
+PASCAL = "GPU 0: GeForce GTX 1080 Ti"
+AMPERE, HOPPER = "ampere,ampere-uncapped", "hopper,hopper-uncapped"
+
+
 @pytest.mark.parametrize(
-    ("head", "check", "profile"),
+    ("head", "check", "profiles"),
     [
-        ([], NEW, "hopper"),
-        (["GPU 0: GeForce GTX 1080 Ti"], NEW, "hopper"),
-        (["GPU 0: GeForce GTX 1080 Ti"], OLD, "pascal"),
-        (["GPU 1: Tesla V100-SXM2-16GB"], OLD, "volta"),
-        (["GPU 0: NVIDIA GeForce RTX 3060"], OLD, "ampere"),
-        (["GPU 0: NVIDIA H100 PCIe"], OLD, "hopper"),
-        (["CUDA version: 10020", "CUDA driver version: 12020"], OLD, "ampere"),
-        (["CuDNN version: 7605", "CUDA version: 10010"], OLD, "volta"),
+        ([], NEW, HOPPER),
+        ([PASCAL], NEW, HOPPER),
+        ([PASCAL], OLD, f"pascal,{AMPERE},{HOPPER}"),
+        (["| NVIDIA-SMI 418.67  Driver Version: 418.67 |", PASCAL], OLD, "pascal"),
+        (["GPU 0: Tesla K80"], OLD, f"pascal,{AMPERE}"),
+        (["GPU device name: Tesla V100-SXM2-16GB"], OLD, f"volta,{AMPERE},{HOPPER}"),
+        (["GPU 0: NVIDIA GeForce RTX 3060"], OLD, f"{AMPERE},{HOPPER}"),
+        (["GPU 1: NVIDIA H100 PCIe"], OLD, HOPPER),
+        (["CUDA version: 10020", "CUDA driver version: 12020"], OLD, AMPERE),
+        (["GPU 0: Tesla V100", "CuDNN version: 7605", "CUDA version: 10010"], OLD, "volta"),
     ],
 )
-def test_the_log_chooses_the_profile(head, check, profile):
+def test_the_worst_profile_that_the_log_leaves_possible_counts(head, check, profiles):
     text = in_training_net(head=head, check=check)
-    diagnosis = diagnose(text)
-    codes = {warning.code for warning in diagnosis.warnings}
-    assert diagnosis.estimate.profile.name == profile
-    assert codes & {"profile_from_log", "assumed_profile"} == {"profile_from_log"}
-    assert diagnose(text, profile="ampere-uncapped").estimate.profile.name == "ampere-uncapped"
+    diagnosis = diagnose(text, memory="2GiB")
+    totals = [diagnose(text, profile=each).estimate.total_bytes for each in profiles.split(",")]
+    assert diagnosis.estimate.total_bytes == max(totals)
+    assert f"--profile {profiles} " in diagnosis.hints[-1].command
 
 
-def test_a_log_that_tells_nothing_of_its_machine_gets_the_usual_profile():
-    diagnosis = diagnose(in_training_net(head=["GPU 0: Novel", "CUDA Version: 12.2"], check=OLD))
-    assert "assumed_profile" in {warning.code for warning in diagnosis.warnings}
+def test_a_log_that_tells_nothing_of_its_machine_counts_at_the_worst():
+    text = in_training_net(head=["CUDA Version: 12.2"], check=OLD)
+    totals = [diagnose(text, profile=each).estimate.total_bytes for each in PROFILES]
+    assert diagnose(text).estimate.total_bytes == max(totals)
+    assert "--profile pascal" in cli("diagnose", write("a.log", text)).text
+
+
+@pytest.mark.parametrize(("name", "basis"), [("H200", "calibrated"), ("H100", "measured")])
+def test_a_calibration_counts_for_a_log_of_its_card(pretend_card, monkeypatch, name, basis):
+    card = pretend_card({"cudnn": 0, "context": 333, "thread": 21}, 2048)
+    monkeypatch.setenv("PROTOFIT_CAFFE", str(card.caffe))
+    calibrate()
+    diagnosis = diagnose(f"{PREFIX}GPU 0: NVIDIA {name}\n{caffe_log('test')}")
+    assert diagnosis.plan.after.profile.basis == basis
+    assert ("--profile" in diagnosis.hints[-1].command) == (basis != "calibrated")
 
 
 def test_the_command_names_the_profile():
     write("a.log", in_test_net())
-    assert "profile    hopper, measured" in cli("diagnose", "a.log").out
+    assert "predicted  for the worst card and build (hopper" in cli("diagnose", "a.log").out
     found = json.loads(cli("diagnose", "a.log", "--profile", "volta", "--json").out)
     assert found["profile"] == "volta"
 
@@ -250,5 +269,5 @@ def test_a_real_card_that_handles_filled(card_logs, memory):
 def test_a_real_card_that_a_test_pass_filled(card_logs):
     diagnosis = diagnose(card_logs / "cudnn9-out-of-memory-in-test.log", memory="2GiB")
     assert (diagnosis.cause, diagnosis.phase, diagnosis.plan.fits) == ("gpu_memory", "test", True)
-    assert diagnosis.estimate.profile.name == "hopper"
+    assert diagnosis.estimate.profile.name == "hopper-uncapped"
     assert diagnosis.advice[0].startswith("If your Caffe has cuDNN, give")

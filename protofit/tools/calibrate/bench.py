@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +87,8 @@ class Bench:
             fall = max(most - used for most, used in zip(accumulate(in_use, max), in_use))
             return max(fall, abs((self._now().used_bytes or 0) - (self.card.used_bytes or 0)))
 
-        trial = run_trial(model, self.target, timeout=options.timeout, progress=tick, one_step=True)
+        watched = replace(self.target, options=replace(options, progress=tick))
+        trial = run_trial(model, watched, one_step=True)
         deadline = time.monotonic() + _PATIENCE
         while (self._computing() or drift() > _DRIFT) and time.monotonic() < deadline:
             time.sleep(0.05)

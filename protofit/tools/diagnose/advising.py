@@ -13,7 +13,7 @@ from protofit.memory import PROFILES, Estimate, Profile
 from protofit.model import Model
 from protofit.model.forks import fork_of
 from protofit.notices import Notice, counted
-from protofit.options import Options
+from protofit.options import Mode, Options
 from protofit.plan import Plan, estimate_on, fit_on
 from protofit.sizes import format_size
 from protofit.tools.diagnose.origin import Origin
@@ -55,38 +55,26 @@ def settings_for(
     printout: str, given: Options, origin: Origin, most_handles: int | None = None
 ) -> Findings:
     """`most_handles` is the number of cuDNN handles that filled the card, if they did."""
-    options = replace(
-        given,
-        mode="inference" if origin.mode == "inference" else None,
-        engine=given.engine or origin.engine,
-        profile=given.profile or origin.profile,
-    )
+    options = _as_in_the_log(given, origin)
+    # Without a budget the command is for the machine that failed, and `fit` looks at that itself.
+    unplanned = options if given.memory else replace(options, profile=given.profile)
     try:
         rebuilt = rebuild(printout, origin.mode, origin.fork and origin.fork.name)
         model, target = rebuilt.model, _target(rebuilt.model, options)
         needs = estimate_on(model, target)
-        plan = fit_on(model, target) if needs.complete and _has_budget(target) else None
+        plan = fit_on(model, target) if _has_budget(target) else None
     except ProtofitError as error:
         reason = Notice("no_model", f"The log is not enough to choose settings: {error.message}.")
-        hint = Hint("Get the settings that fit from your files", _command(options))
+        hint = Hint("Get the settings that fit from your files", _command(unplanned, origin.mode))
         return Findings((hint,), (reason,))
 
-    cards = len(origin.gpus) if origin.gpus and _is_divided(model) else 1
-    options = replace(
-        options,
-        mode="inference" if model.mode == "inference" else None,
-        gpu=options.gpu or (origin.gpus if cards > 1 else ()),
-    )
-    command = _command(options)
     warnings = tuple(_doubts(rebuilt, origin))
-    if origin.profile and not given.profile and target.uses_profile:
-        message = (
-            f"The log shows {' and '.join(origin.clues)}, so the profile is {origin.profile}. "
-            "--profile chooses another."
-        )
-        warnings += (Notice("profile_from_log", message),)
-    if plan is None:
-        return Findings((_unplanned(needs, command),), (*warnings, *needs.warnings), needs)
+    if plan is None or not (plan.after or needs.complete):
+        hint = _unplanned(needs, _command(unplanned, model.mode))
+        return Findings((hint,), (*warnings, *needs.warnings), needs)
+    cards = len(origin.gpus) if origin.gpus and _is_divided(model) else 1
+    gpu = options.gpu or (origin.gpus if cards > 1 else ())
+    command = _command(replace(options, gpu=gpu), model.mode)
     if most_handles and plan.after and plan.after.cudnn_handles > most_handles:
         return Findings((_disproved(plan, command),), (*warnings, *needs.warnings), needs)
     settings = _for_all_cards(plan.settings, model, cards)
@@ -99,6 +87,17 @@ def settings_for(
         test_iters=settings.test_iters[: rebuilt.known_tests],
     )
     return Findings(hints, (*warnings, *plan.warnings), needs, replace(plan, settings=known))
+
+
+def _as_in_the_log(given: Options, origin: Origin) -> Options:
+    """The log may be from another machine, so this one counts only if it is calibrated and alike."""
+    options = replace(given, engine=given.engine or origin.engine)
+    if given.profile or given.overhead is not None or not origin.profile:
+        return options
+    here = find_target(given, purpose="estimate")
+    if here.card and here.card.name == origin.card and here.profile.basis == "calibrated":
+        return options
+    return replace(options, profile=origin.profile)
 
 
 def _target(model: Model, options: Options) -> Target:
@@ -117,13 +116,11 @@ def _has_budget(target: Target) -> bool:
     return target.memory_given or (target.device == "gpu" and target.memory_bytes > 0)
 
 
-def _command(options: Options) -> str:
-    if isinstance(options.profile, Profile):
-        # Without --memory the command is for the card that is there, which has its own.
-        is_named = options.profile in PROFILES.values() and options.memory
-        options = replace(options, profile=options.profile.name if is_named else None)
-    file = "deploy.prototxt" if options.mode == "inference" else "solver.prototxt"
-    return shell.quoted("protofit", "fit", file, *options.words(), "-o", "fitted")
+def _command(options: Options, mode: Mode | None) -> str:
+    if isinstance(profile := options.profile, Profile):
+        options = replace(options, profile=profile.name if profile in PROFILES.values() else None)
+    model = ["deploy.prototxt", "--mode", mode] if mode == "inference" else ["solver.prototxt"]
+    return shell.quoted("protofit", "fit", *model, *options.words(), "-o", "fitted")
 
 
 def _is_divided(model: Model) -> bool:
@@ -168,11 +165,7 @@ def _doubts(rebuilt: Rebuilt, origin: Origin) -> Iterator[Notice]:
 def _unplanned(needs: Estimate, command: str) -> Hint:
     size = format_size(needs.total_bytes)
     if not needs.complete:
-        return Hint(
-            f"The model in the log is predicted to need more than {size}, but some layers cannot "
-            "be counted. To be sure, test-run your files",
-            command,
-        )
+        return Hint("Some layers in the log cannot be counted, so test-run your files", command)
     return Hint(
         f"The model in the log is predicted to need {size}. Give --memory SIZE for the settings "
         "that fit, or run this on the machine that failed",
@@ -199,21 +192,26 @@ def _enough_without_cudnn(plan: Plan) -> Hint:
 
 def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
     before, budget = format_size(plan.before.total_bytes), format_size(plan.budget_bytes or 0)
-    if not (plan.fits and plan.after):
-        yield Hint(
-            f"No batch size is predicted to fit a budget of {budget}; now it needs {before}."
+    predicted = "predicted" if plan.before.complete else "guessed"
+    if plan.after is None:
+        verdict = (
+            f"The model in the log is {predicted} to need {before}, and no harmless edit brings it "
+            f"within a budget of {budget}."
         )
-        yield from map(Hint, plan.advice)
-        yield Hint("Try those options on your files with", command)
+        remarks = (each for each in plan.advice if each not in (*plan.hints, *plan.asides))
+        yield Hint(" ".join([verdict, *remarks]))
+        yield from map(Hint, plan.hints)
+        lead = "Add one of those options to this command" if plan.hints else "Try your own files"
+        yield Hint(lead, command)
     elif plan.changes:
         yield Hint(
-            f"{'. '.join(edits)}. That is predicted to take it from {before} to "
+            f"{'. '.join(edits)}. That is {predicted} to take it from {before} to "
             f"{format_size(plan.after.total_bytes)}, within a budget of {budget}."
         )
         yield Hint("Or let protofit edit your files and test-run them", command)
     else:
         yield Hint(
-            f"The model in the log is predicted to need {before}, which is within a budget of "
+            f"The model in the log is {predicted} to need {before}, which is within a budget of "
             f"{budget}. So less memory was probably free. Check what else used it; "
             "`protofit gpus` shows that for a card."
         )
@@ -222,7 +220,9 @@ def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
 
 def _edits(plan: Plan, settings: Settings, rebuilt: Rebuilt, origin: Origin) -> Iterator[str]:
     batches = tuple(net.batch_size for net in plan.before.nets)
-    if plan.settings.plain_layers:
+    if len(plan.settings.savings) > len(plan.settings.plain_layers):
+        yield f"Make these savings: {'; '.join(plan.savings)}"
+    elif plan.settings.plain_layers:
         yield _engines(plan)
     if plan.settings.batch_sizes == batches and not rebuilt.assumes_tests:
         yield "No batch_size needs to change"
