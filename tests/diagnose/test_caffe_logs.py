@@ -135,7 +135,7 @@ def test_a_cudnn_build_is_named_when_it_would_fit():
         layer {{ name: "c" type: "Convolution" bottom: "x" top: "y"
             convolution_param {{ num_output: 8 kernel_size: 5 }} }}
         {PREFIX}Network initialization done.\n{DEATH}"""
-    diagnosis = diagnose(log, memory="2GiB")
+    diagnosis = diagnose(log, memory="2GiB", profile="pascal")
     assert diagnosis.plan.fits is False
     assert "--engine cudnn" in " ".join(diagnosis.advice)
     assert "protofit fit deploy.prototxt" in diagnosis.advice[-1]

@@ -54,7 +54,7 @@ def damaged_logs(draw):
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
 @given(damaged_logs() | st.binary())
 def test_any_log_that_can_be_read_gives_a_diagnosis(log):
-    result = cli("diagnose", "-", "--memory", "2GiB", "--json", stdin=log)
+    result = cli("diagnose", "-", "--memory", "2GiB", "--profile=pascal", "--json", stdin=log)
     if result.status:
         assert "not text" in result.json["error"]
     else:

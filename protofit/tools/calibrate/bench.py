@@ -15,7 +15,7 @@ from protofit.machine.cards import Gpu, open_driver, rereading
 from protofit.memory import Estimate, Profile, predict
 from protofit.model import Model
 from protofit.model.schema import message_class
-from protofit.notices import Code, Notice
+from protofit.notices import Notice
 from protofit.run.trial import Trial, run_trial
 from protofit.sizes import MIB, format_size
 
@@ -54,15 +54,14 @@ class Bench:
         (self.folder / "solver.prototxt").write_text(_SOLVER)
         model = load(self.folder / "solver.prototxt", root=self.folder)
         trial = self._undisturbed_trial(model, what)
-        died_of_memory = trial.outcome == "out_of_memory" and not trial.survived
-        if died_of_memory or _has(trial, "may_have_spilled"):
+        if trial.outcome == "out_of_memory" and not trial.survived:
             raise self.too_full(what)
         if not trial.survived:
             failure = Rejected if trial.outcome == "error" else CaffeError
             raise failure(f"Caffe failed in the run that measures {what}: {trial.message}")
         if not trial.peak_bytes:
             raise GpuError(f"the run that measures {what} gave no figure: {trial.message}")
-        self.warnings += (each for each in trial.warnings if each.code == "whole_card_measured")
+        self.warnings += _of_the_whole_card(trial)
         return Reading(predict(model, self.target.engine or "cudnn"), trial.peak_bytes)
 
     def too_full(self, what: str) -> GpuError:
@@ -81,7 +80,7 @@ class Bench:
 
         def drift() -> int:
             """What others hold matters only if the driver gave no figure for Caffe alone."""
-            if not _has(trial, "whole_card_measured"):
+            if not _of_the_whole_card(trial):
                 return 0
             # Caffe itself gives nothing back until it ends.
             fall = max(most - used for most, used in zip(accumulate(in_use, max), in_use))
@@ -120,8 +119,8 @@ class Bench:
             return driver.computing(self.card.index)
 
 
-def _has(trial: Trial, code: Code) -> bool:
-    return any(notice.code == code for notice in trial.warnings)
+def _of_the_whole_card(trial: Trial) -> list[Notice]:
+    return [notice for notice in trial.warnings if notice.code == "whole_card_measured"]
 
 
 def write_database(path: Path) -> None:

@@ -90,7 +90,7 @@ def settings_for(
 
 
 def _as_in_the_log(given: Options, origin: Origin) -> Options:
-    """The log may be from another machine, so this one counts only if it is calibrated and alike."""
+    """The log may be from another machine. Its clues yield only to a calibration of its card."""
     options = replace(given, engine=given.engine or origin.engine)
     if given.profile or given.overhead is not None or not origin.profile:
         return options
