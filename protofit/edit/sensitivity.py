@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import cached_property
-from typing import Collection, Iterable, Iterator, Sequence
+from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.edit.batches import NetBatch
 from protofit.edit.tracking import ShapeChange, Tracking
@@ -22,7 +22,7 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Section
-from protofit.notices import Notice, listed
+from protofit.notices import Code, Notice, listed
 from protofit.text import Edit, Node, Word
 
 STEADY_STATISTICS = 16
@@ -44,6 +44,14 @@ _WEARS_OUT = Dependence(
     "works in place on a constant that Caffe fills only once, so each pass changes it further",
     per_pass=True,
 )
+
+
+class Floor(NamedTuple):
+    """The least batch that `fit` takes unasked. `reason` is a sentence that names the layers."""
+
+    batch: int
+    code: Code
+    reason: str
 
 
 class Sensitivity:
@@ -90,9 +98,20 @@ class Sensitivity:
         """Of a net that doesn't train: whether another batch may give other scores or outputs."""
         return not self.trains and bool(self._reasons_for_other_scores)
 
+    @cached_property
+    def floor(self) -> Floor | None:
+        """None where any batch will do."""
+        floors = [(self._least(rule, each), rule, each) for rule, each in self.dependences]
+        batch = max((least for least, _, _ in floors), default=1)
+        if batch == 1:
+            return None
+        cause = next(each for least, _, each in floors if least == batch)
+        rules = (rule for _, rule, each in floors if each == cause)
+        return Floor(batch, cause.code, _about(rules, cause.reason))
+
     @property
     def least_batch(self) -> int:
-        return max((self._least(rule, each) for rule, each in self.dependences), default=1)
+        return self.floor.batch if self.floor else 1
 
     @property
     def is_changed_by_a_split(self) -> bool:
@@ -186,7 +205,8 @@ class Sensitivity:
             is_filler = (
                 isinstance(rule, DataRule) and rule.is_written_out and not rule.fed_by_script
             )
-            if is_filler or (rule.is_view and rule.bottom[0] in blobs):
+            is_weights = rule.weights and not rule.bottom
+            if is_filler or is_weights or (rule.is_view and rule.bottom[0] in blobs):
                 blobs.update(rule.top)
         return blobs
 
@@ -210,10 +230,10 @@ class Sensitivity:
     def _least(self, rule: Rule, dependence: Dependence) -> int:
         """The net's batch at which this layer gets the rows that it needs."""
         least, size = dependence.least_batch, self.batch.size or 1
-        if least == 1:
-            return 1
+        if least is None:
+            return size
         rows = self._tracking.rows(rule)
-        if rows is None:
+        if least == 1 or rows is None:
             return least
         return max(least, math.ceil(least * size / rows))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from protofit.layers.blob import touch
-from protofit.layers.dependence import Dependence
+from protofit.layers.dependence import LAST_PASS, Dependence
 from protofit.layers.rule import Rule, rule
 from protofit.model import Shape
 
@@ -76,9 +76,6 @@ class Parameter(Rule):
     def backward(self) -> None:
         pass
 
-    def dependence(self) -> Dependence:
-        reason = (
-            "has its gradient overwritten by each pass, so it learns from only the last part of "
-            "a split batch"
-        )
-        return Dependence("approximate", "parameter_layer", reason, per_pass=True)
+    def dependence(self) -> Dependence | None:
+        is_learned = self.multipliers(0)[0] or self.context.net.definition.param.force_backward
+        return LAST_PASS._replace(code="parameter_layer") if is_learned else None

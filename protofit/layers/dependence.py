@@ -14,15 +14,15 @@ from protofit.notices import Code, Training
 class Dependence(NamedTuple):
     """`reason` ends a sentence that starts with the layer's name.
 
-    `fit` keeps the batch at `least_batch` or more, and leaves it alone where training would be
-    `changed`. With `only_below_least`, batches from there up all train alike. With `per_pass`,
-    the number of passes in an update matters even if the batch stays the same.
+    `fit` keeps the batch at `least_batch` or more (None: the whole of it), and leaves it alone
+    where training would be `changed`. With `only_below_least`, batches from there up all train
+    alike. With `per_pass`, the passes in an update matter even if the batch stays the same.
     """
 
     training: Training
     code: Code
     reason: str
-    least_batch: int = 1
+    least_batch: int | None = 1
     only_below_least: bool = False
     per_pass: bool = False
 
@@ -42,7 +42,15 @@ LIVE_STATISTICS = Dependence(
     "approximate",
     "batch_norm",
     "takes its mean and variance from one batch at a time, which iter_size cannot make up for",
-    least_batch=2,
+    least_batch=8,
+)
+LAST_PASS = Dependence(
+    "approximate",
+    "overwritten_gradient",
+    "has its gradient overwritten by each pass, so it learns from only the last part of a split "
+    "batch",
+    least_batch=None,
+    per_pass=True,
 )
 
 

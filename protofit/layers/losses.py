@@ -17,6 +17,11 @@ _IGNORES_LABELS = Dependence(
     "ignore_label",
     "divides by the number of labels that are not ignored, which differs from batch to batch",
 )
+_IGNORES_SAMPLES = _IGNORES_LABELS._replace(
+    reason=f"{_IGNORES_LABELS.reason}. At a batch of 1 that can be 0, which weakens the whole "
+    "step, and in an old Caffe gives NaN",
+    least_batch=2,
+)
 _PER_CLASS = Dependence(
     "approximate",
     "mixes_samples",
@@ -74,7 +79,9 @@ class NormalizedLoss(Loss):
 
     def dependence(self) -> Dependence | None:
         ignores = self.normalization() == "VALID" and self.param.loss_param.HasField("ignore_label")
-        return super().dependence() or (_IGNORES_LABELS if ignores else None)
+        has_map = prod(self.shape[2:]) > 1  # Some label of a whole map will count.
+        ignoring = _IGNORES_LABELS if has_map else _IGNORES_SAMPLES
+        return super().dependence() or (ignoring if ignores else None)
 
 
 def class_labels(scorer: Rule) -> Shape:

@@ -1,15 +1,16 @@
 """Ten steps of real Caffe before and after a split, compared by how far the weights moved."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import protofit
+from protofit.edit import Editor
 from tests import nets
 from tests.nets import (
     changed,
-    codes,
     conv,
     dense,
     hdf5,
@@ -48,6 +49,8 @@ def through(middle):
 
 TARGETS = hdf5(None, 16, "data target")
 ZEROS = layer("DummyData", "zeros", settings=f"dummy_data_param {{ {shape(16, 3)} }}")
+OFFSET = layer("Parameter", "offset", settings=f"parameter_param {{ {shape(3)} }}")
+SHIFTED = with_loss(OFFSET + layer("Bias", "shifted", "score offset") + softmax_loss("shifted"))
 IDENTICAL = {
     "SGD": (PLAIN, "momentum: 0.9 weight_decay: 0.01"),
     **{name: (PLAIN, f'type: "{name}" momentum: 0.9') for name in ("Nesterov", "AdaDelta", "Adam")},
@@ -55,6 +58,7 @@ IDENTICAL = {
     "an iter_size already": (PLAIN, "iter_size: 2"),
     "frozen BatchNorm": (through(FROZEN_NORM), ""),
     "learnable Scale": (SCALED, ""),
+    "frozen Parameter": (SHIFTED.replace("parameter_p", "param { lr_mult: 0 } parameter_p"), ""),
     "normalize false": (
         with_loss(softmax_loss(settings="loss_param { normalize: false ignore_label: 0 }")),
         "",
@@ -101,7 +105,6 @@ COMPENSATED = {
     ),
 }
 HALVES = layer("Slice", "halves", "score", "slice_param { axis: 0 slice_point: 8 }", "first second")
-OFFSET = layer("Parameter", "offset", settings=f"parameter_param {{ {shape(3)} }}")
 APPROXIMATE = {
     "batch_norm": (through(layer("BatchNorm", "norm", "hidden")), 4, "'norm'"),
     "scale_batch_1": (SCALED, 1, "'scaled'"),
@@ -110,11 +113,7 @@ APPROXIMATE = {
         4,
         "'loss'",
     ),
-    "parameter_layer": (
-        with_loss(OFFSET + layer("Bias", "shifted", "score offset") + softmax_loss("shifted")),
-        4,
-        "'offset'",
-    ),
+    "parameter_layer": (SHIFTED, 4, "'offset'"),
     "mixes_samples": (
         with_loss(HALVES + layer("EuclideanLoss", "loss", "first second")),
         4,
@@ -226,15 +225,57 @@ def test_a_figure_for_the_whole_batch_that_feeds_on():
     assert split(with_loss(reduction("SUMSQ", weight=0) + root), "")[0].training == "approximate"
 
 
-def test_fit_stays_at_two_and_warns_under_sixteen():
-    for net in (APPROXIMATE["batch_norm"][0], SCALED):
-        model = protofit.load(nets.solver(net))
-        need = protofit.set(model, batch_size=2, overhead=0).after.total_bytes
-        options = {"headroom": 0, "overhead": 0, "verify": False}
-        assert protofit.fit(model, memory=need - 1, **options).fits is False
-        plan = protofit.fit(model, memory=need, **options)
-        assert plan.settings.batch_size == 2
-        assert ("small_batch_norm" in codes(plan)) == (net is not SCALED)
+IGNORING = "loss_param { ignore_label: 0 }"
+FLOORS = {
+    "live BatchNorm": (APPROXIMATE["batch_norm"][0], 8, "'norm'"),
+    "a fork's BN": (through(layer("BN", "norm", "hidden")), 8, "'norm'"),
+    "SegNet's BN": (
+        through(layer("BN", "norm", "hidden", "bn_param { bn_mode: LEARN }")),
+        16,
+        "last part",
+    ),
+    "Parameter": (APPROXIMATE["parameter_layer"][0], 16, "'offset'"),
+    "Scale": (SCALED, 2, "'scaled'"),
+    "one label that can be ignored": (APPROXIMATE["ignore_label"][0], 2, "'loss'"),
+}
+
+
+@pytest.mark.parametrize("case", FLOORS)
+def test_fit_stays_above_the_floor_unless_it_is_told(case):
+    net, least, reason = FLOORS[case]
+    model = protofit.load(nets.solver(net))
+    floor = Editor(model).sensitivity[0].floor
+    assert floor.batch == least
+    assert reason in floor.reason
+    card = {"overhead": 0, "engine": "caffe", "profile": "pascal"}
+    need = protofit.set(model, batch_size=least, **card).after.total_bytes
+    fit = partial(protofit.fit, model, headroom=0, verify=False, squeeze=False, **card)
+    assert fit(memory=need).settings.batch_size == least
+    assert fit(memory=need - 1).fits is False
+    assert fit(memory=need - 1, min_batch=1).settings.batch_size == least // 2
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        through(FROZEN_NORM),
+        IDENTICAL["frozen Parameter"][0],
+        IDENTICAL["normalize false"][0],
+        inputs("data", 16, 3, 4, 4)
+        + inputs("label", 16, 4, 4)
+        + softmax_loss("data", settings=IGNORING),
+    ],
+)
+def test_there_is_no_floor_without_a_cause(net):
+    assert Editor(protofit.load(nets.solver(net))).sensitivity[0].floor is None
+
+
+def test_an_ignored_sample_weakens_the_step_most_at_a_batch_of_one(caffe_python):
+    net = APPROXIMATE["ignore_label"][0]
+    model = protofit.load(nets.solver(net))
+    paths = [protofit.set(model, batch_size=size).write(f"at{size}").paths[0] for size in (1, 2)]
+    at_one, at_two = differences(caffe_python, "solver.prototxt", *paths)
+    assert at_one > max(at_two, 0.25)  # A third of the labels are ignored.
 
 
 def test_fit_leaves_a_recurrent_nets_batch_alone():

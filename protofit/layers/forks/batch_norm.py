@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from protofit.layers.blob import touch
-from protofit.layers.dependence import LIVE_STATISTICS, Dependence
+from protofit.layers.dependence import LAST_PASS, LIVE_STATISTICS, Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.deeplab import PSPNET
 from protofit.layers.forks.segnet import SEGNET
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import TSN
-
-_OVERWRITES = (
-    "has its gradient overwritten by each pass, so it learns from only the last part of a split "
-    "batch"
-)
 
 
 class Bn(ForkRule):
@@ -119,8 +114,8 @@ class SegNetBn(Bn):
     def dependence(self) -> Dependence | None:
         learns = self.training and any(self.multipliers(index)[0] for index in range(2))
         if self.live and learns:
-            reason = f"{LIVE_STATISTICS.reason}, and {_OVERWRITES}"
-            return LIVE_STATISTICS._replace(reason=reason, per_pass=True)
+            reason = f"{LIVE_STATISTICS.reason}, and {LAST_PASS.reason}"
+            return LAST_PASS._replace(code=LIVE_STATISTICS.code, reason=reason)
         if learns:
-            return Dependence("approximate", "overwritten_gradient", _OVERWRITES, per_pass=True)
+            return LAST_PASS
         return LIVE_STATISTICS if self.live else None

@@ -7,7 +7,7 @@ from math import prod
 
 from protofit.layers.blob import show, touch
 from protofit.layers.convolution import Convolution, Deconvolution, Window, Windowed
-from protofit.layers.dependence import Dependence
+from protofit.layers.dependence import LAST_PASS, Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.inputs import Input
 from protofit.layers.pooling import Pooling
@@ -82,11 +82,7 @@ class Convolution3d(C3d):
     def dependence(self) -> Dependence | None:
         if not self.training or not any(self.multipliers(index)[0] for index in range(2)):
             return None
-        reason = (
-            "clears its gradient at each pass, so iter_size cannot add up the parts of a split "
-            "batch"
-        )
-        return Dependence("changed", "overwritten_gradient", reason, per_pass=True)
+        return LAST_PASS._replace(training="changed")
 
 
 @rule("Deconvolution3D")
