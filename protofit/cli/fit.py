@@ -56,7 +56,7 @@ from protofit.plan import Plan, fit
 @options.effective_batch
 @options.tests
 @options.savings
-@options.model
+@options.solvers
 @options.gpu
 @options.trained_on
 @options.engine
@@ -70,7 +70,7 @@ from protofit.plan import Plan, fit
 @options.verbose
 @options.as_json
 def command(
-    model: Model,
+    model: list[Model],
     folder: Path | None,
     in_place: bool,
     no_verify: bool,
@@ -80,7 +80,8 @@ def command(
 ) -> None:
     """Choose the settings that fit, rewrite the files, and test-run them.
 
-    FILE is a solver, or a net alone. Without -o or --in-place, only the diff is shown.
+    FILE is a solver, several solvers of one net, or a net alone. Without -o or --in-place, only
+    the diff is shown.
 
     \b
     Example:
@@ -96,7 +97,7 @@ def command(
             {**outcome.plan_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show_plan(model, plan, written, verbose, _headline(plan))
+        outcome.show_plan(plan, written, verbose, _headline(plan))
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
 
 

@@ -177,13 +177,23 @@ def savings(command: Command) -> Command:
 
 def model(command: Command) -> Command:
     """Adds FILE and the options that say how to read it. The command gets the loaded `model`."""
+    return _loading(command, click.argument("file", type=PATH))
 
+
+def solvers(command: Command) -> Command:
+    """As `model`, but the command gets a list, since a net may have several solvers."""
+    return _loading(command, click.argument("file", type=PATH, nargs=-1, required=True))
+
+
+def _loading(command: Command, argument: Callable[[Command], Command]) -> Command:
     @wraps(command)
-    def with_model(file: Path, **options: Any) -> Any:
+    def with_model(file: Path | tuple[Path, ...], **options: Any) -> Any:
         how = {name: options.pop(name) for name in _MODEL_OPTIONS}
+        if isinstance(file, tuple):
+            return command(model=[protofit.load(each, **how) for each in file], **options)
         return command(model=protofit.load(file, **how), **options)
 
     decorated: Command = with_model
-    for option in reversed([click.argument("file", type=PATH), *_MODEL_OPTIONS.values()]):
+    for option in reversed([argument, *_MODEL_OPTIONS.values()]):
         decorated = option(decorated)
     return decorated

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from itertools import chain
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import click
 
 from protofit.cli import next_steps, options, output, report
 from protofit.cli.report import Row
-from protofit.errors import OptionError
+from protofit.edit.siblings import SolversLeftBehind
+from protofit.errors import EditError, OptionError
 from protofit.files import Written, changes
+from protofit.machine import shell
 from protofit.machine.real_size import needs_its_script
 from protofit.memory import Estimate, build_nets
+from protofit.memory.schedule import has_python_layers
 from protofit.model import Model
 from protofit.notices import Notice
+from protofit.options import Options
 from protofit.plan import Plan
 
 _TRAINING = {
@@ -67,7 +72,16 @@ def write(plan: Plan, folder: Path | None, in_place: bool) -> Written | None:
         return None
     if folder:
         return plan.write(folder)
-    return plan.write_in_place() if in_place else None
+    try:
+        return plan.write_in_place() if in_place else None
+    except SolversLeftBehind as error:
+        named = [each.model.files[0].path for each in (plan, *plan.others) if each.model.solver]
+        context = click.get_current_context()
+        words = [*named, *error.solvers, *Options.of(context.params, plan.model.root).words()]
+        if context.params.get("no_verify"):
+            words.append("--no-verify")
+        command = shell.quoted("protofit", context.info_name, *words, "--in-place")
+        raise EditError(f"{error.message}:\n  {command}") from None
 
 
 def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
@@ -83,21 +97,22 @@ def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
             (*_warnings(plan, written), *(Notice("advice", each) for each in plan.advice))
         ),
         "settings": report.settings_json(plan.settings),
+        "others": [
+            {"solver": each.model.files[0].path, "settings": report.settings_json(each.settings)}
+            for each in plan.others
+        ],
         "written": list(written.paths) if written else [],
         "backups": list(written.backups) if written else [],
     }
 
 
-def show_plan(
-    given: Model, plan: Plan, written: Written | None, verbose: bool, headline: Headline
-) -> None:
-    """The diff, the answer, the next command, and then what asks something of the user.
-
-    What no edit changes is asked of the `given` model, which has been read already.
-    """
+def show_plan(plan: Plan, written: Written | None, verbose: bool, headline: Headline) -> None:
+    """The diff, the answer, the next command, and then what asks something of the user."""
     _show_diff(plan, written, verbose)
-    values = f": {', '.join(_plain_values(given, plan))}" if plan.changes else ""
+    values = f": {', '.join(_values(plan))}" if plan.changes else ""
     output.paragraph(f"{values}.", headline.style, headline.words)
+    for other in plan.others if plan.changes else ():
+        output.paragraph(f"{', '.join(_values(other))}.", label=f"{other.model.files[0].path}: ")
     if headline.basis:
         output.paragraph(headline.basis)
     advice = [each for each in plan.advice if verbose or each not in plan.asides]
@@ -110,13 +125,15 @@ def show_plan(
         output.paragraph(meaning, style, label=f"Training is {plan.training}: ")
     if plan.fits is not False:
         report.if_known(plan.warnings)
-        _show_next_steps(given, plan, written)
+        _show_next_steps(plan, written)
         output.items(advice)
     output.warnings(_warnings(plan, written), verbose)
 
 
 def _show_diff(plan: Plan, written: Written | None, verbose: bool) -> None:
-    diffs = [changes.diff([file]) for file in (written or plan).model.files]
+    models = [*(each.model for each in plan.others), (written or plan).model]
+    files = {file.path.resolve(): file for model in models[::-1] for file in model.files}
+    diffs = [changes.diff([file]) for file in files.values()]
     if plan.fits is False or not any(diffs):
         return
     for diff in diffs:
@@ -154,37 +171,47 @@ def _show_memory(plan: Plan) -> None:
         report.bars(rows, max(row.size for row in rows), label_width=6)
 
 
-def _show_next_steps(given: Model, plan: Plan, written: Written | None) -> None:
-    model, first = plan.model, plan.model.files[0].path
-    is_real = all(notice.code != "stand_in_size" for notice in plan.warnings)
-    unconfirmed = plan.budget_bytes is not None and not plan.verified and is_real
-    if unconfirmed and needs_its_script(build_nets(model)):
-        output.line("Confirm it with your own command:", "bold")
-        output.line("  protofit check -- COMMAND")
-        unconfirmed = False
-    pending = written is None and any(file.data != file.first_text for file in model.files)
-    unwritten = Path(_SUGGESTED_FOLDER, first.name) if pending else first
-    file = written.paths[0] if written else unwritten
-    done = "Nothing was written: add -o DIR or --in-place. " if pending else ""
-    steps = {}
-    if unconfirmed:
-        check = next_steps.command_to_check(given, model, file)
-        steps["then confirm it" if pending else "confirm it"] = check
+def _show_next_steps(plan: Plan, written: Written | None) -> None:
+    models = [(written or plan).model, *(each.model for each in plan.others)]
+    first = plan.model.files[0].path
+    pending = written is None and bool(plan.diff())
     if written:
-        done += "" if file == first else f"Wrote {file.parent}{os.sep}. "
-        if written.backups:
-            done += f"Backups: {', '.join(map(str, written.backups))}. "
-        if model.solver and model.mode == "train":
-            command = next_steps.how_to_train(written.model, file)
+        files = list(written.solvers)
+    else:
+        given = [model.files[0].path for model in models]
+        files = [Path(_SUGGESTED_FOLDER, path.name) for path in given] if pending else given
+    said = ["Nothing was written: add -o DIR or --in-place."] if pending else []
+    if written and files[0] != first:
+        said.append(f"Wrote {files[0].parent}{os.sep}.")
+    if written and written.backups:
+        said.append(f"Backups: {', '.join(map(str, written.backups))}.")
+
+    steps: dict[str, list[str]] = {}
+    if checks := _commands_to_check(plan, models, files):
+        steps["then confirm it" if pending else "confirm it"] = checks
+    if written and plan.model.solver and plan.model.mode == "train":
+        pairs = list(zip(models, files))
+        for place, (model, file) in enumerate(pairs):
+            command = next_steps.how_to_train(model, file, pairs[:place])
             if isinstance(command, str):
-                steps["train it"] = command
-            else:
-                done += f"{command.reason} "
-    todo = f"{', then '.join(steps).capitalize()} with:" if steps else ""
-    if done or todo:
-        output.paragraph(done + todo, "bold")
-    for command in steps.values():
+                steps.setdefault("train it", []).append(command)
+            elif command.reason not in said:
+                said.append(command.reason)
+    if steps:
+        said.append(f"{', then '.join(steps).capitalize()} with:")
+    if said:
+        output.paragraph(" ".join(said), "bold")
+    for command in chain(*steps.values()):
         output.line(f"  {command}")
+
+
+def _commands_to_check(plan: Plan, models: Sequence[Model], files: Sequence[Path]) -> list[str]:
+    has_no_size = any(notice.code == "stand_in_size" for notice in plan.warnings)
+    if plan.budget_bytes is None or plan.verified or has_no_size:
+        return []
+    if has_python_layers(plan.model) and needs_its_script(build_nets(plan.model)):
+        return ["protofit check -- YOUR_OWN_COMMAND"]
+    return [next_steps.command_to_check(it, it, file) for it, file in zip(models, files)]
 
 
 def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
@@ -194,15 +221,18 @@ def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
     return (*(notice for notice in plan.warnings if notice.code not in told_again), *later)
 
 
-def _plain_values(given: Model, plan: Plan) -> Iterator[str]:
+def _values(plan: Plan) -> Iterator[str]:
     settings, model = plan.settings, plan.model
-    factor = "" if given.solver else "×"
-    if settings.batch_size:
-        yield f"batch_size {settings.batch_size}"
-    if settings.batch_size and model.mode == "train":
-        yield f"iter_size {factor}{settings.iter_size}"
-    for size, count in zip(settings.test_batch_sizes, settings.test_iters):
-        yield from [f"test batch_size {size}, test_iter {factor}{count}"] if size else ()
+    factor = "" if model.solver else "×"
+    if model.is_digits and model.mode == "train":
+        yield f"Batch size {settings.batch_size}, Batch Accumulation {settings.iter_size}"
+    else:
+        if settings.batch_size:
+            yield f"batch_size {settings.batch_size}"
+        if settings.batch_size and model.mode == "train":
+            yield f"iter_size {factor}{settings.iter_size}"
+        for size, count in zip(settings.test_batch_sizes, settings.test_iters):
+            yield from [f"test batch_size {size}, test_iter {factor}{count}"] if size else ()
     if settings.crop_size and plan.after and any(each.code in _RESIZED for each in plan.warnings):
         image = next(shape for shape in plan.after.nets[0].blobs.values() if len(shape) > 2)
         yield f"input size {image[-2]}×{image[-1]}"

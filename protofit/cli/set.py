@@ -38,7 +38,7 @@ _VALUES = (
 @options.tests
 @options.savings
 @outcome.destination
-@options.model
+@options.solvers
 @options.gpu
 @options.trained_on
 @options.weights
@@ -52,11 +52,17 @@ _VALUES = (
 @options.verbose
 @options.as_json
 def command(
-    model: Model, folder: Path | None, in_place: bool, verbose: bool, as_json: bool, **values: Any
+    model: list[Model],
+    folder: Path | None,
+    in_place: bool,
+    verbose: bool,
+    as_json: bool,
+    **values: Any,
 ) -> None:
     """Set a batch or crop, with all that must change along with it.
 
-    FILE is a solver, or a net alone. Without -o or --in-place, only the diff is shown.
+    FILE is a solver, several solvers of one net, or a net alone. Without -o or --in-place, only
+    the diff is shown.
 
     \b
     Example:
@@ -76,4 +82,4 @@ def command(
     headline = "New values" if plan.changes else "The files have these values already"
     conditions = report.conditions(plan.after or plan.before)
     basis = f"The memory is a prediction for {conditions}." if plan.before.complete else ""
-    outcome.show_plan(model, plan, written, verbose, outcome.Headline(headline, basis=basis))
+    outcome.show_plan(plan, written, verbose, outcome.Headline(headline, basis=basis))

@@ -55,7 +55,13 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
     if editor.trains and 0 in changed:
         tested = {layer for graph in editor.graphs[1:] for layer in graph.net.layers}
         yield from training.notices_of_loss_edits(tested)
-    if editor.trains and not editor.solver:
+    if editor.trains and not editor.solver and editor.model.is_digits and changed:
+        message = (
+            f'in DIGITS, set "Batch size" to {settings.batch_size} and "Batch Accumulation" to '
+            f"{settings.iter_size}. If that was set before, multiply it by {settings.iter_size}"
+        )
+        yield Notice("solver_factors", message)
+    elif editor.trains and not editor.solver:
         yield from _solver_factors(settings.iter_size, settings.test_iters)
     if not editor.trains and 0 in changed and not editor.is_fed_by_script:
         yield _test_factor(Fraction(editor.current.batch_size or 1, changed[0]))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from math import ceil, isqrt
-from typing import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Hashable, Iterator, Mapping, Sequence
 
 from protofit.edit.asked import make_asked_edits
 from protofit.edit.batches import find_batches, linked_groups
@@ -134,6 +135,16 @@ class Editor:
     @property
     def trains_on_what_a_script_gives(self) -> bool:
         return self.sensitivity[0].trains and self.is_fed_by_script
+
+    @cached_property
+    def places(self) -> dict[int, Hashable]:
+        """Where each group's batch is written, by which another solver's editor knows it too."""
+        holders = ((group, next(iter(self.batches[group].slots), None)) for group in self.groups)
+        return {
+            group: (Path(layer.location.file).resolve(), layer.location.line)
+            for group, layer in holders
+            if layer
+        }
 
     @cached_property
     def may_mix_sizes(self) -> bool:

@@ -4,73 +4,74 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from fractions import Fraction
+from dataclasses import replace
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Sequence
 
 from protofit.edit.editor import Editor
-from protofit.errors import ProtofitError
+from protofit.errors import EditError, ProtofitError
 from protofit.files import load, short
-from protofit.model import Model
-from protofit.notices import Notice
+from protofit.model import File, Model
+from protofit.notices import listed
 
 _LARGEST_SOLVER = 1 << 16
 _SUFFIXES = (".prototxt", ".pt", ".txt", ".pbtxt", ".solver")
 
 
-class Siblings:
-    """Made before the files are overwritten, and asked afterwards."""
+class SolversLeftBehind(EditError):
+    """`solvers` would train on other batches, with the `iter_size` and `test_iter` of the old."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        nets = model.files[1:] if model.solver else model.files
-        self._changed = {file.path.resolve() for file in nets if file.data != file.original}
-        self._before = {path: self._editor(path) for path in self._candidates()}
+    solvers: Sequence[Path] = ()
 
-    def notices(self) -> Iterator[Notice]:
-        for path, before in self._before.items():
-            after = self._editor(path) if before else None
-            needs = list(_needs(before, after)) if before and after else []
-            if needs:
-                fields = ", ".join(f"{name}: {float(value):g}" for name, value in needs)
-                message = f"{short(path)} names a net that was changed, and now needs {fields}"
-                yield Notice("sibling_solver", message)
 
-    def _candidates(self) -> list[Path]:
-        own = {file.path.resolve() for file in self._model.files}
-        folders = {path.parent for path in own} if self._changed else set()
-        beside = (path for folder in folders for path in folder.glob("*"))
-        return sorted(
-            path for path in beside if path.resolve() not in own and self._mentions_a_net(path)
+def require_no_other_solver(models: Sequence[Model]) -> None:
+    files = {file.path.resolve(): file for model in models for file in model.files}
+    changed = {path: file for path, file in files.items() if file.data != file.original}
+    names = {os.fsencode(path.name) for path in changed}
+    left = [
+        short(path)
+        for path in (_small_files(models[0]) if changed else ())
+        if path not in files and _mentions(path, names) and _is_affected(path, models[0], changed)
+    ]
+    if left:
+        error = SolversLeftBehind(
+            f"this net is also trained by {listed(map(str, left))}, which would get the new batch "
+            "but keep its iter_size. Nothing was written. Change all its solvers together"
         )
+        error.solvers = left
+        raise error
 
-    def _mentions_a_net(self, path: Path) -> bool:
-        with suppress(OSError):
-            if (
-                path.suffix in _SUFFIXES
-                and path.is_file()
-                and path.stat().st_size < _LARGEST_SOLVER
-            ):
-                text = path.read_bytes()
-                return any(os.fsencode(net.name) in text for net in self._changed)
-        return False
 
-    def _editor(self, path: Path) -> Editor | None:
-        for root in (self._model.root, None):
+def with_files(model: Model, files: dict[Path, File]) -> Model:
+    """With these versions of its files, by their whole paths."""
+    return replace(model, files=tuple(files.get(it.path.resolve(), it) for it in model.files))
+
+
+def _small_files(model: Model) -> list[Path]:
+    found = {path for file in model.files for path in file.path.parent.glob("*")}
+    for folder, inner, names in os.walk(model.root):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        found.update(Path(folder, name) for name in names if name.endswith(_SUFFIXES))
+    return sorted({Path(os.path.realpath(path)) for path in found if path.suffix in _SUFFIXES})
+
+
+def _mentions(path: Path, names: set[bytes]) -> bool:
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size < _LARGEST_SOLVER:
+            return any(map(path.read_bytes().__contains__, names))
+    return False
+
+
+def _is_affected(path: Path, like: Model, changed: dict[Path, File]) -> bool:
+    for model in _readings(path, like):
+        if model.solver and any(file.path.resolve() in changed for file in model.files):
             with suppress(ProtofitError):
-                model = load(path, root=root, define=self._model.defines)
-                paths = {file.path.resolve() for file in model.files}
-                if model.solver and paths & self._changed:
-                    return Editor(model)
-        return None
+                old, new = Editor(model), Editor(with_files(model, changed))
+                return old.current.batch_sizes != new.current.batch_sizes
+    return False
 
 
-def _needs(before: Editor, after: Editor) -> Iterator[tuple[str, Fraction | float]]:
-    old, new = before.current, after.current
-    fields = [("iter_size", old.iter_size), *(("test_iter", count) for count in old.test_iters)]
-    for (name, count), was, now in zip(fields, old.batch_sizes, new.batch_sizes):
-        if was and now and was != now:
-            yield name, Fraction(count * was, now)
-            clip = before.solver.param.clip_gradients if before.solver else -1
-            if name == "iter_size" and clip >= 0:
-                yield "clip_gradients", clip * was / now
+def _readings(path: Path, like: Model) -> Iterator[Model]:
+    for root in (like.root, None):
+        with suppress(ProtofitError):
+            yield load(path, root=root, define=like.defines)

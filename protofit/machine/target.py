@@ -11,7 +11,7 @@ from protofit.machine.cards import Gpu, gpus, numbered, numbering_warnings
 from protofit.machine.fields import caffe_for, with_fields_checked
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.profile_choice import FoundProfiles, find_profiles, named_profiles
-from protofit.memory import Profile
+from protofit.memory import Profile, build_nets
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device, Engine, Options
@@ -123,7 +123,7 @@ class Target:
         build = self.caffe.build if self.caffe else None
         fork = build.fork if build and build.fork else model.fork
         model = replace(model, fork=fork, weights=self.options.weights)
-        return with_fields_checked(model, self.caffe)
+        return with_fields_checked(model, self.caffe).as_it_can_run(build_nets)
 
     def running(self, model: Model) -> Model:
         """As `reading`, but a Caffe whose library is not found is started and asked what it is."""

@@ -118,8 +118,8 @@ def _where_it_fits(search: Search) -> Iterator[Notice]:
     for profile in target.profiles:
         for engine in dict.fromkeys([search.options.engine, *target.engines]):
             options = replace(search.options, profile=profile.name, engine=engine)
-            other = search.with_options(options)
-            if (smallest := other.smallest()) and other.predictor.fits(smallest):
+            others = search.with_options(options)
+            if all((least := each.smallest()) and each.predictor.fits(least) for each in others):
                 ways.append(f"{profile.machines}: {' '.join(options.words(search.options))}")
                 break
     if ways:
@@ -230,7 +230,7 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
     # A new fit starts from the profile, whatever the runs of this one have shown.
     afresh = replace(search, predictor=replace(search.predictor, runs=()))
     picks = [
-        each.with_options(replace(options, squeeze=True)).best()[1]
+        each.with_options(replace(options, squeeze=True))[0].best()[1]
         for each in ([search, afresh] if search.predictor.runs else [search])
     ]
     pick = min(filter(None, picks), default=None)

@@ -31,12 +31,19 @@ NO_CAPS = Caps()
 class Choices:
     """A batch or a crop is 0 where the files hold none.
 
-    With `any_batch`, the training batch need not keep the effective batch.
+    The batches suit the `peers` too, which are other solvers of the net. With `any_batch`, the
+    training batch need not keep the effective batch.
     """
 
     def __init__(
-        self, editor: Editor, target: Target, caps: Caps = NO_CAPS, any_batch: bool = False
+        self,
+        editor: Editor,
+        target: Target,
+        caps: Caps = NO_CAPS,
+        peers: Sequence[Editor] = (),
+        any_batch: bool = False,
     ) -> None:
+        self._peers = peers
         self.caps = caps
         self.crop_range = CropRange(editor, target.options.min_crop, target.options.max_crop)
         self._editor, self._target, self._options = editor, target, target.options
@@ -81,7 +88,7 @@ class Choices:
         editor, options, current = self._editor, self._options, self._editor.current.batch_size
         if current is None:
             return [0] if self.caps.batch == INT_MAX else []
-        allowed, least = editor.allowed_batches(0), options.min_batch or 1
+        allowed, least = self._allowed(0), options.min_batch or 1
         if self._is_fixed(0):
             return [current] if current in allowed and current <= self.caps.batch else []
         if editor.trains:
@@ -103,13 +110,15 @@ class Choices:
         found = {}
         for group in list(self._editor.groups)[1:]:
             if current := self._editor.batches[group].size:
-                allowed = [] if self._is_fixed(group) else self._editor.allowed_batches(group)
+                allowed = [] if self._is_fixed(group) else self._allowed(group)
                 sizes = [*(size for size in allowed if size < current), current]
                 found[group] = [size for size in sizes if size <= self.caps.test_batch]
         return found
 
     def tests_beside(self, group: int, batch: int, least: int = 0) -> list[int]:
         """None so small that the tests would crawl."""
+        if self._editor.model.is_digits and batch:  # Its one field sets both batches.
+            return [batch]
         *smaller, largest = self.test_batches[group]
         return [*(it for it in smaller if it >= max(batch / _TEST_BATCH_SHARE, least)), largest]
 
@@ -143,6 +152,14 @@ class Choices:
         if any(map(may_move_by, range(1, _LONG_RUN + 1))):
             return 1
         return next(filter(may_move_by, divisors(current)), None)
+
+    def _allowed(self, group: int) -> Sequence[int]:
+        allowed = self._editor.allowed_batches(group)
+        for peer in self._peers:
+            for theirs, place in peer.places.items():
+                if place == self._editor.places.get(group):
+                    allowed = [size for size in peer.allowed_batches(theirs) if size in allowed]
+        return allowed
 
     def _is_fixed(self, group: int) -> bool:
         editor = self._editor

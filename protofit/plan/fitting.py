@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Sequence
 
 from protofit.edit import Editor, Settings
 from protofit.edit.asked import with_asked_size
 from protofit.edit.given_size import blaming_the_given_size
 from protofit.errors import EditError, ProtofitError
-from protofit.files import Input, load
+from protofit.files import Input
 from protofit.layers import Rule
 from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
@@ -23,12 +23,14 @@ from protofit.plan.advice import advise, worth_a_run_anyway
 from protofit.plan.choices import NO_CAPS, Caps
 from protofit.plan.estimating import about_the_given_size
 from protofit.plan.plan import Plan, make_plan, unchanged_plan
+from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
+from protofit.plan.several import agreed, load_all, merged
 from protofit.sizes import Size
 
 
 def fit(
-    model: Model | Input,
+    model: Model | Input | Sequence[Model | Input],
     *,
     memory: Size | None = None,
     headroom: Size = "10%",
@@ -59,41 +61,60 @@ def fit(
     """Choose the mildest settings that fit, and test-run them where there is a Caffe that can.
 
     The arguments mean what the command line's options of the same names do, and `squeeze=False`
-    is `--no-squeeze`. A model that cannot be made to fit gives a plan whose `fits` is False; any
-    other failure of Caffe raises CaffeError.
+    is `--no-squeeze`. A list is several solvers of one net. A model that cannot be made to fit
+    gives a plan whose `fits` is False; any other failure of Caffe raises CaffeError.
     """
-    model = load(model)
-    return fit_on(model, find_target(Options.of(locals(), model.root), model))
+    first, *others = load_all(model)
+    return fit_on(first, find_target(Options.of(locals(), first.root), first), others=others)
 
 
-def fit_on(model: Model, target: Target, caps: Caps = NO_CAPS) -> Plan:
+def fit_on(
+    model: Model, target: Target, caps: Caps = NO_CAPS, others: Sequence[Model] = ()
+) -> Plan:
     """The one way in which settings are chosen, by `fit`, `train` and `diagnose` alike."""
+    searches = Search.together([_predictor(each, target) for each in (model, *others)], caps)
+    for search in searches:
+        search.choices.require_sense()
+    alone = [search.choose() for search in searches]
+    confirmed = map(_confirmed, searches, agreed(searches, alone) or alone)
+    searches, chosen, reasons = map(list, zip(*confirmed))
+    if together := agreed(searches, chosen):
+        return merged(list(map(_verdict, searches, together, reasons)))
+    failed = chosen.index(None) if None in chosen else 0
+    return _verdict(searches[failed], None, reasons[failed])
+
+
+def _predictor(model: Model, target: Target) -> Predictor:
     if model.nets[0].is_fragment:
         raise EditError(
             f"{model.files[0].path} has only data layers, so there is nothing to fit; `set` can "
             "edit it"
         )
-    search = Search.of(_with_python_shapes(target.reading(model), target), target, caps)
-    editor = search.editor
+    editor = Editor(_with_python_shapes(target.reading(model), target), target.options)
     if editor.model.weights:
         _require_loadable(editor, editor.model.weights)
     for batch in editor.batches:
         batch.require_samples()
-    search.choices.require_sense()
+    return Predictor(editor, target)
 
-    settings = search.choose()
+
+def _confirmed(
+    search: Search, settings: Settings | None
+) -> tuple[Search, Settings | None, str | None]:
+    """The search and the choice after the test-runs, or else why none was made."""
+    editor, target = search.editor, search.predictor.target
     first = (settings or worth_a_run_anyway(search)) if target.options.verify else None
     graphs = [editor.crop.graph_at((settings or editor.current).crop_size), *editor.graphs[1:]]
     unverified = why_no_run_would_prove_it(graphs) or (
         target.why_not_runnable() if first else "no test-run was made"
     )
-    if settings and unverified:
-        _refuse_growth_on_a_lower_bound(editor, settings, unverified)
     if first and not unverified:
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
-        search, settings = confirm(search, first)
-    return _verdict(search, settings, unverified)
+        return (*confirm(search, first), None)
+    if settings and unverified:
+        _refuse_growth_on_a_lower_bound(editor, settings, unverified)
+    return search, settings, unverified
 
 
 def _verdict(search: Search, settings: Settings | None, unverified: str | None) -> Plan:
@@ -105,7 +126,9 @@ def _verdict(search: Search, settings: Settings | None, unverified: str | None) 
     trials = {run.settings: run.trial for run in predictor.runs}
     last = trials.get(settings) if settings else next(reversed(trials.values()), None)
     passed = last if last and last.outcome == "fits" else None
-    if last and last.outcome == "unmeasured":
+    if settings and predictor.runs and not last:
+        unverified = "another solver changed the settings after this one's test-run"
+    elif last and last.outcome == "unmeasured":
         unverified = last.message
     advice = advise(search, settings)
     warnings = (*advice.notices, *target.budget_warnings, *(last.warnings if last else ()))

@@ -15,6 +15,7 @@ from protofit.options import Options
 from protofit.plan.bisecting import last_that
 from protofit.plan.choices import Choices
 from protofit.plan.search import Search
+from protofit.plan.several import agreed
 
 TILES = "Cut a larger image into tiles that overlap, and run them one by one."
 MOST_HINTS = 3
@@ -36,9 +37,10 @@ class Hint(NamedTuple):
 def tried(search: Search, options: Options) -> Settings | None:
     """What `fit` would choose with these options. None if it would refuse them, too."""
     try:
-        other = search.with_options(options)
-        other.choices.require_sense()
-        return other.choose()
+        searches = search.with_options(options)
+        searches[0].choices.require_sense()
+        chosen = agreed(searches, [each.choose() for each in searches])
+        return chosen[0] if chosen else None
     except ProtofitError:
         return None
 
@@ -128,7 +130,7 @@ def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
     editor = search.editor
     if not (editor.trains and editor.current.batch_size):
         return
-    steady = search.with_options(replace(search.options, grow=False))
+    steady = search.with_options(replace(search.options, grow=False))[0]
     free = Choices(editor, steady.predictor.target, search.choices.caps, any_batch=True)
     _, pick = replace(steady, choices=free).best()
     if pick is None:
@@ -157,8 +159,6 @@ def _smaller_crop(search: Search) -> Iterator[Offer]:
     least = min(_SMALLEST_USEFUL_CROP, options.max_crop or _SMALLEST_USEFUL_CROP)
     chosen = tried(search, replace(options, min_crop=least, prefer="batch"))
     if chosen is None or not chosen.crop_size:
-        return
-    if editor.crop.must_load_weights and editor.crop.lost_weights(chosen.crop_size):
         return
     cost = "That changes what the model learns." if editor.trains else "The input gets smaller."
     if not editor.trains and editor.crop.is_an_example:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
 from protofit.edit import Editor, Settings, Step, consequences
-from protofit.edit.siblings import Siblings
+from protofit.edit.siblings import require_no_other_solver
 from protofit.errors import EditError
 from protofit.files import Change, Written, changes, short, writing
 from protofit.machine import Target, shell
@@ -37,6 +37,7 @@ class Plan:
     which a test-run of exactly `model` passed; if there was none, `unverified` says why. `advice`
     has the `hints`, which name options that would help, then remarks on the choice, and last the
     `asides`, which ask nothing of the user. `savings` names those made, in a few words each.
+    `others` are the plans of the further solvers, which are written with this one.
     """
 
     model: Model
@@ -56,28 +57,33 @@ class Plan:
     hints: tuple[str, ...] = field(default=(), repr=False)
     asides: tuple[str, ...] = field(default=(), repr=False)
     savings: tuple[str, ...] = ()
+    others: tuple[Plan, ...] = field(default=(), repr=False)
     _skipped: tuple[SkippedTest, ...] = field(default=(), repr=False)
 
     def diff(self) -> str:
-        return changes.diff(self.model.files)
+        files = {file.path.resolve(): file for model in self._models for file in model.files}
+        return changes.diff(files.values())
 
     def write(self, folder: PathLike) -> Written:
         """Write the whole set of files into `folder`, the solver leading to the new nets."""
         self._require_fit()
         return self._with_warnings(
-            writing.write_to(self.model, Path(as_path("the folder", folder)))
+            writing.write_to(self.model, Path(as_path("the folder", folder)), self._models[1:])
         )
 
     def write_in_place(self) -> Written:
         """Overwrite the files that changed, all or none, and keep a backup beside each."""
         self._require_fit()
-        siblings = Siblings(self.model)
-        written = writing.write_in_place(self.model)
-        return self._with_warnings(written, *siblings.notices())
+        require_no_other_solver(self._models)
+        return self._with_warnings(writing.write_in_place(self.model, self._models[1:]))
 
-    def _with_warnings(self, written: Written, *more: Notice) -> Written:
+    @property
+    def _models(self) -> list[Model]:
+        return [plan.model for plan in (self, *self.others)]
+
+    def _with_warnings(self, written: Written) -> Written:
         scoring = _how_to_score(self._skipped, written.paths, self.model.root)
-        return replace(written, warnings=(*written.warnings, *more, *scoring))
+        return replace(written, warnings=(*written.warnings, *scoring))
 
     def _require_fit(self) -> None:
         if self.fits is False:

@@ -13,7 +13,7 @@ from protofit.machine import Target
 from protofit.memory import Estimate, build_net
 from protofit.memory.counting import CountedNet, Trained, count_net
 from protofit.memory.estimate import add_up, larger_of
-from protofit.options import Engine
+from protofit.options import Engine, Options
 from protofit.plan.corrections import Correction, Run, corrections
 
 if TYPE_CHECKING:
@@ -87,6 +87,13 @@ class Predictor:
         dearer = max(0, *(round(each.per_handle) for each in self._corrections))
         profiles = [replace(each, handle=each.handle + dearer) for each in profiles]
         return self.under(self.target.engines[-1], settings).layer_costs(profiles)
+
+    def with_options(self, options: Options) -> Predictor:
+        """It keeps what the runs have taught."""
+        target = self.target.with_options(options)
+        if self.editor.serves(options):
+            return replace(self, target=target)
+        return Predictor(Editor(self.editor.asked.original, options), target, lessons=self.lessons)
 
     def after(self, settings: Settings, trial: Trial) -> Predictor:
         return replace(self, runs=(*self.runs, Run(settings, trial, self._load(settings))))

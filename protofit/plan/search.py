@@ -10,11 +10,9 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Editor, Settings, Step
 from protofit.edit.sensitivity import STEADY_STATISTICS
-from protofit.machine import Target
-from protofit.model import Model
 from protofit.options import Options
 from protofit.plan.bisecting import last_with_room
-from protofit.plan.choices import NO_CAPS, Caps, Choices
+from protofit.plan.choices import Caps, Choices
 from protofit.plan.predictor import Predictor
 
 _NEAR_CROPS = 33  # As far as the usual largest stride.
@@ -40,11 +38,17 @@ class Search:
     choices: Choices
     steps: tuple[Step, ...] | None = ()
     kept_tests: Mapping[int, int] = field(default_factory=dict)
+    peers: tuple[Predictor, ...] = ()  # Those of the other solvers of the net.
 
     @classmethod
-    def of(cls, model: Model, target: Target, caps: Caps = NO_CAPS) -> Search:
-        editor = Editor(model, target.options)
-        return cls(Predictor(editor, target), Choices(editor, target, caps))
+    def together(cls, predictors: Sequence[Predictor], caps: Caps) -> list[Search]:
+        """One for each solver."""
+        searches = []
+        for own in predictors:
+            peers = tuple(each for each in predictors if each is not own)
+            choices = Choices(own.editor, own.target, caps, [each.editor for each in peers])
+            searches.append(cls(own, choices, peers=peers))
+        return searches
 
     @property
     def editor(self) -> Editor:
@@ -54,15 +58,10 @@ class Search:
     def options(self) -> Options:
         return self.predictor.target.options
 
-    def with_options(self, options: Options) -> Search:
-        """The search that `fit` would make with these options, knowing what the runs taught."""
-        target, editor = self.predictor.target.with_options(options), self.editor
-        if editor.serves(options):
-            predictor = replace(self.predictor, target=target)
-        else:
-            editor = Editor(editor.asked.original, options)
-            predictor = Predictor(editor, target, lessons=self.predictor.lessons)
-        return Search(predictor, Choices(editor, target, self.choices.caps))
+    def with_options(self, options: Options) -> list[Search]:
+        """The searches that `fit` would make with these options. Its own is the first."""
+        predictors = [each.with_options(options) for each in (self.predictor, *self.peers)]
+        return self.together(predictors, self.choices.caps)
 
     def choose(self) -> Settings | None:
         unchanged = self.editor.settings({})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
@@ -13,7 +14,7 @@ from protofit.edit.batches import require_one_size
 from protofit.edit.crop import Cropping
 from protofit.edit.resizing import LONGEST_GAP
 from protofit.errors import EditError, NetError, OptionError
-from protofit.files import Input, load
+from protofit.files import Input
 from protofit.layers import rules_of
 from protofit.machine import Target, find_target
 from protofit.memory import Profile
@@ -24,11 +25,12 @@ from protofit.plan.choices import Choices
 from protofit.plan.estimating import need_at_best
 from protofit.plan.plan import Plan, make_plan
 from protofit.plan.predictor import Predictor
+from protofit.plan.several import load_all, merged
 from protofit.sizes import Size
 
 
 def set_values(
-    model: Model | Input,
+    model: Model | Input | Sequence[Model | Input],
     *,
     batch_size: int | None = None,
     test_batch_size: int | None = None,
@@ -47,10 +49,34 @@ def set_values(
     caffe: PathLike | None = None,
 ) -> Plan:
     """Set these values and whatever must change with them, or raise EditError."""
-    model = load(model)
-    options = Options.of(locals(), model.root)
-    target, crop = find_target(options, model, "estimate"), options.crop_size
-    model = target.reading(model)
+    models = load_all(model)
+    target = find_target(Options.of(locals(), models[0].root), models[0], "estimate")
+    try:
+        return _set_all(models, target)
+    except _NoDivisor as error:
+        raise EditError(error.message + _what_allows_it(models, target, error.effective)) from None
+
+
+class _NoDivisor(EditError):
+    effective = 0  # The nearest effective batch that the batch does divide.
+
+
+def _what_allows_it(models: Sequence[Model], target: Target, effective: int) -> str:
+    ways: tuple[Tests | None, ...] = (target.options.tests, "skip")
+    for tests in ways:
+        options = replace(target.options, effective_batch=effective, tests=tests)
+        with suppress(EditError, OptionError):
+            _set_all(models, target.with_options(options))
+            return f"; {' '.join(options.words(target.options))} allows it all the same"
+    return ""
+
+
+def _set_all(models: Sequence[Model], target: Target) -> Plan:
+    return merged([_set(target.reading(model), target) for model in models])
+
+
+def _set(model: Model, target: Target) -> Plan:
+    options, crop = target.options, target.options.crop_size
     editor = Editor(model, options)
     if isinstance(crop, int) and crop == editor.crop.size and editor.crop.would_cut:
         editor = Editor(model, replace(options, crop_size=(crop, crop)))
@@ -143,6 +169,8 @@ def _batches(editor: Editor, batch: int | None, test_batch: int | None) -> dict[
     if size:
         _require_training_batch(editor, size)
     batches = {0: size} if size else {}
+    if batch and editor.model.is_digits:  # Its one field sets both batches.
+        batches = dict.fromkeys(editor.places, batch)
     if test_batch:
         batches.update(_test_batches(editor, test_batch, size))
     return batches
@@ -155,13 +183,13 @@ def _require_training_batch(editor: Editor, size: int) -> None:
     if editor.samples(0) % size == 0:
         raise _uneven(editor, 0, size)
     cards = editor.sharing.batches_after
-    multiple = size * max(1, round(editor.samples(0) / size)) * cards
     shared = f" on {cards} cards" if cards > 1 else ""
-    raise EditError(
+    error = _NoDivisor(
         f"a batch of {size} does not divide the effective batch of {editor.effective}{shared}, so "
-        f"training would change. The nearest that do are {_nearest(size, allowed)}; "
-        f"--effective-batch {multiple} allows it all the same"
+        f"training would change. The nearest that do are {_nearest(size, allowed)}"
     )
+    error.effective = size * max(1, round(editor.samples(0) / size)) * cards
+    raise error
 
 
 def _uneven(editor: Editor, group: int, size: int) -> EditError:

@@ -64,7 +64,7 @@ def test_estimate_shows_where_the_memory_goes_within_80_columns(monkeypatch):
         "overhead",
         "conv1",
         "with cuDNN",
-        "without cuDNN",
+        "--profile pascal",
     ):
         assert words in result.text
     assert max(map(len, result.out.splitlines())) <= 80

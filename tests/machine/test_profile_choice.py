@@ -103,7 +103,7 @@ def test_several_profiles_can_be_named():
 
 @pytest.mark.parametrize(
     ("name", "basis"),
-    [("hopper", "measured on another"), ("volta", "fitted"), ("ampere", "only reported")],
+    [("hopper", "measured on another"), ("volta", "fitted"), ("ampere", "reported by users")],
 )
 def test_every_command_names_the_profile_and_its_basis(name, basis):
     net = write("net.prototxt", NET)
@@ -112,8 +112,8 @@ def test_every_command_names_the_profile_and_its_basis(name, basis):
     for words in (["set", "--batch-size", 4], ["fit", "--memory", "8GiB"]):
         before = cli(*words, net, "--profile", name, "--json").json["before"]
         assert (before["profile"], before["total_bytes"]) == (name, expected)
-        assert f"Profile: {name}, {basis}" in cli(*words, net, "--profile", name).text
-    assert f"{name}, {basis}" in cli("estimate", net, "--profile", name, "--plot", "a.svg").text
+        assert f"{name} ({basis}" in cli(*words, net, "--profile", name).text
+    assert f"{name} ({basis}" in cli("estimate", net, "--profile", name, "--plot", "a.svg").text
     assert f"profile {name}" in Path("a.svg").read_text()
 
 

@@ -231,7 +231,10 @@ def test_a_small_batch_under_batch_norm_gets_hints_too():
 
 def test_a_build_that_the_user_may_have_is_named():
     net = write("net.prototxt", inputs("data", 1, 64, 512, 512) + conv("a", "data", 64))
-    assert "It would fit with --engine cudnn" in cli("fit", net, "--memory=600MiB").text
+    assert (
+        "It would fit with --engine cudnn"
+        in cli("fit", net, "--memory=600MiB", "--profile=pascal").text
+    )
 
 
 def test_a_3d_net_is_told_of_the_build_that_it_needs():

@@ -130,7 +130,8 @@ def test_a_batch_that_the_net_does_not_accept_is_passed_over():
 
 
 def test_when_nothing_fits_the_advice_works():
-    plan = protofit.fit(CAFFENET, memory="1GiB", engine="caffe", verify=False)
+    known = {"engine": "caffe", "profile": "pascal", "verify": False}
+    plan = protofit.fit(CAFFENET, memory="1GiB", **known)
     assert (plan.fits, plan.changes, plan.after) == (False, (), None)
     with pytest.raises(protofit.EditError):
         plan.write("out")
@@ -142,7 +143,7 @@ def test_when_nothing_fits_the_advice_works():
         for pattern in (r"--memory (\d+)MiB", r"--min-crop (\d+)")
     )
     outcomes = [
-        protofit.fit(CAFFENET, engine="caffe", verify=False, **options).fits
+        protofit.fit(CAFFENET, **known, **options).fits
         for options in (
             {"memory": least * MIB},
             {"memory": (least - 1) * MIB},

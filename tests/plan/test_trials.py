@@ -139,7 +139,7 @@ def test_any_other_failure_stops_with_caffes_own_line(caffe_python):
 def test_on_a_card_the_budget_is_the_least_free_and_the_run_is_made_there(machine, pretend_caffe):
     machine.add_card(8000).add_card(4000).hold(4242, 2000, "browser", card=1)
     model = protofit.load(SAMPLES / "caffenet/solver.prototxt")
-    plan = protofit.fit(model, gpu=[0, 1], caffe=pretend_caffe(500, 1400, 1500))
+    plan = protofit.fit(model, gpu=[0, 1], profile="pascal", caffe=pretend_caffe(500, 1400, 1500))
     assert plan.budget_bytes == 1800 * MIB
     prefetched = (each.parts.get("prefetch", 0) for net in plan.after.nets for each in net.layers)
     assert plan.peak_bytes == 1500 * MIB + sum(prefetched)  # The data is not here.

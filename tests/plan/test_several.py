@@ -1,0 +1,90 @@
+"""Several solvers of one net change together, and none is left behind."""
+
+import shlex
+
+import pytest
+
+import protofit
+from tests import nets
+from tests.support import cli, write
+
+EXACT = {"engine": "caffe", "overhead": 0}
+WORDS = ["--engine", "caffe", "--overhead", "0", "--headroom", "0", "--no-verify"]
+
+
+def solvers(*fields, folder="."):
+    nets.classifier(batch=12, test_batch=8, crop=64).unlink()
+    texts = (f'net: "net.prototxt"\nmax_iter: 9\n{each}\n' for each in fields)
+    return [write(f"{folder if n else '.'}/s{n}.prototxt", text) for n, text in enumerate(texts)]
+
+
+def counts(solver):
+    """The samples in a step, and those that a test scores."""
+    settings = protofit.set(protofit.load(solver, root=".")).settings
+    scored = [size * count for size, count in zip(settings.test_batch_sizes, settings.test_iters)]
+    return settings.batch_size * settings.iter_size, scored
+
+
+def need(solver, **values):
+    return protofit.set(solver, **EXACT, **values).after.total_bytes
+
+
+def test_each_keeps_its_own_samples_and_each_fits():
+    tests = "test_interval: 3 test_iter:"
+    files = solvers(f"iter_size: 5 {tests} 5", f'type: "Adam" {tests} 2', "iter_size: 2")
+    before, memory = list(map(counts, files)), need(files[0], batch_size=5, test_batch_size=2)
+    plan = protofit.fit(files, memory=memory, headroom=0, verify=False, **EXACT)
+    assert (plan.fits, plan.training, plan.settings.batch_size) == (True, "identical", 4)
+    assert [each.settings.iter_size for each in (plan, *plan.others)] == [15, 3, 6]
+    written = plan.write("out").solvers
+    assert list(map(counts, written)) == before
+    assert max(map(need, written)) == plan.after.total_bytes <= memory
+
+
+def test_nothing_fits_if_one_solver_does_not():
+    files = solvers("", 'type: "Adam"')
+    memory = need(files[0], batch_size=1)
+    fits = [
+        protofit.fit(each, memory=memory, headroom=0, verify=False, **EXACT).fits
+        for each in (files[0], files)
+    ]
+    assert fits == [True, False]
+
+
+def test_set_refuses_a_batch_that_one_solver_cannot_keep():
+    files = solvers("iter_size: 2", "iter_size: 3")
+    assert [it.settings.iter_size for it in protofit.set(files, batch_size=6).others] == [6]
+    with pytest.raises(protofit.EditError, match="effective batch of 36"):
+        protofit.set(files, batch_size=8)
+
+
+@pytest.mark.parametrize("folder", [".", "stage 2"])
+@pytest.mark.parametrize("action", ["fit", "set"])
+def test_in_place_leaves_no_solver_behind_and_the_printed_command_works(action, folder):
+    files = solvers("", "iter_size: 3 clip_gradients: 5", folder=folder)
+    write("unrelated.prototxt", f'net: "{write("my_net.prototxt", nets.inputs("x", 8, 2))}"')
+    words = (
+        ["--batch-size", 3]
+        if action == "set"
+        else ["--memory", need(files[0], batch_size=3), *WORDS]
+    )
+    refused = cli(action, files[0], *words, "--in-place")
+    assert refused.status == 2 and "s1.prototxt" in refused.err and "unrelated" not in refused.err
+    assert protofit.set(files[0]).settings.batch_size == 12
+
+    done = cli(*shlex.split(refused.err.splitlines()[-1])[1:])
+    assert done.status == 0 and done.out.count("train") >= 2
+    assert [counts(each)[0] for each in files] == [12, 36]
+    assert protofit.set(files[0]).settings.batch_size == 3
+    assert protofit.read(files[1]).get("clip_gradients") == 20
+
+
+def test_a_net_alone_is_not_changed_under_its_solver():
+    solvers("")
+    with pytest.raises(protofit.EditError, match=r"also trained by s0\.prototxt"):
+        protofit.set("net.prototxt", batch_size=3).write_in_place()
+
+
+def test_a_second_file_that_is_no_solver_is_refused():
+    with pytest.raises(protofit.OptionError, match="--deploy"):
+        protofit.set([*solvers(""), "net.prototxt"], batch_size=3)
