@@ -103,6 +103,15 @@ class LayerNotice(NamedTuple):
     asks_for_shape: bool = False
 
 
+class Guess(NamedTuple):
+    """`what` was guessed, as a noun. `cure` is what would correct it: an option, or a package."""
+
+    layer: str
+    code: Code
+    what: str
+    cure: str
+
+
 def rule(*types: str) -> Callable[[_R], _R]:
     """Register the built-in rule of these types. A second reading of a type is a `variant`."""
 
@@ -153,6 +162,8 @@ class Rule:
     largest_count = handles = host_bytes = 0
     convolved: Convolved | None = None
     complete = True
+    guess: Guess | None = None
+    is_certain = True  # No guess led to its shapes.
 
     # Found before the backward pass: which bottoms and weights get a gradient.
     propagates: Sequence[bool] = ()
@@ -406,6 +417,10 @@ class Rule:
         self.complete = False
         message = f"{self.layer} ({self.layer.location}) {point}{details}"
         self.warnings.append(LayerNotice(code, message, self.layer.name, point, asks_for_shape))
+
+    def say_guess(self, code: Code, what: str, cure: str = "") -> None:
+        """All its tops get a shape, but one that is only plausible. All guesses share a notice."""
+        self.complete, self.guess = False, Guess(self.layer.name, code, what, cure)
 
     def ask_for_shape(self, top: str, why: str) -> None:
         self.lack_shape(

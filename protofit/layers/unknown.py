@@ -1,4 +1,4 @@
-"""Layers without a rule, Python layers among them. What they hide is said, and never guessed."""
+"""Layers without a rule, Python layers among them. `memory.guessing` fills in what they hide."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from protofit.layers.blob import Blob, Buffer, touch
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.learned import layer_key, tops_for, unpacked
-from protofit.layers.rule import MANY, RULES, VARIANTS, Context, OnHost, Rule, Slot
+from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.forks import family_of
 from protofit.text import Edit, Node, Replace, decode
 
 _STOCK_PREFETCH = 4
 _LONGEST_PARAM_STR = 1 << 16
+_SETTING = re.compile(r"""\b([A-Za-z]\w*)['"]?[\s:=]+(?:[\w.]+\()?[\[('"]*(\d[\d., ]*)""")
 _BATCH_KEYS = ("batch_size", "batchsize", "batchSize", "BATCH_SIZE")
 
 
@@ -63,8 +64,8 @@ def _registered(layer: Layer) -> type[Rule]:
     return Unknown if layer.bottoms else UnknownData
 
 
-class Unknown(OnHost):
-    """It may run on the host, so it is taken to touch nothing."""
+class Unknown(Rule):
+    """It may run on the host, so only under a guess is it taken to touch its blobs."""
 
     bottom_range = top_range = (0, MANY)
 
@@ -98,6 +99,14 @@ class Unknown(OnHost):
             (*batch, *given[name]) if name in given else shape
             for name, shape in zip(self.layer.tops, learned or in_place)
         ]
+
+    def forward(self) -> None:
+        if self.guess and not self.seen:
+            super().forward()
+
+    def backward(self) -> None:
+        if self.guess and not self.seen:
+            super().backward()
 
     def learned_tops(self) -> Sequence[Shape] | None:
         inputs = sum((blob.shape for blob in self.bottom), ()) if self.bottom else self.batch()
@@ -221,6 +230,31 @@ def in_param_str(text: str, key: str) -> object:
         return None
     found = _in_python(text, key)
     return _in_yaml(text, key) if found is None else found
+
+
+def numbers_in(layer: Layer) -> dict[str, Shape]:
+    """The whole numbers of its settings, by name. A param_str in any format has them too."""
+    text = layer.text("python_param.param_str")[:_LONGEST_PARAM_STR]
+    pairs = [
+        (name, value)
+        for name, values in _SETTING.findall(text)
+        for value in re.findall(r"[\d.]+", values)
+    ]
+    for block in (node for node in layer.view.children if node.name.endswith("_param")):
+        pairs += ((node.name, layer.read(node)) for node in block.walk() if not node.is_block)
+    numbers: dict[str, Shape] = {}
+    for name, value in pairs:
+        whole = count_in(str(int(value) if isinstance(value, bool) else value).partition(".")[0])
+        if whole is not None:
+            numbers[name.lower()] = (*numbers.get(name.lower(), ()), whole)
+    return numbers
+
+
+def regions_read_by(layer: Layer) -> str | None:
+    """The bottom that lists regions, if it pools them. Every fork's has one of these fields."""
+    fields = layer.view.walk() if layer.foreign and len(layer.bottoms) > 1 else ()
+    pools = any(node.name.startswith(("spatial_scale", "pooled_")) for node in fields)
+    return layer.bottoms[1] if pools else None
 
 
 def count_in(value: object) -> int | None:

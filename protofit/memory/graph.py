@@ -22,6 +22,8 @@ from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
 """Gets each layer's index, the layer and its bottoms just before set-up, and may swap the layer."""
+Guesser = Callable[[Rule, "Sequence[Shape | None]"], "Sequence[Shape | None]"]
+"""Gets each rule that is not complete, with the shapes that it gave, and fills in the others."""
 
 MAX_AXES = 32
 MAX_COUNT = 2**56
@@ -30,7 +32,10 @@ MAX_COUNT = 2**56
 class Graph:
     """`rules` has one rule for each of the net's layers; `steps` has the implicit splits too."""
 
-    def __init__(self, context: Context, adapt: Adapt | None = None) -> None:
+    def __init__(
+        self, context: Context, adapt: Adapt | None = None, guess: Guesser | None = None
+    ) -> None:
+        self._guess = guess
         self.net = context.net
         self.context = context
         self.rules: list[Rule] = []
@@ -55,12 +60,21 @@ class Graph:
     def complete(self) -> bool:
         return all(rule.complete for rule in self.rules)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every layer has its shapes, known or guessed."""
+        return all(rule in self.ready and (rule.complete or rule.guess) for rule in self.rules)
+
     @cached_property
     def data_rules(self) -> list[DataRule]:
-        """The data layers: those that read data, then written-out shapes, and mere vectors last."""
+        """The data layers: those that read data, then inputs, constants, and mere vectors."""
         return sorted(
             (rule for rule in self.rules if isinstance(rule, DataRule) and rule.top),
-            key=lambda rule: (rule.is_written_out, _is_written_vector(rule)),
+            key=lambda rule: (
+                rule.is_written_out,
+                _is_written_vector(rule),
+                rule.is_written_out and not rule.fed_by_script,
+            ),
         )
 
     @cached_property
@@ -82,8 +96,9 @@ class Graph:
                     yield rule, index
 
     def weight_shapes(self) -> dict[str, list[Shape]]:
+        """Those that rest on a guess are there, but empty."""
         return {
-            rule.layer.name: [blob.shape for blob in rule.weights]
+            rule.layer.name: [blob.shape for blob in rule.weights if rule.is_certain]
             for rule in self.rules
             if rule.weights
         }
@@ -132,6 +147,8 @@ class Graph:
         except PlaceholderError as error:
             rule.give_up("placeholder", f"cannot be counted: {error.message}")
             return
+        if self._guess and not (rule.complete or rule.guess):
+            shapes = self._guess(rule, shapes)
         self.ready.add(rule)
         for top, shape in zip(rule.top, shapes):
             if shape is not None and not (top.known and shape == top.shape):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
-from protofit.layers import CUDNN_3D, INT_MAX, LayerNotice, Rule
+from protofit.layers import CUDNN_3D, INT_MAX, Guess, LayerNotice, Rule
 from protofit.model import Model
 from protofit.model.forks import INTEL, NVCAFFE, TSN
 from protofit.model.solver import SOLVER_TYPES
-from protofit.notices import Notice, listed
+from protofit.notices import Notice, counted, listed
 from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
@@ -24,10 +24,15 @@ _FORKS = {
 }
 
 
+class Guessed(Notice):
+    """The one line on all that was guessed."""
+
+
 class NetNotices(NamedTuple):
     """What one net adds to the notices. `derived` has a source and a layer's type."""
 
     of_layers: Sequence[LayerNotice]
+    guesses: Sequence[Guess]
     largest_count: int
     largest_layer: str
     derived: Sequence[tuple[str, str]]
@@ -38,6 +43,7 @@ class NetNotices(NamedTuple):
         largest = max(rules, key=attrgetter("largest_count"), default=None)
         return cls(
             of_layers=[notice for rule in rules for notice in rule.warnings],
+            guesses=[rule.guess for rule in rules if rule.guess],
             largest_count=largest.largest_count if largest else 0,
             largest_layer=str(largest.layer) if largest else "",
             derived=[
@@ -52,6 +58,7 @@ class NetNotices(NamedTuple):
 def estimate_notices(
     model: Model, nets: Sequence[NetNotices], fork: str | None
 ) -> Iterator[Notice]:
+    yield from _guessed([guess for net in nets for guess in net.guesses])
     yield from _merged(nets)
     largest = max(nets, key=attrgetter("largest_count"))
     if largest.largest_count > INT_MAX:
@@ -91,6 +98,15 @@ def many_handles(handles: int, size: int) -> Iterator[Notice]:
             f"a cuDNN build makes {handles:,} handles, which take {format_size(size)} at any batch "
             "size. A layer with `engine: CAFFE` makes none, and `fit` adds that where it helps",
         )
+
+
+def _guessed(guesses: Sequence[Guess]) -> Iterator[Notice]:
+    if guesses:
+        _, code, what, cure = min(guesses, key=lambda guess: not guess.cure)
+        others = len({guess.layer for guess in guesses}) - 1
+        more = f", and for {counted(others, 'more layer')}" if others else ""
+        how = f"{cure} or a test-run" if cure else "A test-run"
+        yield Guessed(code, f"the figures rest on a guess for {what}{more}. {how} corrects it")
 
 
 def _merged(nets: Sequence[NetNotices]) -> Iterator[Notice]:

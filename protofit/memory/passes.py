@@ -88,7 +88,7 @@ def share_weights(test: Graph, trained: Mapping[str, Sequence[Shape]]) -> None:
         if theirs is None:
             continue
         own = [blob.shape for blob in rule.weights]
-        if own != list(theirs):
+        if theirs and rule.is_certain and own != list(theirs):
             rule.reject(
                 f"has weights of {', '.join(map(show, own))} in a test net, but of "
                 f"{', '.join(map(show, theirs))} in training"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from math import prod
 from typing import Iterator, Sequence, Tuple
 
-from protofit.errors import NetError, OptionError
+from protofit.errors import FileError, NetError, OptionError
 from protofit.files import DataFiles
+from protofit.files.weights import weight_shapes
 from protofit.layers import (
     Blob,
     Context,
@@ -21,6 +23,7 @@ from protofit.layers import (
     show,
 )
 from protofit.memory.graph import Adapt, Graph
+from protofit.memory.guessing import with_guesses
 from protofit.model import Model, Net, Shape
 from protofit.model.forks import INTEL, family_of
 
@@ -28,13 +31,16 @@ ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
 
 
 class Builder:
-    """Builds any of a model's nets. What they have in common is worked out once."""
+    """Builds any of a model's nets. What they have in common is worked out once.
 
-    def __init__(self, model: Model, cudnn: bool) -> None:
+    Only figures may rest on a `guess`. Edits and checks go by the nets without one.
+    """
+
+    def __init__(self, model: Model, cudnn: bool, guess: bool) -> None:
         clues = dict(clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
         fork = family_of(model)
         cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
-        self._model = model
+        self._model, self._guess = model, guess
         self._shared = Context(
             model.nets[0], DataFiles(model), cudnn, clues=clues, fork=fork, config=model.config
         )
@@ -57,14 +63,27 @@ class Builder:
         # A data layer's label needs no shape from the user: the loss that reads it has only one.
         labels = {} if graph.complete else dict(_label_shapes(graph))
         if labels:
-            return Graph(replace(context, given={**labels, **context.given}), adapt)
+            graph = Graph(replace(context, given={**labels, **context.given}), adapt)
+        if self._guess and not graph.complete and not graph.is_whole:
+            return with_guesses(graph, _trained_shapes(model))
         return graph
 
 
-def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) -> list[Graph]:
+def _trained_shapes(model: Model) -> dict[str, list[Shape]]:
+    key = "weights", model.weights
+    if model.weights and key not in model.data_read:
+        model.data_read[key] = {}
+        with suppress(FileError):  # The check of the weights says what is wrong with them.
+            model.data_read[key] = weight_shapes(model.weights)
+    return dict(model.data_read.get(key, {}))
+
+
+def build_nets(
+    model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = (), guess: bool = False
+) -> list[Graph]:
     """A graph for each of `model.nets`."""
     _check_names(model)
-    builder = Builder(model, cudnn)
+    builder = Builder(model, cudnn, guess)
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
         graphs.append(builder.build(index, training_clues(graphs[0]) if graphs else (), adapt))
@@ -77,9 +96,11 @@ def build_nets(model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = ()) 
     return graphs
 
 
-def build_net(model: Model, index: int, cudnn: bool, clues: ShapeClues = ()) -> Graph:
+def build_net(
+    model: Model, index: int, cudnn: bool, clues: ShapeClues = (), guess: bool = False
+) -> Graph:
     """One of `build_nets`."""
-    return Builder(model, cudnn).build(index, clues)
+    return Builder(model, cudnn, guess).build(index, clues)
 
 
 def training_clues(graph: Graph) -> ShapeClues:
