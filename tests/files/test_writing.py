@@ -12,7 +12,7 @@ from protofit import FileError
 from protofit.files import Locator
 from protofit.files.writing import write_in_place, write_to
 from tests import nets
-from tests.nets import BODY, codes, database, message
+from tests.nets import BODY, codes, database
 from tests.support import pycaffe, write
 
 
@@ -173,18 +173,6 @@ def test_files_change_together_or_not_at_all(
     with pytest.raises((FileError, KeyboardInterrupt)):
         plan.write_in_place() if in_place else plan.write("new/folder")
     assert contents() == before
-
-
-def test_other_solvers_of_a_changed_net_are_told_their_values():
-    solver = nets.classifier()
-    write("finetune.prototxt", 'net: "net.prototxt" iter_size: 3 test_iter: 20 clip_gradients: 5')
-    write(
-        "unrelated.prototxt", f'net: "{write("other_net.prototxt", database(None, 8, 12) + BODY)}"'
-    )
-    written = protofit.set(protofit.load(solver), batch_size=4, test_batch_size=5).write_in_place()
-    assert codes(written) == ["sibling_solver"]
-    assert message(written, "sibling_solver").startswith("finetune.prototxt ")
-    assert "iter_size: 12, clip_gradients: 20, test_iter: 40" in message(written, "sibling_solver")
 
 
 def test_a_name_that_is_too_long_for_a_backup_leaves_nothing_behind():

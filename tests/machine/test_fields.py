@@ -11,7 +11,7 @@ from protofit.model.schema import message_class
 from protofit.options import Options
 from tests import nets
 from tests.nets import codes
-from tests.support import write
+from tests.support import cli, write
 
 NET = """layer {{ type: "Input" top: "d" input_param {{ shape {{ dim: [1, 3, 9, 9] }} }} }}
 layer {{ name: "c" type: "Convolution" bottom: "d" top: "c" {1}
@@ -118,3 +118,20 @@ def test_a_caffe_that_was_only_found_gives_way_to_a_forks_net(stock):
     assert "has no field hole" in warning.message
     assert caffe_for(model_with("hole: 2"), stock, Options(caffe=str(stock.path))) == (stock, ())
     assert caffe_for(model_with("strides: 2"), stock, Options()) == (stock, ())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fit --memory 2GiB",
+        "set --batch-size 1",
+        "estimate",
+        "check --device cpu",
+        "train --device cpu",
+    ],
+)
+def test_every_command_stops_at_the_field(stock, command):
+    solver = nets.solver(NET.format("strides: 2", ""))
+    result = cli(*command.split(), str(solver), "--caffe", str(stock.path))
+    assert result.status == 2
+    assert "has no field strides" in result.err

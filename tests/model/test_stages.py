@@ -87,3 +87,11 @@ def test_a_net_that_cannot_train_is_read_for_inference(truth):
 )
 def test_a_training_net_is_not_taken_for_a_deploy_net(net):
     assert protofit.load(net).as_it_can_run(build_nets).mode == "train"
+
+
+def test_fit_answers_for_such_a_net_at_the_size_of_its_first_input():
+    net = FROM_A_SCRIPT + target(2) + LEFTOVER
+    large = protofit.fit(protofit.load(net, data_shape="3,480,640"), memory="4GiB", verify=False)
+    plain = protofit.fit(inputs("x", 1, 3, 480, 640) + conv("c", "x"), memory="4GiB", verify=False)
+    assert (large.fits, large.before.total_bytes) == (True, plain.before.total_bytes)
+    assert "cannot_train" in codes(large)
