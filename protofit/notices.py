@@ -35,7 +35,6 @@ Danger = Literal[
     "scale_batch_1",  # At a batch of 1, a bug in Caffe's Scale loses gradients
     "scales_differ",  # One net cuts its images and another resizes them
     "sibling_solver",  # Another solver uses a net that was changed in place
-    "small_batch_norm",  # Live BatchNorm has under 16 samples, so its statistics are noisy
     "snapshot_folder_missing",  # Caffe will abort when it saves
     "snapshot_folder_read_only",  # Caffe will abort when it saves
     "solver_factors",  # No solver was given, so `iter_size` and `test_iter` could not follow
@@ -102,7 +101,7 @@ Action = Literal[
     "tiny_size",  # A size is under 50,000 bytes, and may lack its unit
     "try_squeeze",  # `--squeeze` would allow a larger batch or input size
     "unknown_gpu",  # The solver's card is not in this machine
-    "unknown_training",  # A layer with no rule may depend on the batch
+    "unknown_training",  # A layer may depend on the batch in a way that protofit has no rule for
     "unscalable_loss",  # Another layer uses a summed loss, so no `loss_weight` is right
     "went_on",  # Training seems to go on after the failure in the log
     "whole_card_measured",  # The peak is the growth of the whole card, with other programs

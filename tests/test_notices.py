@@ -246,7 +246,6 @@ PROVOCATIONS = {
         through(layer("BN", "x", "data", "bn_param { bn_mode: INFERENCE }"))
     ),
     "scale_batch_1": lambda: edit(solver(through(layer("Scale", "x", "data"))), batch_size=1),
-    "small_batch_norm": lambda: halve(through(layer("BatchNorm", "x", "data"))),
     "batch_norm": lambda: halve(through(layer("BatchNorm", "x", "data"))),
     "unknown_training": lambda: halve(through(layer("Novel", "x", "data"))),
     "mixes_samples": lambda: halve(

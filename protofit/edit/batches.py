@@ -5,7 +5,7 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Hashable, Iterable, Iterator, Sequence
 
-from protofit.edit.other_phases import IdleNet, idle_nets
+from protofit.edit.other_phases import IdleNet, at_level_0, idle_nets
 from protofit.edit.tracking import Ties, Tracking, constants_of
 from protofit.errors import EditError, NetError
 from protofit.layers import DataRule, Rule
@@ -18,7 +18,8 @@ class NetBatch:
     """The batch of a net that runs, and the numbers that are in proportion to it.
 
     Nets of one `group` share a layer that holds the batch. The first of them takes along the
-    group's `idle` nets, which the solver doesn't run. `clash` says why no other batch is possible.
+    group's `idle` nets, which the solver doesn't run, and the training net its twin `at_level_0`,
+    which gets the same `iter_size`. `clash` says why no other batch is possible.
     """
 
     def __init__(
@@ -28,11 +29,12 @@ class NetBatch:
         group: int,
         idle: Sequence[tuple[IdleNet, Tracking]],
         clash: NetError | None,
+        at_level_0: Sequence[tuple[IdleNet, Tracking]],
     ) -> None:
         self.tracking = tracking
         self.graph, self.size, self.slots = tracking.graph, tracking.size, tracking.slots
         self.group = group
-        self.idle = idle
+        self.idle, self.at_level_0 = idle, at_level_0
         self._model = model
         self._clash = clash
         self._edits: dict[int, list[Edit]] = {}
@@ -61,13 +63,14 @@ class NetBatch:
         # A crop may make room for the first net's batch to grow, so `fit` and `set` see to that.
         if factor < 1 or self.graph.net is not self._model.nets[0]:
             require_one_size(_varying(self.graph), factor)
-        for net, tracking in self.idle:
+        followers = [*self.at_level_0, *self.idle]
+        for net, tracking in followers:
             with net.blamed():
                 require_one_size(_varying(tracking.graph), factor)
                 edits += _numbers_scaled(tracking, factor)
         edits = distinct(edits)
         # No estimate builds the idle nets, so the search would not see them break.
-        for net, tracking in self.idle:
+        for net, tracking in followers:
             with net.blamed():
                 tracking.change_to(net.build(self._model.previewed(edits)))
         return edits
@@ -114,16 +117,29 @@ def _varying(graph: Graph) -> Iterator[DataRule]:
 def find_batches(model: Model, graphs: Sequence[Graph]) -> list[NetBatch]:
     """One for each of the nets that run."""
     running = _track(graphs)
-    holders = {layer for tracking in running for layer in tracking.slots}
-    idle = list(idle_nets(model, graphs, holders))
-    trackings = [*running, *_track([graph for _, graph in idle], beside=graphs)]
-    groups = _groups(trackings)
+    twins = [(net, _track([graph], graphs)[0]) for net, graph in at_level_0(model, graphs[0])]
+    twinned = [tracking for _, tracking in twins]
+    holders = {layer for tracking in (*running, *twinned) for layer in tracking.slots}
+    idle = [
+        (net, graph)
+        for net, graph in idle_nets(model, graphs, holders)
+        if all(graph.net.layers != twin.graph.net.layers for twin in twinned)
+    ]
+    trackings = [*running, *_track([graph for _, graph in idle], beside=graphs), *twinned]
+    groups = _groups(trackings, twinned)
     clashes = dict(_clashes(trackings, groups))
     followers: dict[int, list[tuple[IdleNet, Tracking]]] = {}
     for index, (net, _) in enumerate(idle, len(running)):
         followers.setdefault(groups[index], []).append((net, trackings[index]))
     return [
-        NetBatch(model, tracking, group, followers.get(index, ()), clashes.get(group))
+        NetBatch(
+            model,
+            tracking,
+            group,
+            followers.get(index, ()),
+            clashes.get(group),
+            () if index else twins,
+        )
         for index, (tracking, group) in enumerate(zip(running, groups))
     ]
 
@@ -147,10 +163,12 @@ def _track(graphs: Sequence[Graph], beside: Sequence[Graph] = ()) -> list[Tracki
     return [Tracking(graph, constants) for graph in graphs] if constants else trackings
 
 
-def _groups(trackings: Sequence[Tracking]) -> list[int]:
+def _groups(trackings: Sequence[Tracking], twins: Sequence[Tracking]) -> list[int]:
     """For each net, the first of those that it is linked to."""
     ties = Ties()
     for index, tracking in enumerate(trackings):
+        if tracking in twins:
+            ties.tie(0, index)
         for layer in tracking.slots:
             ties.tie(layer, index)
     firsts: dict[Hashable, int] = {}

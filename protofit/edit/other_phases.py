@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
-from typing import Any, Collection, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.errors import EditError, NetError, ProtofitError
 from protofit.layers import Context
@@ -36,7 +37,9 @@ class IdleNet(NamedTuple):
             yield
         except (NetError, EditError) as error:
             stages = "".join(f", stage '{stage}'" for stage in self.state.stage)
-            name = f"the {PHASES[self.state.phase].upper()} phase{stages}"
+            is_usual = self.state.level == self.context.net.state.level
+            level = "" if is_usual else f", level {self.state.level}"
+            name = f"the {PHASES[self.state.phase].upper()} phase{stages}{level}"
             message = f"{error.message} (in {name}, which is in the file but is not run here)"
             raise NetError(message, error.location) from None
 
@@ -56,7 +59,7 @@ def idle_nets(
             state.SerializeToString(): state
             for layer in definition.layers
             if layer not in used
-            for state in _states_for(layer)
+            for state in states_for(layer)
         }
         # A stage that names no phase is taken for the one that is not run here.
         for state in sorted(
@@ -70,16 +73,29 @@ def idle_nets(
                 if not used.issuperset(layers):
                     found.setdefault(layers, net)
     if any(layer in holders for layers in found for layer in layers):
-        for net in found.values():
-            try:
-                graph = net.build(model)
-                _ = graph.batch_size
-            except ProtofitError:
-                continue
-            yield net, graph
+        yield from _built(model, found.values())
 
 
-def _states_for(layer: Layer) -> Iterator[Any]:
+def at_level_0(model: Model, training: Graph) -> Iterator[tuple[IdleNet, Graph]]:
+    """The training net of a plain `caffe train`, which sets the level, if it is another net."""
+    state = copy(training.net.state)
+    state.level = 0
+    net = IdleNet(0, state, training.context)
+    if model.solver and model.mode == "train" and net.select(model).layers != training.net.layers:
+        yield from _built(model, [net])
+
+
+def _built(model: Model, nets: Iterable[IdleNet]) -> Iterator[tuple[IdleNet, Graph]]:
+    for net in nets:
+        try:
+            graph = net.build(model)
+            _ = graph.batch_size
+        except ProtofitError:
+            continue
+        yield net, graph
+
+
+def states_for(layer: Layer) -> Iterator[Any]:
     """The plainest states that may have this layer."""
     state = message_class("NetState")
     for rule in layer.param.include:

@@ -20,12 +20,15 @@ from protofit.layers import (
     Samples,
     Total,
 )
+from protofit.layers.blob import TYPE_FIELDS
 from protofit.memory import Graph
 from protofit.model import Layer, Section
 from protofit.notices import Code, Notice, listed
 from protofit.text import Edit, Node, Word
 
 STEADY_STATISTICS = 16
+_LARGEST_FLOAT = 3.4e38  # Caffe reads any more as infinite.
+_NEUTRAL_FIELDS = (*TYPE_FIELDS, "engine")
 _UNSCALABLE = Dependence(
     "approximate",
     "unscalable_loss",
@@ -44,6 +47,10 @@ _WEARS_OUT = Dependence(
     "works in place on a constant that Caffe fills only once, so each pass changes it further",
     per_pass=True,
 )
+_IN_PLACE = NO_RULE._replace(
+    reason="works in place, where Caffe may give it wrong results that depend on the batch. Give "
+    "its top a name of its own"
+)
 
 
 class Floor(NamedTuple):
@@ -61,17 +68,25 @@ class Sensitivity:
         self.batch = batch
         self.trains = trains
         self._graph = batch.graph
-        self._tracking = batch if isinstance(batch, Tracking) else batch.tracking
+        self._trackings = (
+            [batch]
+            if isinstance(batch, Tracking)
+            else [batch.tracking, *(twin for _, twin in batch.at_level_0)]
+        )
+        self._tracking = {rule: each for each in self._trackings for rule in each.graph.steps}
 
     @cached_property
     def rules(self) -> list[Rule]:
-        return _that_shape_weights(self._graph) if self.trains else self._graph.rules
+        if not self.trains:
+            return self._graph.rules
+        return [rule for each in self._trackings for rule in _that_shape_weights(each.graph)]
 
     @cached_property
     def dependences(self) -> list[tuple[Rule, Dependence]]:
         found = [(rule, each) for rule in self.rules for each in self._dependences_of(rule)]
         if self.trains:
-            found += _misused_gradients(self._graph, set(self.rules), self.summed)
+            for tracking in self._trackings:
+                found += _misused_gradients(tracking.graph, set(self.rules), self.summed)
             return found
         # A fault in a gradient changes no output, and an unknown data layer only feeds the net.
         return [
@@ -89,7 +104,7 @@ class Sensitivity:
             (rule, place)
             for rule in self.rules
             for place, weight in enumerate(_written_loss_weights(rule))
-            if weight and self._tracking.top(rule, place) not in (None, Total.MEAN)
+            if weight and self._tracking[rule].top(rule, place) not in (None, Total.MEAN)
             if not ((own := rule.dependence()) and own.training == "unknown")
         ]
 
@@ -137,23 +152,25 @@ class Sensitivity:
             else:
                 yield from rule.add_loss_weight(float(factor))
 
+    def pass_edits(self, factor: Fraction) -> list[Edit]:
+        """For this many times the passes in an update."""
+        rules = self.rules if self.trains and factor != 1 else ()
+        return [edit for rule in rules for edit in rule.follow_passes(float(factor))]
+
     def notices(self, change: ShapeChange, more_passes: bool) -> Iterator[Notice]:
         old, new = change.old_batch or 1, change.new_batch or 1
         found: dict[Dependence, list[Rule]] = {}
         for rule, each in dict.fromkeys([*self.dependences, *self._misshapen(change)]):
             touched = old != new or (more_passes and each.per_pass)
             enough = min(old, new) >= self._least(rule, each)
-            harmless = each.only_below_least and enough and self._tracking.rows(rule)
+            harmless = each.only_below_least and enough and self._tracking[rule].rows(rule)
             if touched and not harmless:
                 found.setdefault(each, []).append(rule)
         for each, rules in found.items():
-            yield Notice(each.code, _about(rules, each.reason), each.training)
+            message = _about(rules, each.reason)
             if each.code == LIVE_STATISTICS.code and new < min(old, STEADY_STATISTICS):
-                message = (
-                    f"live batch statistics are noisy under {STEADY_STATISTICS} samples, and the "
-                    f"batch is now {new}"
-                )
-                yield Notice("small_batch_norm", message, each.training)
+                message += f". At a batch of {new}, those figures are noisy"
+            yield Notice(each.code, message, each.training)
         if self.summed and old != new:
             reason = "gives a loss that is a sum over the batch, so its loss_weight is scaled"
             yield Notice("loss_weight", _about((rule for rule, _ in self.summed), reason))
@@ -187,8 +204,11 @@ class Sensitivity:
             yield Notice(LIVE_STATISTICS.code, _about(rules, reason), "approximate")
 
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:
-        own, lost = rule.dependence(), self._tracking.lost_in(rule)
-        if own and own.only_below_least and self._tracking.groups_samples(rule):
+        own, lost = rule.dependence(), self._tracking[rule].lost_in(rule)
+        if lost and lost.training == "changed":
+            yield lost
+            return
+        if own and own.only_below_least and self._tracking[rule].groups_samples(rule):
             reason = f"sees whole groups of samples as its batch, and {own.reason}"
             yield own._replace(code=MIXES_SAMPLES.code, reason=reason)
         elif own:
@@ -197,11 +217,13 @@ class Sensitivity:
             yield lost
         if rule.in_place and rule.bottom[0] in self._filled_once:
             yield _WEARS_OUT
+        if own is not NO_RULE and rule.bottom:
+            yield from _not_known(rule)
 
     @cached_property
     def _filled_once(self) -> set[Blob]:
         blobs: set[Blob] = set()
-        for rule in self._graph.steps:
+        for rule in self._tracking:
             is_filler = (
                 isinstance(rule, DataRule) and rule.is_written_out and not rule.fed_by_script
             )
@@ -220,7 +242,7 @@ class Sensitivity:
         found += ((rule, sums) for rule, _ in self.summed)
         is_averaged = self._graph.net.test_iter is not None
         for rule, place in _outputs(self._graph):
-            layout = self._tracking.top(rule, place)
+            layout = self._tracking[rule].top(rule, place)
             if layout is Total.SUM:
                 found.append((rule, sums))
             elif is_averaged and isinstance(layout, Samples) and rule.top[place].known:
@@ -232,14 +254,15 @@ class Sensitivity:
         least, size = dependence.least_batch, self.batch.size or 1
         if least is None:
             return size
-        rows = self._tracking.rows(rule)
+        rows = self._tracking[rule].rows(rule)
         if least == 1 or rows is None:
             return least
         return max(least, math.ceil(least * size / rows))
 
     def _misshapen(self, change: ShapeChange) -> list[tuple[Rule, Dependence]]:
         """A check on the rules, by the shapes that the edited net really has."""
-        rule = self._tracking.first_misshapen(change, self.rules)
+        own = self._trackings[0]
+        rule = own.first_misshapen(change, filter(own.bottoms.__contains__, self.rules))
         return [(rule, MIXES_SAMPLES)] if rule and not self.is_changed_by_a_split else []
 
 
@@ -247,9 +270,19 @@ def scaled(section: Section, node: Node, factor: Fraction) -> list[Edit]:
     value = section.read(node)
     if isinstance(value, Word):
         section.read_integer(node)  # Raises, saying how to fill the placeholder.
-    if not math.isfinite(float(value)):
+    if isinstance(value, str) or not abs(value) < _LARGEST_FLOAT:
         return []
     return section.replace(node, float(Fraction(str(value)) * factor))
+
+
+def _not_known(rule: Rule) -> Iterator[Dependence]:
+    """What the layer's rule makes no promise about."""
+    shared = [top == bottom for top, bottom in zip(rule.layer.tops, rule.layer.bottoms)]
+    if any(shared[1:] if rule.sound_in_place else shared):
+        yield _IN_PLACE
+    if fields := [node.name for node in rule.unknown_fields() if node.name not in _NEUTRAL_FIELDS]:
+        reason = f"has a setting that protofit has no rule for ({listed(fields)})"
+        yield NO_RULE._replace(reason=f"{reason}, so it may depend on the batch")
 
 
 def _written_loss_weights(rule: Rule) -> Sequence[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import cycle
 from typing import Collection, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from protofit.errors import EditError
@@ -19,6 +20,7 @@ from protofit.layers import (
 )
 from protofit.memory import Graph
 from protofit.model import Layer, Shape
+from protofit.text import Node
 
 Source = Tuple[Layer, int]
 """A data layer, and the place of one of its batch slots."""
@@ -64,6 +66,8 @@ class Tracking:
             layouts.update(zip(rule.top, flow.tops))
             if flow.slots and self.size:
                 self.slots[rule.layer] = list(flow.slots)
+        for layer, slot in self._later_dims():
+            self.slots.setdefault(layer, []).append(slot)
 
     @property
     def may_refuse_a_batch(self) -> bool:
@@ -143,6 +147,25 @@ class Tracking:
             for top, place in zip(rule.top, _slot_of_each_top(rule, len(slots)))
         ]
         return Flow(tops, None, list(following.values()))
+
+    def _later_dims(self) -> Iterator[tuple[Layer, Slot]]:
+        """Where a written-out constant meets the samples beyond its first axis, as T×N does."""
+        written: dict[Blob, tuple[Rule, list[Node]]] = {}
+        found: dict[Node, Rule] = {}
+        for rule, bottoms in self.bottoms.items():
+            lead = next(iter(bottoms), None)
+            if isinstance(rule, DataRule) and rule.is_written_out:
+                shapes = zip(rule.top, cycle(rule.written_shapes()))
+                written.update((top, (rule, dims)) for top, dims in shapes)
+            elif rule.is_implicit and rule.bottom[0] in written:
+                written.update(dict.fromkeys(rule.top, written[rule.bottom[0]]))
+            elif isinstance(lead, Samples) and lead.axis and not self.lost_in(rule):
+                for place, blob in enumerate(rule.bottom):
+                    meets = blob.shape[lead.axis :][:1] == (lead.length,)
+                    if meets and blob in written and not (bottoms[place] or rule.meets_at(place)):
+                        source, dims = written[blob]
+                        found.update(dict.fromkeys(dims[lead.axis :][:1], source))
+        return ((source.layer, source.slot(node)) for node, source in found.items())
 
     def _pass(self, rule: Rule, bottoms: Sequence[Layout]) -> Flow:
         if not (rule.top and any(bottoms)):

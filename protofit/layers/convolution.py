@@ -180,6 +180,9 @@ class Convolution(Windowed):
         if not self.handles and any(self.propagates):
             touch(self.columns.data)  # Likewise, for a pointwise kernel.
 
+    def rereads_top(self) -> bool:
+        return self.in_place  # It reads its bottom.
+
 
 @rule("Deconvolution")
 class Deconvolution(Convolution):

@@ -36,6 +36,9 @@ class InnerProduct(Rule):
         if any(self.learns[1:]):
             touch(self.ones.data)
 
+    def rereads_top(self) -> bool:
+        return self.in_place  # It reads its bottom.
+
 
 @rule("Embed")
 class Embed(Rule):

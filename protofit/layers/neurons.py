@@ -11,7 +11,7 @@ from protofit.model import Shape
 
 @rule("BNLL", "Clip", "ELU", "Exp", "Threshold")
 class Neuron(Rule):
-    elementwise = True
+    elementwise = sound_in_place = True
 
 
 @rule("Log", "Power")
@@ -40,6 +40,9 @@ class Dropout(Neuron):
         if self.training:
             self.scratch(self.count)  # The mask.
 
+    def rereads_top(self) -> bool:
+        return False
+
 
 @rule("Swish")
 class Swish(Neuron):
@@ -58,7 +61,7 @@ def forward_inner_sigmoid(owner: Rule) -> None:
 
 @rule("PReLU")
 class PReLU(Rule):
-    has_weights = True
+    has_weights = sound_in_place = True
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")

@@ -14,7 +14,7 @@ _CUDNN_LRN_MAX_N = 16
 
 @rule("BatchNorm")
 class BatchNorm(Rule):
-    has_weights = True
+    has_weights = sound_in_place = True
     backward_ignores_propagate = True
 
     def set_up(self) -> list[Shape]:
@@ -37,6 +37,9 @@ class BatchNorm(Rule):
         super().backward()
         if self.in_place:
             self.scratch(self.count)  # A copy of the top's gradient.
+
+    def rereads_top(self) -> bool:
+        return False
 
     def dependence(self) -> Dependence | None:
         frozen = self.layer.flag("batch_norm_param.use_global_stats", not self.training)
@@ -89,6 +92,7 @@ class MeanVariance(Rule):
 class Softmax(Rule):
     axis_field = "softmax_param.axis"
     engine_block = "softmax_param"
+    sound_in_place = True
 
     def set_up(self) -> list[Shape]:
         set_up_softmax(self, self.param.softmax_param.axis)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Sequence
 
 from protofit.layers.blob import Buffer, touch
-from protofit.layers.dependence import Dependence
-from protofit.layers.rule import Rule, rule
+from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Samples
+from protofit.layers.rule import Flow, Rule, rule
 from protofit.model import Shape
 
 MAX_STEPS = 100_000
@@ -19,9 +19,28 @@ _SEQUENCES = Dependence(
     "recurrent",
     "reads its batch as time steps × streams, so another batch cuts or scrambles the sequences",
 )
+_MAY_CARRY_OVER = NO_RULE._replace(
+    reason="carries its state into the next pass, so another batch is the same only if every "
+    "sequence starts with a marker of 0"
+)
 
 
-class Recurrent(Rule):
+class OverStreams(Rule):
+    """Its bottoms are time steps × streams. The batch can change only if it is the streams."""
+
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        streams = bottoms[0]
+        if not streams or streams.axis != 1:
+            return super().follow(bottoms)._replace(dependence=_SEQUENCES)
+        is_mixed = any(
+            samples and (self.meets_at(place) + samples.axis, samples.runs) != streams
+            for place, samples in enumerate(bottoms)
+            if self.bottom[place].known
+        )
+        return Flow([streams] * len(self.top), MIXES_SAMPLES if is_mixed else None)
+
+
+class Recurrent(OverStreams):
     """Sizes are in `unit`s: one time step's hidden state, for all streams."""
 
     bottom_range = (2, 5)
@@ -95,8 +114,11 @@ class Recurrent(Rule):
     def units(self, *counts: int) -> None:
         self.scratch(*(count * self.unit for count in counts))
 
-    def dependence(self) -> Dependence:
-        return _SEQUENCES
+    def meets_at(self, place: int) -> int:
+        return int(1 < place < len(self.bottom) - len(self.top) + 1)  # An input for all steps.
+
+    def dependence(self) -> Dependence | None:
+        return None if self.param.recurrent_param.expose_hidden else _MAY_CARRY_OVER
 
 
 @rule("LSTM")
@@ -131,7 +153,7 @@ class Rnn(Recurrent):
 
 
 @rule("LSTMUnit")
-class LstmUnit(Rule):
+class LstmUnit(OverStreams):
     bottom_range = (3, 3)
     top_range = (2, 2)
     label_bottom = 2
@@ -153,6 +175,3 @@ class LstmUnit(Rule):
         if any(self.propagates):
             touch(*(blob.diff for blob in (*self.top, *self.bottom[:2])))
             self.scratch(self.bottom[1].count)
-
-    def dependence(self) -> Dependence:
-        return _SEQUENCES

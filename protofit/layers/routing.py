@@ -65,6 +65,9 @@ class AlongAxis(Rule):
         if not self.is_view:
             super().backward()
 
+    def rereads_top(self) -> bool:
+        return self.is_view
+
 
 @rule("Concat")
 class Concat(AlongAxis):
@@ -142,7 +145,7 @@ class Slice(AlongAxis):
 @rule("Eltwise")
 class Eltwise(Rule):
     bottom_range = (2, MANY)
-    elementwise = True
+    elementwise = sound_in_place = True
     _PROD, _MAX = 0, 2
 
     def set_up(self) -> list[Shape]:
@@ -162,6 +165,9 @@ class Eltwise(Rule):
 
     def spoils_gradient(self) -> bool:
         return self.in_place and self.param.eltwise_param.operation == self._PROD
+
+    def rereads_top(self) -> bool:
+        return bool(self.param.eltwise_param.operation == self._PROD)
 
 
 @rule("BatchReindex")

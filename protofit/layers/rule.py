@@ -146,6 +146,8 @@ class Rule:
     bottom_range: ClassVar[tuple[int, int]] = (1, 1)
     top_range: ClassVar[tuple[int, int]] = (1, 1)
     in_place_allowed: ClassVar[bool] = True
+    # Whether it keeps the samples apart in place too, but for what `spoils_gradient` says.
+    sound_in_place: ClassVar[bool] = False
     is_loss: ClassVar[bool] = False
     label_bottom: ClassVar[int | None] = None  # The one that force_backward leaves out.
     backward_ignores_propagate: ClassVar[bool] = False
@@ -274,6 +276,14 @@ class Rule:
         """Whether its first bottom's gradient gets values that don't come from a loss."""
         return False
 
+    def rereads_top(self) -> bool:
+        """Whether its backward pass may read its top's values, on any engine."""
+        return True
+
+    def follow_passes(self, factor: float) -> list[Edit]:
+        """The edits that it needs when an update has this many times the passes."""
+        return []
+
     def averages_over_batch(self) -> bool:
         """Whether a loss on its top is a mean over the samples, and not their sum."""
         return False
@@ -335,7 +345,9 @@ class Rule:
 
     @property
     def in_place(self) -> bool:
-        return bool(self.top and self.bottom) and self.top[0] is self.bottom[0]
+        """By name, since a top of another shape is another Blob."""
+        tops = self.layer.tops[:1]
+        return bool(tops) and tops == self.layer.bottoms[:1] and not self.is_implicit
 
     def uses_cudnn(self) -> bool:
         """By the `engine` of a stock block."""

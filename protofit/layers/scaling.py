@@ -13,7 +13,7 @@ from protofit.model import Shape
 
 class Broadcast(Rule):
     bottom_range = (1, 2)
-    has_weights = True
+    has_weights = sound_in_place = True
 
     block: ClassVar[str]
 
@@ -55,6 +55,9 @@ class Broadcast(Rule):
 
     def meets_at(self, place: int) -> int:
         return (self.known_axis(self.settings.axis) or 0) if place else 0
+
+    def rereads_top(self) -> bool:
+        return False
 
     @property
     def operand_needs_gradient(self) -> bool:

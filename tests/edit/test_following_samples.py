@@ -306,8 +306,7 @@ def test_an_lstm_unit_keeps_its_markers_in_step():
     cell = inputs("cell", 4, 2) + reshape("c", "cell", 1, 4, 2)
     gates = layer("Tile", "gates", "c", "tile_param { axis: 2 tiles: 4 }")
     unit = inputs("on", 1, 4) + layer("LSTMUnit", "unit", "c gates on", tops="next out")
-    with pytest.raises(EditError, match="needs bottoms of 1×N×D"):
-        protofit.set(cell + gates + unit, batch_size=2)
+    assert changed(protofit.set(cell + gates + unit, batch_size=2)) == [("dim", 4, 2)] * 3
 
 
 def test_a_long_sequence_keeps_few_buffers():

@@ -8,9 +8,11 @@ import pytest
 
 import protofit
 from protofit.edit import Editor
+from protofit.layers.rule import RULES
 from tests import nets
 from tests.nets import (
     changed,
+    codes,
     conv,
     dense,
     hdf5,
@@ -292,3 +294,132 @@ def test_fit_leaves_a_recurrent_nets_batch_alone():
     obeyed = protofit.set(model, batch_size=4)
     assert obeyed.training == "changed"
     assert "'lstm'" in message(obeyed, "recurrent")
+
+
+def in_place(kind, settings=""):
+    return DATA + TRUNK + layer(kind, "odd", "hidden", settings, "hidden") + SCORE + softmax_loss()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("LRN", "lrn_param { local_size: 3 }"),
+        ("Pooling", "pooling_param { pool: MAX kernel_size: 3 pad: 1 }"),
+        ("Pooling", "pooling_param { pool: MAX kernel_size: 2 }"),
+        ("Normalize", ""),
+    ],
+)
+def test_a_layer_in_place_is_not_known_to_be_sound_unless_its_rule_says_so(kind, settings):
+    plan, _ = split(in_place(kind, settings), "")
+    assert plan.training == "unknown"
+    assert "'odd' works in place" in message(plan, "unknown_training")
+    assert split(through(layer(kind, "odd", "hidden", settings)), "")[0].training == "identical"
+
+
+def test_lrn_in_place_really_differs(caffe_python):
+    _, fitted = split(in_place("LRN", "lrn_param { local_size: 3 }"), "")
+    assert differences(caffe_python, "solver.prototxt", fitted)[0] > 0.1
+
+
+def test_overwriting_what_the_layer_before_reads_again_spoils_both_sides_alike(caffe_python):
+    plan, fitted = split(in_place("Sigmoid"), "")
+    assert plan.training == "identical"
+    assert differences(caffe_python, "solver.prototxt", fitted)[0] < 1e-4
+
+
+def test_a_registered_rule_promises_nothing_in_place(monkeypatch):
+    monkeypatch.setitem(RULES, "Mine", None)
+    protofit.register_layer(
+        "Mine", lambda _, shapes: protofit.LayerNeeds(shapes), independent_samples=True
+    )
+    assert split(through(layer("Mine", "odd", "hidden")), "")[0].training == "identical"
+    assert split(in_place("Mine"), "")[0].training == "unknown"
+
+
+def test_a_forks_setting_in_a_stock_layer_is_no_promise():
+    plan, _ = split(through(layer("ReLU", "odd", "hidden", "relu_param { keep_top: 3 }")), "")
+    assert plan.training == "unknown"
+    assert "keep_top" in message(plan, "unknown_training")
+
+
+def at_levels(batch_at_0, only_at_0=""):
+    def data(batch, rule):
+        return hdf5(None, batch).replace("hdf5_data_p", f"include {{ {rule} }} hdf5_data_p")
+
+    net = data(16, "min_level: 1") + data(batch_at_0, "max_level: 0") + TRUNK + only_at_0
+    return net + SCORE + softmax_loss(), "train_state { level: 1 }"
+
+
+def test_the_net_at_level_0_which_caffe_train_runs_changes_too(caffe_python):
+    summed = reduction("SUMSQ").replace('"score"', '"hidden" include { max_level: 0 }')
+    plan, fitted = split(*at_levels(8, summed))
+    assert plan.training == "identical"
+    assert {("batch_size", 8, 2), ("loss_weight", 0.01, 0.04)} < set(changed(plan))
+    for path in "solver.prototxt", fitted:
+        write(path, Path(path).read_text().replace("level: 1", "level: 0"))
+    assert differences(caffe_python, "solver.prototxt", fitted)[0] < 1e-4
+
+
+def test_the_net_at_level_0_has_a_say_in_the_verdict_and_the_batch():
+    norm = layer("BatchNorm", "norm", "hidden", "include { max_level: 0 }", "hidden")
+    assert split(*at_levels(8, norm))[0].training == "approximate"
+    with pytest.raises(protofit.EditError, match="level 0"):
+        split(*at_levels(2))
+
+
+def over_streams(first_marker):
+    """Two time steps, with a stream for each sample."""
+    return with_loss(
+        layer("Reshape", "step", "score", f"reshape_param {{ {shape(1, 16, 3)} }}")
+        + layer("Tile", "steps", "step", "tile_param { axis: 0 tiles: 2 }")
+        + layer("Reshape", "row", "label", f"reshape_param {{ {shape(1, -1)} }}")
+        + layer("Tile", "labels", "row", "tile_param { axis: 0 tiles: 2 }")
+        + layer("Power", "first", "row", f"power_param {{ scale: 0 shift: {first_marker} }}")
+        + layer("Power", "later", "row", "power_param { scale: 0 shift: 1 }")
+        + layer("Concat", "marks", "first later", "concat_param { axis: 0 }")
+        + layer("LSTM", "lstm", "steps marks", f"recurrent_param {{ num_output: 3 {nets.FILLED} }}")
+        + softmax_loss("lstm", "softmax_param { axis: 2 }", "labels")
+    )
+
+
+@pytest.mark.parametrize("first_marker", [0, 1])
+def test_streams_split_alike_if_no_state_is_carried_over(first_marker, caffe_python):
+    plan, fitted = split(over_streams(first_marker), "")
+    assert plan.training == "unknown"
+    assert "marker of 0" in message(plan, "unknown_training")
+    (difference,) = differences(caffe_python, "solver.prototxt", fitted)
+    assert difference > 1e-2 if first_marker else difference < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("markers", "edit"),
+    [
+        (layer("DummyData", "cont", settings=f"dummy_data_param {{ {shape(32, 16)} }}"), "dim"),
+        (
+            layer("ContinuationIndicator", "cont", settings="p { time_step: 32 batch_size: 16 }"),
+            "batch_size",
+        ),
+    ],
+)
+def test_permute_puts_the_samples_on_the_axis_of_streams(markers, edit):
+    swap = "permute_param { order: 1 order: 0 order: 2 }"
+    data = f"dummy_data_param {{ {shape(16, 32, 20)} {shape(16, 32)} }}"
+    net = (
+        layer("DummyData", "data", settings=data, tops="data label")
+        + layer("Permute", "steps", "data", swap)
+        + markers
+        + layer("LSTM", "lstm", "steps cont", "recurrent_param { num_output: 5 }")
+        + layer("Permute", "back", "lstm", swap)
+        + softmax_loss("back", "softmax_param { axis: 2 }")
+    )
+    plan, _ = split(net, "", 8)
+    assert plan.training == "unknown"
+    assert not {"recurrent", "mixes_samples"} & set(codes(plan))
+    assert changed(plan) == [("dim", 16, 8), ("dim", 16, 8), (edit, 16, 8), ("iter_size", None, 2)]
+
+
+@pytest.mark.parametrize("value", ["1e308", "1" + "0" * 400, "inf"], ids=["float", "int", "inf"])
+def test_a_number_that_caffe_reads_as_infinite_stays(value):
+    net = with_loss(softmax_loss() + reduction("SUM", weight=value))
+    plan, _ = split(net, f"clip_gradients: {value}")
+    assert changed(plan) == [("batch_size", 16, 4), ("iter_size", None, 4)]

@@ -89,7 +89,7 @@ def test_normalize(settings, weights, norms):
         ([0, 2, 3, 1], (2, 4, 5, 3), 120, "identical"),
         ([0, 3], (2, 5, 3, 4), 120, "identical"),
         ([0, 1], (2, 3, 4, 5), 0, "identical"),
-        ([1, 0], (3, 2, 4, 5), 120, "unknown"),
+        ([1, 0], (3, 2, 4, 5), 120, "identical"),
     ],
 )
 def test_permute(order, shape, floats, training):

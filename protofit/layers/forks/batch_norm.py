@@ -14,6 +14,7 @@ from protofit.model.forks import TSN
 
 class Bn(ForkRule):
     block = "bn_param"
+    sound_in_place = True
 
     def set_up_weights(self, count: int) -> None:
         self.batch, self.channels, height, width = self.nchw(self.bottom[0])

@@ -10,6 +10,7 @@ from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.ssd import Normalize
 from protofit.layers.rule import rule, variant
 from protofit.model import Shape
+from protofit.text import Edit
 
 # The cosines, their powers and their signs, each as large as the top.
 _TABLES = {"SINGLE": 2, "DOUBLE": 3, "TRIPLE": 6, "QUADRUPLE": 7}
@@ -50,10 +51,18 @@ class MarginInnerProduct(ForkRule):
         if not any(self.numbers("gamma")):
             return super().dependence()
         reason = (
-            "eases its margin in by counting forward passes, so with k passes to an update it "
-            "does so k times as fast; dividing its gamma by k comes close to making up for that"
+            "eases its margin in a little at each pass. Its gamma is scaled to keep the pace, but "
+            "the passes of one update do not get quite the same margin"
         )
         return Dependence("approximate", "counts_passes", reason, per_pass=True)
+
+    def follow_passes(self, factor: float) -> list[Edit]:
+        edits = []
+        if gamma := self.layer.find(self.path("gamma")):
+            edits += self.layer.replace(gamma, self.number(gamma) / factor)
+        if start := self.layer.find(self.path("iteration")):
+            edits += self.layer.replace(start, round(self.number(start) * factor))
+        return edits
 
 
 @variant(Normalize, when=lambda rule: len(rule.layer.tops) == 2 and len(rule.layer.bottoms) == 1)

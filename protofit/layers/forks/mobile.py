@@ -90,6 +90,7 @@ class Axpy(ForkRule):
 class Relu6(ForkRule):
     fork = "eric612/MobileNet-YOLO"
     block = "relu6_param"
+    sound_in_place = True
 
 
 @variant(Pooling, when=has_field("ceil_mode"))

@@ -117,7 +117,7 @@ class ScaledBatchNorm(ForkRule):
     fork = NVCAFFE
     block = "batch_norm_param"
     engine_block = block
-    backward_ignores_propagate = True
+    backward_ignores_propagate = sound_in_place = True
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")

@@ -109,6 +109,7 @@ class ClassWeightedLoss(ForkRule, SoftmaxWithLoss):
 class BayesianDropout(ForkRule):
     fork = SEGNET
     block = "dropout_param"
+    sound_in_place = True
 
     def forward(self) -> None:
         super().forward()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from fractions import Fraction
 from math import isclose, log2, prod
+from typing import Sequence
 
 from protofit.layers.blob import touch
-from protofit.layers.dependence import NO_RULE, Dependence
+from protofit.layers.dependence import Dependence, Samples
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.ssd_data import SSD
 from protofit.layers.losses import NormalizedLoss
-from protofit.layers.rule import OnHost, Sizes, rule
+from protofit.layers.rule import Flow, OnHost, Sizes, rule
 from protofit.model import Layer, Shape
 from protofit.text import Edit, Node
 
@@ -74,9 +75,11 @@ class Permute(ForkRule):
         else:
             self.bottom[0].diff = self.top[0].diff
 
-    def dependence(self) -> Dependence | None:
-        # The rules that follow look for the batch on the first axis.
-        return NO_RULE if self.integer("order") else None
+    def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
+        (samples,) = filter(None, bottoms)
+        first = self.layer.integers(self.path("order"))
+        order = [*first, *(axis for axis in range(samples.axis + 1) if axis not in first)]
+        return Flow([samples._replace(axis=order.index(samples.axis))])
 
 
 @rule("PriorBox")
