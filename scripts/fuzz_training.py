@@ -27,6 +27,7 @@ from random_models import Model, divisors, random_model, store_images
 
 import protofit
 
+CARD: dict[str, Any] = {"engine": "caffe", "profile": "pascal"}
 WORKER = Path(__file__).resolve().with_name("fuzz_training_worker.py")
 TOLERANCE = 1e-3
 ROUNDING = 1e-6
@@ -67,9 +68,9 @@ def random_edit(model: Model, chance: random.Random) -> protofit.Plan:
     if tests and way < 0.15:
         net = protofit.load("net.prototxt", mode="inference")
         if way < 0.04:
-            return protofit.set(net, engine="caffe", crop_size=crop)
+            return protofit.set(net, crop_size=crop, **CARD)
         size = chance.choice(divisors(2 * tests[0].batch))
-        return protofit.set(net, engine="caffe", batch_size=size)
+        return protofit.set(net, batch_size=size, **CARD)
     if way > 0.8:
         return random_fit(chance)
     batches = [size for size in divisors(first.batch * first.passes) if size != first.batch]
@@ -80,11 +81,11 @@ def random_edit(model: Model, chance: random.Random) -> protofit.Plan:
             del values["batch_size"]
     if way > 0.65:
         values["crop_size"] = crop
-    return protofit.set(protofit.load("solver.prototxt"), engine="caffe", **values)
+    return protofit.set(protofit.load("solver.prototxt"), **CARD, **values)
 
 
 def random_fit(chance: random.Random) -> protofit.Plan:
-    model, card = protofit.load("solver.prototxt"), {"engine": "caffe", "overhead": 0}
+    model, card = protofit.load("solver.prototxt"), {**CARD, "overhead": 0}
     options = chance.choice(
         [{}, {}, {"grow": True}, {"squeeze": True}, {"min_crop": 2, "prefer": "crop"}]
     )
@@ -131,6 +132,23 @@ def output_differs(old: Any, new: Any, is_score: bool) -> bool:
     return not same or (is_score and old["weight"] != new["weight"])
 
 
+def has_trained(answer: Any) -> bool:
+    return answer is not None and all(np.all(np.abs(each) < 1e3) for each in answer["moved"])
+
+
+def fault_at_level_0(kind: str, caffe: Caffe) -> str:
+    """Runs both solvers as `caffe train` does."""
+    answers = []
+    for solver in Path("solver.prototxt"), Path("edited/solver.prototxt"):
+        Path("at_0.prototxt").write_text(solver.read_text().replace("level: 1", "level: 0"))
+        answers.append(caffe("at_0.prototxt", []))
+    old, new = answers
+    if has_trained(old) and new is None:
+        return "Caffe rejects the edited files at level 0"
+    differ = has_trained(old) and kind == "identical" and weights_differ(old, new)
+    return "the weights differ at level 0" if differ else ""
+
+
 def try_model(seed: int, caffe: Caffe) -> Outcome:
     model = random_model(seed)
     Path("solver.prototxt").write_text(model.solver)
@@ -146,7 +164,7 @@ def try_model(seed: int, caffe: Caffe) -> Outcome:
     idle = [each for each in model.phases if not each.passes] if trains else model.phases[1:2]
     others = [(each.stage, 2 * each.batch) for each in idle]
     old = caffe("solver.prototxt", others) if plan.changes else None
-    if old is None or not all(np.all(np.abs(each) < 1e3) for each in old["moved"]):
+    if not has_trained(old):
         return Outcome("invalid")
     plan.write("edited")
     if not trains:  # The other phases must still run.
@@ -158,6 +176,8 @@ def try_model(seed: int, caffe: Caffe) -> Outcome:
         return Outcome(kind, f"Caffe rejects the edited files: {words}")
     if kind == "identical" and weights_differ(old, new):
         return Outcome(kind, "the weights differ")
+    if model.has_levels and trains and (fault := fault_at_level_0(kind, caffe)):
+        return Outcome(kind, fault)
     codes = {each.code for each in plan.warnings}
     if codes & {"crop_cuts", "resized"}:  # Nothing is promised, but that Caffe accepts it.
         return Outcome("cropped", "" if plan.training == "changed" else f"a crop is {kind}")

@@ -19,6 +19,7 @@ STORED = 53  # Samples in each source. No batch divides it, so the batches keep 
 MOST_VALUES = 4000
 MEAN_FILE = 'mean_file: "mean.binaryproto"'
 LEARNERS = ("InnerProduct", "Convolution", "Scale", "Bias", "PReLU")
+NEVER_IN_PLACE = ("AbsVal", "Flatten", "Reshape", "Split")  # Caffe refuses these.
 SOLVERS = [
     "momentum: 0.9",
     "weight_decay: 0.01",
@@ -51,17 +52,20 @@ class Phase(NamedTuple):
     stage: str
     batch: int
     passes: int
+    level: int | None = None  # Only where the training net has a twin at another level.
 
     @property
     def rule(self) -> str:
         stage = f'stage: "{self.stage}"' if self.stage else 'not_stage: "b"'
-        return f"include {{ phase: {self.name} {stage * (self.name == 'TEST')} }}"
+        level = {None: "", 0: "max_level: 0", 1: "min_level: 1"}[self.level]
+        return f"include {{ phase: {self.name} {stage if self.name == 'TEST' else level} }}"
 
 
 class Model(NamedTuple):
     solver: str
     net: str
     phases: Sequence[Phase]
+    has_levels: bool
 
 
 class DoesNotApplyError(Exception):
@@ -171,17 +175,20 @@ class Net:
         settings: str = "",
         *,
         label: bool = False,
-        may_be_in_place: bool = False,
+        often_in_place: bool = False,
         is_read: bool = True,
     ) -> list[Blob]:
         need(all(0 < prod(shape) <= MOST_VALUES and len(shape) <= 5 for shape in shapes))
         name = f"s{self.step}_{len(self.lines)}"
         tops = [Blob(name + "'" * place, shape, label) for place, shape in enumerate(shapes)]
-        if may_be_in_place and self.chance.random() < 0.5 and bottoms[0].name not in self.read:
-            tops = list(bottoms[:1])
-        else:
-            self.read.update(blob.name for blob in bottoms)
-            self.blobs += tops * is_read
+        share = 0.5 if often_in_place else 0 if kind in NEVER_IN_PLACE else self.oddness / 3
+        for place, (bottom, top) in enumerate(zip(bottoms, tops)):
+            is_free = bottom.name not in self.read and bottoms.count(bottom) == 1
+            if self.chance.random() < share and is_free and bottom in self.blobs:
+                tops[place] = top._replace(name=bottom.name)
+                self.blobs.remove(bottom)
+        self.read.update({blob.name for blob in bottoms} - {blob.name for blob in tops})
+        self.blobs += tops * is_read
         weighs = is_read and bottoms and not label and "loss_weight" not in settings
         if weighs and len(tops) == 1 and self.odd() and self.chance.random() < 0.3:
             settings += " loss_weight: 0.02"
@@ -254,7 +261,7 @@ class Net:
 
     def neuron(self) -> None:
         blob, (kind, settings) = self.pick(), self.chance.choice(list(NEURONS.items()))
-        self.add(kind, [blob], [blob.shape], settings, may_be_in_place=kind != "AbsVal")
+        self.add(kind, [blob], [blob.shape], settings, often_in_place=kind != "AbsVal")
 
     def dense(self, outputs: int = 0) -> Blob:
         blob, outputs = self.pick(1), outputs or self.chance.choice([2, CLASSES, 4, 8])
@@ -313,7 +320,7 @@ class Net:
             "Softmax": f"softmax_param {{ axis: {self.axis(blob)[1]} }}",
             "PReLU": f"prelu_param {{ channel_shared: {self.odd():d} }}",
         }[kind]
-        self.add(kind, [blob], [blob.shape], settings, may_be_in_place=True)
+        self.add(kind, [blob], [blob.shape], settings, often_in_place=True)
 
     def broadcast(self) -> None:
         blob, kind = self.pick(1), self.chance.choice(["Scale", "Bias"])
@@ -334,13 +341,13 @@ class Net:
         elif kind == "Scale":
             settings += f" bias_term: {way < 0.8:d}"
         settings = f"{kind.lower()}_param {{ {settings} }}"
-        self.add(kind, bottoms, [blob.shape], settings, may_be_in_place=True)
+        self.add(kind, bottoms, [blob.shape], settings, often_in_place=True)
 
     def eltwise(self) -> None:
         blob, operation = self.pick(), self.chance.choice(["SUM", "PROD", "MAX"])
         bottoms = [blob, self.like(blob.shape, besides=blob)]
         settings = f"eltwise_param {{ operation: {operation} }}"
-        self.add("Eltwise", bottoms, [blob.shape], settings, may_be_in_place=self.odd())
+        self.add("Eltwise", bottoms, [blob.shape], settings)
 
     def reshape(self) -> None:
         blob = self.pick(1, label=None if self.odd() else False)
@@ -445,6 +452,29 @@ class Net:
         settings = "recurrent_param { num_output: 2 }"
         self.add(kind, bottoms, [(*blob.shape[:2], 2)], settings)
 
+    def streams(self) -> None:
+        """The samples as the streams of two time steps. The last step's output goes on."""
+        blob, kind = self.pick(2), self.chance.choice(["LSTM", "RNN"])
+        rows, width = blob.shape[0], prod(blob.shape[1:])
+        shape = (1, rows, width)
+        step = self.add(
+            "Reshape", [blob], [shape], f"reshape_param {{ {dims(shape)} }}", is_read=False
+        )
+        steps = self.add(
+            "Tile", step, [(2, rows, width)], "tile_param { axis: 0 tiles: 2 }", is_read=False
+        )
+        states = self.chance.choice([0, *[1 + (kind == "LSTM")] * 3])
+        bottoms = [*steps, self.constant((2, rows), label=True)]
+        bottoms += (self.constant((1, rows, 3), 0.5) for _ in range(states))
+        settings = f"recurrent_param {{ num_output: 3 expose_hidden: {bool(states):d} }}"
+        shapes = [(2, rows, 3), *[(1, rows, 3)] * states]
+        output, *last = self.add(kind, bottoms, shapes, settings, is_read=False)
+        first, second = self.add(
+            "Slice", [output], [(1, rows, 3)] * 2, "slice_param { axis: 0 }", is_read=False
+        )
+        self.add("Silence", [first, *last], [])
+        self.add("Reshape", [second], [(rows, 3)], f"reshape_param {{ {dims((-1, 3))} }}")
+
     def script(self) -> None:
         need(self.odd())
         blob = self.pick(1)
@@ -522,7 +552,7 @@ class Net:
 TRUNK: list[Callable[[Net], object]] = [
     *(Net.dense, Net.neuron, Net.reshape, Net.broadcast, Net.window, Net.concat) * 2,
     *(Net.second_source, Net.over_maps, Net.normalise, Net.eltwise, Net.flatten, Net.slice),
-    *(Net.tile, Net.crop, Net.reduce, Net.route, Net.recur, Net.script, Net.decide),
+    *(Net.tile, Net.crop, Net.reduce, Net.route, Net.recur, Net.streams, Net.script, Net.decide),
 ]
 HEADS: list[Callable[[Net], object]] = [Net.classify, Net.classify, Net.regress]
 
@@ -536,6 +566,10 @@ def random_model(seed: int) -> Model:
         phases.append(
             Phase("TEST", stage, chance.choice([batch, batch, 12]), chance.choice([0, 2, 2]))
         )
+    has_levels = chance.random() < 0.15
+    if has_levels:  # The solver names level 1, but `caffe train` sets level 0.
+        phases[0] = phases[0]._replace(level=1)
+        phases.append(phases[0]._replace(level=0, batch=chance.choice([batch, 2 * batch, 4])))
     nets = [Net(phase, oddness) for phase in phases]
     steps = [Net.data, *chance.choices(TRUNK, k=chance.randint(1, 8)), chance.choice(HEADS)]
     shared = len(steps)
@@ -554,14 +588,17 @@ def random_model(seed: int) -> Model:
             text += [
                 f"{line} {each.rule} }}\n" for each, lines in zip(phases, found) for line in lines
             ]
+    if has_levels:
+        phases.pop()
     solver = [
         'net: "net.prototxt" base_lr: 0.05 lr_policy: "fixed" max_iter: 2 solver_mode: CPU',
         f"random_seed: {seed} iter_size: {phases[0].passes} {chance.choice(SOLVERS)}",
         "test_interval: 100 test_initialization: false",
+        "train_state { level: 1 }" if has_levels else "",
         *(
             f'test_iter: {each.passes} test_state {{ stage: "{each.stage or "a"}" }}'
             for each in phases[1:]
             if each.passes
         ),
     ]
-    return Model("\n".join(solver) + "\n", "".join(text), phases)
+    return Model("\n".join(solver) + "\n", "".join(text), phases, has_levels)
