@@ -76,12 +76,22 @@ class Choices:
         return self.crop_range.sizes
 
     @property
-    def may_add_passes(self) -> bool:
+    def _may_add_passes(self) -> bool:
         """Whether a higher `iter_size` can make up for a lower batch.
 
         A script fills its net once for each step, so more passes would see the same samples again.
         """
         return self._target.has_iter_size and not self._editor.trains_on_what_a_script_gives
+
+    @property
+    def needs_one_pass(self) -> bool:
+        """Whether only a smaller effective batch lowers the batch without harm to the model."""
+        floor = self._editor.sensitivity[0].floor
+        loses_passes = floor is not None and floor.code in (
+            "parameter_layer",
+            "overwritten_gradient",
+        )
+        return loses_passes or not self._may_add_passes
 
     @cached_property
     def batches(self) -> Sequence[int]:
@@ -92,8 +102,8 @@ class Choices:
         if self._is_fixed(0):
             return [current] if current in allowed and current <= self.caps.batch else []
         if editor.trains:
-            least = options.min_batch or min(editor.sensitivity[0].least_batch, editor.samples(0))
-            if not self.may_add_passes:
+            least = options.min_batch or min(self._floor, editor.samples(0))
+            if not self._may_add_passes:
                 allowed = [
                     it for it in allowed if it * editor.current.iter_size >= editor.samples(0)
                 ]
@@ -152,6 +162,13 @@ class Choices:
         if any(map(may_move_by, range(1, _LONG_RUN + 1))):
             return 1
         return next(filter(may_move_by, divisors(current)), None)
+
+    @property
+    def _floor(self) -> int:
+        floor, sharing = self._editor.sensitivity[0].floor, self._editor.sharing
+        if floor is None or (self._any_batch and self.needs_one_pass):
+            return 1
+        return floor.batch * (sharing.after if sharing.divides else 1)
 
     def _allowed(self, group: int) -> Sequence[int]:
         allowed = self._editor.allowed_batches(group)

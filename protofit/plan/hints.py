@@ -89,7 +89,7 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
     if not options.squeeze:
         yield Offer([replace(options, squeeze=True, grow=False)], "")
     yield from _lower_floors(search)
-    if not search.choices.may_add_passes:
+    if search.choices.needs_one_pass:
         yield from _other_effective_batch(search, 0)
     if len(editor.graphs) > 1:
         yield Offer([replace(options, tests="skip")], "You then score snapshots yourself.")
@@ -100,7 +100,7 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
             yield Offer(
                 [replace(options, engine=engine)], f"That needs a Caffe built {BUILDS[engine]}."
             )
-    if search.choices.may_add_passes:
+    if not search.choices.needs_one_pass:
         yield from _other_effective_batch(search, 0)
     yield from _smaller_crop(search)
     yield from _of_savings(search)
@@ -122,7 +122,10 @@ def _of_savings(search: Search) -> Iterator[Offer]:
 def _lower_floors(search: Search) -> Iterator[Offer]:
     options, batches = search.options, search.choices.batches
     if batches[:1] != [1] and (chosen := tried(search, replace(options, min_batch=1))):
-        yield Offer([replace(options, min_batch=chosen.batch_size)], "")
+        floor = search.editor.sensitivity[0].floor if search.editor.trains else None
+        is_below = floor and (chosen.batch_size or 0) < floor.batch
+        cost = f"That can harm training: {floor.reason}." if floor and is_below else ""
+        yield Offer([replace(options, min_batch=chosen.batch_size)], cost)
 
 
 def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
@@ -138,7 +141,7 @@ def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
 
     def nearest_multiple(batch: int) -> int:
         step = batch * editor.sharing.batches_after
-        if not free.may_add_passes:
+        if free.needs_one_pass:
             return step * editor.current.iter_size
         return max((2 * editor.effective + step) // (2 * step), 1) * step
 

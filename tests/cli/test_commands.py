@@ -119,7 +119,7 @@ def test_fitting_twice_changes_nothing_the_second_time(caffenet):
 def test_the_printed_commands_are_quoted_and_start_from_the_root(monkeypatch):
     monkeypatch.setattr("protofit.machine.installation._usual_places", lambda _root: ())
     write("my models/net.prototxt", nets.database(None, 8) + BODY)
-    solver = write("my models/solver.prototxt", 'net: "net.prototxt"')
+    solver = write("my models/solver.prototxt", 'net: "net.prototxt" snapshot_prefix: "s"')
     lines = cli(
         "fit", solver, "--memory", "2GiB", "--data-shape", "3,9,9", "-o", "my models/it's"
     ).out.splitlines()

@@ -1,5 +1,8 @@
 """With no option given, "it fits" is true on any card, and `fit` does no harm."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import protofit
@@ -80,3 +83,25 @@ def test_digits_users_get_their_two_numbers():
     result = cli("fit", net, "--memory", "1GiB", "--profile", "pascal")
     assert "It fits: Batch size 8, Batch Accumulation 8." in result.out
     assert result.out.count("batch_size: 8") == 2  # DIGITS has one field for both.
+
+
+@pytest.mark.parametrize(
+    ("middle", "named"),
+    [
+        (layer("BatchNorm", "norm", "x", tops="x"), "takes its mean and variance"),
+        (
+            layer("Parameter", "b", settings=f"parameter_param {{ {nets.shape(64)} }}")
+            + layer("Bias", "add", "x b", tops="x"),
+            "learns from only the last",
+        ),
+    ],
+    ids=["BatchNorm", "Parameter"],
+)
+def test_where_only_a_harmful_batch_fits_nothing_is_written(middle, named):
+    solver = nets.solver(nets.database(None, 64, 224) + conv("x", "data", 64) + middle + HEAD)
+    words = ["fit", solver, "--memory", "650MiB", "--profile", "pascal", "-o", "out"]
+    result = cli(*words)
+    assert result.status == 1 and not Path("out").exists()
+    hint = next(line for line in result.out.splitlines() if "--min-batch" in line)
+    assert named in hint
+    assert cli(*words, *re.search(r"--min-batch \d+", hint)[0].split()).status == 0
