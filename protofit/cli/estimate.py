@@ -59,7 +59,7 @@ def command(
         output.print_json(report.estimate_json(found))
         return
     report.show_estimate(found)
-    if report.is_worth_a_bar(found) and (memory or (plot and target.memory_bytes)):
+    if found.is_whole and (memory or (plot and target.memory_bytes)):
         budget = target.budget_bytes
         over = found.total_bytes - budget
         output.paragraph(
@@ -67,6 +67,6 @@ def command(
             f"{'over' if over > 0 else 'under'} it.",
             label="Budget: ",
         )
-    output.warnings(found.warnings, verbose)
+    report.others(found.warnings, verbose)
     if plot:
         output.line(f"Wrote {plot}")

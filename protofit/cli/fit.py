@@ -102,13 +102,15 @@ def command(
 
 
 def _headline(plan: Plan) -> Headline:
-    fits = "It fits" if plan.changes else "It fits as it is"
+    as_it_is = "" if plan.changes else " as it is"
+    fits = f"It fits{as_it_is}"
     runs = counted(plan.trials, "test-run")
     predicted = f"This is a prediction for {report.conditions(plan.after or plan.before)}"
     if plan.fits is False:
         fits_some = any(notice.code == "assumed_profile" for notice in plan.warnings)
         basis = f"This was found in {runs}" if plan.trials else predicted
-        words = "It does not fit on every card" if fits_some else "It does not fit"
+        verb = "probably does" if plan.before.guessed and not plan.trials else "does"
+        words = f"It {verb} not fit on every card" if fits_some else f"It {verb} not fit"
         return Headline(words, "bold red", f"{basis}. Nothing was written.")
     if plan.verified == "gpu":
         return Headline(fits, "bold green", f"Confirmed on the GPU, in {runs}.")
@@ -117,5 +119,7 @@ def _headline(plan: Plan) -> Headline:
         return Headline(f"{fits}, on the CPU", "bold green", basis)
     if plan.fits:
         return Headline(fits, "bold green", f"{predicted}: {plan.unverified}.")
+    if plan.after and plan.after.guessed:
+        return Headline(f"It may fit{as_it_is}", "bold yellow", f"{predicted}: {plan.unverified}.")
     basis = f"Some of the model cannot be counted, and {plan.unverified}. See below."
     return Headline("It is not known whether it fits", "bold yellow", basis)

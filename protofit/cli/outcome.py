@@ -115,6 +115,7 @@ def show_plan(plan: Plan, written: Written | None, verbose: bool, headline: Head
         output.paragraph(f"{', '.join(_values(other))}.", label=f"{other.model.files[0].path}: ")
     if headline.basis:
         output.paragraph(headline.basis)
+    report.guesses(plan.warnings)
     advice = [each for each in plan.advice if verbose or each not in plan.asides]
     if plan.fits is False:
         report.if_known(plan.warnings)
@@ -127,7 +128,7 @@ def show_plan(plan: Plan, written: Written | None, verbose: bool, headline: Head
         report.if_known(plan.warnings)
         _show_next_steps(plan, written)
         output.items(advice)
-    output.warnings(_warnings(plan, written), verbose)
+    report.others(_warnings(plan, written), verbose)
 
 
 def _show_diff(plan: Plan, written: Written | None, verbose: bool) -> None:
@@ -155,13 +156,13 @@ def _show_memory(plan: Plan) -> None:
 
     def row(label: str, estimate: Estimate) -> Row:
         style = "cyan" if budget is None else "green" if estimate.total_bytes <= budget else "red"
-        notes = "" if estimate.complete else "or more", estimate.named_batches()
+        notes = "" if estimate.complete else "a guess", estimate.named_batches()
         return Row(label, estimate.total_bytes, "; ".join(filter(None, notes)), style)
 
     rows = (
         [row("before", plan.before), row("after", last)] if plan.changes else [row("needs", last)]
     )
-    rows = rows if report.is_worth_a_bar(last) else []
+    rows = rows if last.is_whole else []
     if plan.peak_bytes:
         device = str(plan.verified).upper()
         rows.append(Row("peak", plan.peak_bytes, f"measured on the {device}", "green"))

@@ -8,8 +8,9 @@ from typing import Any, Iterable, NamedTuple, Sequence
 from protofit.cli import output
 from protofit.edit import Settings
 from protofit.memory import BUILDS, Estimate
+from protofit.memory.notices import Guessed
 from protofit.notices import Notice, printable
-from protofit.sizes import MIB, format_size
+from protofit.sizes import format_size
 
 _BAR_WIDTH = 24
 _LARGEST_LAYERS = 5
@@ -41,6 +42,7 @@ def estimate_json(estimate: Estimate) -> dict[str, Any]:
         "total_bytes": estimate.total_bytes,
         "host_bytes": estimate.host_bytes,
         "complete": estimate.complete,
+        "guessed": estimate.guessed,
         "engine": estimate.engine,
         "profile": estimate.profile and estimate.profile.name,
         "profile_basis": estimate.profile and estimate.profile.basis,
@@ -65,11 +67,11 @@ def settings_json(settings: Settings) -> dict[str, Any]:
 
 
 def show_estimate(estimate: Estimate) -> None:
-    if not is_worth_a_bar(estimate):
+    if not estimate.is_whole:
         output.paragraph("The memory cannot be predicted. See below.", "bold")
         return
     batches = f", at {named}" if (named := estimate.named_batches()) else ""
-    bound = "" if estimate.complete else " (incomplete: these are lower bounds)"
+    bound = "" if estimate.complete else ", with guesses"
     output.paragraph(f"Predicted memory{batches}{bound}", "bold")
     rows = [
         Row(label, estimate.parts[kind], note)
@@ -96,13 +98,8 @@ def show_estimate(estimate: Estimate) -> None:
         output.paragraph(f"{allowed}.", label="Overhead: ")
     output.paragraph(f"about {format_size(estimate.host_bytes)}.", label="Host memory: ")
     output.paragraph(f"This is a prediction for {conditions(estimate)}.")
+    guesses(estimate.warnings)
     if_known(estimate.warnings)
-
-
-def is_worth_a_bar(estimate: Estimate) -> bool:
-    """A lower bound that has none of the net's blobs says nothing."""
-    stand_in = any(notice.code == "stand_in_size" for notice in estimate.warnings)
-    return estimate.complete or (estimate.parts["activations"] > MIB and not stand_in)
 
 
 def conditions(estimate: Estimate) -> str:
@@ -117,6 +114,18 @@ def conditions(estimate: Estimate) -> str:
     if "given" in estimate.overhead_parts:
         return f"the given overhead, {build}"
     return f"{estimate.profile}, {build}"
+
+
+def guesses(warnings: Iterable[Notice]) -> None:
+    for notice in warnings:
+        if isinstance(notice, Guessed):
+            output.paragraph(f"{notice.message[0].upper()}{notice.message[1:]}.", "yellow")
+
+
+def others(warnings: Iterable[Notice], verbose: bool) -> None:
+    """Those that `guesses` and `if_known` have not shown."""
+    rest = (it for it in warnings if not (isinstance(it, Guessed) or it.code == "assumed_profile"))
+    output.warnings(rest, verbose)
 
 
 def if_known(warnings: Iterable[Notice]) -> None:

@@ -81,5 +81,5 @@ def command(
         return
     headline = "New values" if plan.changes else "The files have these values already"
     conditions = report.conditions(plan.after or plan.before)
-    basis = f"The memory is a prediction for {conditions}." if plan.before.complete else ""
+    basis = f"The memory is a prediction for {conditions}." if plan.before.is_whole else ""
     outcome.show_plan(plan, written, verbose, outcome.Headline(headline, basis=basis))

@@ -251,6 +251,9 @@ class Editor:
         edits = [*self._size_edits(settings), *self._saving_edits(settings.savings)]
         if self.trains and settings.batch_size:
             edits += self.sensitivity[0].loss_edits(settings.batch_size)
+        if self.trains:
+            passes = Fraction(settings.iter_size, self.current.iter_size)
+            edits += self.sensitivity[0].pass_edits(passes)
         if self.solver:
             edits += self._solver_edits(self.solver, settings)
         return distinct(edits)

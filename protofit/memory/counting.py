@@ -76,6 +76,7 @@ class CountedNet(NamedTuple):
     host_bytes: int
     whole_files: Sequence[tuple[Path, int]]
     complete: bool
+    is_whole: bool
     blob_too_large: bool
     cudnn: bool
     fork: str | None
@@ -110,6 +111,7 @@ def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> Coun
             (rule.whole_file, rule.host_bytes) for rule in graph.data_rules if rule.whole_file
         ],
         complete=graph.complete,
+        is_whole=graph.is_whole and not any(rule.has_stand_in_size for rule in graph.data_rules),
         blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
         cudnn=graph.context.cudnn,
         fork=graph.context.fork,

@@ -30,7 +30,7 @@ _CPU_TEMPORARIES = {"Nesterov": 1, "AdaGrad": 1, "RMSProp": 1, "AdaDelta": 2, "A
 
 @dataclass(frozen=True)
 class Estimate:
-    """When it is not `complete`, its figures are lower bounds.
+    """Unless it is `complete`, its figures rest on a guess (`guessed`), or else are lower bounds.
 
     `parts` adds up to `buffer_bytes`, and `overhead_parts` to `overhead_bytes`. When the build was
     not known, `engine` is the one that needs more, and `other_engine` holds the other's figures.
@@ -49,6 +49,7 @@ class Estimate:
     largest_hdf5: tuple[Path, int] | None = None
     other_engine: Estimate | None = field(default=None, repr=False)
     profile: Profile | None = None
+    guessed: bool = False
     is_worst_case: bool = False
     _overhead: Overhead | None = field(default=None, repr=False)  # None unless a profile prices it.
 
@@ -63,6 +64,11 @@ class Estimate:
     @property
     def total_bytes(self) -> int:
         return self.buffer_bytes + self.overhead_bytes
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is a figure for the whole model."""
+        return self.complete or self.guessed
 
     def layer_sizes(self) -> Counter[tuple[str, str]]:
         """The buffers of each layer over all the nets, by its name and type."""
@@ -140,7 +146,7 @@ def predict(
         return larger_of(
             *(predict(model, each, device, overhead, profile) for each in get_args(Engine))
         )
-    graphs = build_nets(model, cudnn=engine == "cudnn" and device == "gpu")
+    graphs = build_nets(model, cudnn=engine == "cudnn" and device == "gpu", guess=True)
     return add_up(model, count_nets(model, graphs), device, overhead, profile)
 
 
@@ -172,6 +178,7 @@ def add_up(
     notices = estimate_notices(model, [net.notices for net in nets], first.fork)
     warnings = [*model.warnings, *notices, *schedule.assumptions(model)]
     warnings += many_handles(handles, costs["handles"])
+    complete = all(net.complete for net in nets)
     loaded = (file for net in nets for file in net.whole_files)
     return Estimate(
         engine="cudnn" if first.cudnn else "caffe",
@@ -180,7 +187,8 @@ def add_up(
         cudnn_handles=handles,
         # Each net fills its own weights on the host, and a snapshot copies the history there twice.
         host_bytes=sum(net.host_bytes + net.filled_weights for net in nets) + 2 * parts["history"],
-        complete=all(net.complete for net in nets),
+        complete=complete,
+        guessed=not complete and all(net.is_whole for net in nets),
         blob_too_large=any(net.blob_too_large for net in nets),
         nets=tuple(net.estimate for net in nets),
         warnings=tuple(dict.fromkeys(warnings)),

@@ -22,6 +22,10 @@ from protofit.sizes import GIB, MIB, format_size, parse_share
 
 _CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
 _MOST_GROWTH = 4096
+_NO_CHOICE = (
+    "What can be counted is too much already. To have settings chosen, give what the warnings ask "
+    "for, or run `fit` where Caffe can test-run the model."
+)
 
 
 class Advice(NamedTuple):
@@ -35,7 +39,11 @@ class Advice(NamedTuple):
 
 def advise(search: Search, chosen: Settings | None) -> Advice:
     predictor, runs = search.predictor, search.predictor.runs
-    would = "may" if runs and not runs[-1].trial.survived else "would"  # A death gives no figure.
+    if not (chosen or runs or predictor.before.is_whole):
+        return Advice(remarks=(_NO_CHOICE,), notices=tuple(search.choices.crop_range.notices(None)))
+    # A death gives no figure.
+    is_sure = runs[-1].trial.survived if runs else predictor.before.complete
+    would = "would" if is_sure else "may"
     helping = [_worded(hint, would, chosen) for hint in hints(search, chosen)]
     remarks = list(_limits(search, chosen))
     notices = list(search.choices.crop_range.notices(chosen))
@@ -151,7 +159,7 @@ def _why_nothing_fits(search: Search, smallest: Settings | None, least: Estimate
         need = predictor.need(smallest)
         is_exact = least.complete or any(run.peak for run in predictor.runs)
         yield (
-            f"The least that would do is {format_size(need)}{'' if is_exact else ' or more'}"
+            f"The least that would do is {'' if is_exact else 'about '}{format_size(need)}"
             f"{_at(smallest)}. With the headroom, that is "
             f"--memory {_memory_for(need, predictor.target) // MIB}MiB."
         )
@@ -195,14 +203,19 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
 def _card_for_unchanged(search: Search) -> Iterator[str]:
     predictor, before = search.predictor, search.predictor.before
     has_failed = any(run.has_failed for run in predictor.runs)
-    if predictor.target.device != "gpu" or before.blob_too_large or has_failed:
+    if (
+        predictor.target.device != "gpu"
+        or before.blob_too_large
+        or has_failed
+        or not before.is_whole
+    ):
         return
     memory = _memory_for(before.total_bytes, predictor.target)
     size = next((size for size in _CARD_SIZES if size * GIB >= memory), None)
     if size is None:
         yield f"Unchanged, it would not run on any common card, up to {_CARD_SIZES[-1]} GiB."
     else:
-        verb = "run on a card of" if before.complete else "need a card of at least"
+        verb = "run on a card of" if before.complete else "need a card of about"
         yield f"Unchanged, it would {verb} {size} GiB."
 
 
@@ -255,7 +268,7 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[str]:
             "The batch cannot grow: the images may have several sizes, and Caffe stops at a batch "
             "that mixes them. Crop or resize them first."
         )
-    elif batch and not (editor.sensitivity[0].fixed_by or 0 in editor.known_at_one_batch):
+    elif batch and len(editor.groups[0]) == 1 and not search.choices.is_fixed(0):
         sizes = search.choices.worth_trying(range(batch + 1, batch * _MOST_GROWTH))
         if most := search.largest(sizes, lambda size: editor.settings({**tests, 0: size})):
             words = f"--batch-size {most}"

@@ -99,7 +99,7 @@ class Choices:
         if current is None:
             return [0] if self.caps.batch == INT_MAX else []
         allowed, least = self._allowed(0), options.min_batch or 1
-        if self._is_fixed(0):
+        if self.is_fixed(0):
             return [current] if current in allowed and current <= self.caps.batch else []
         if editor.trains:
             least = options.min_batch or min(self._floor, editor.samples(0))
@@ -120,7 +120,7 @@ class Choices:
         found = {}
         for group in list(self._editor.groups)[1:]:
             if current := self._editor.batches[group].size:
-                allowed = [] if self._is_fixed(group) else self._allowed(group)
+                allowed = [] if self.is_fixed(group) else self._allowed(group)
                 sizes = [*(size for size in allowed if size < current), current]
                 found[group] = [size for size in sizes if size <= self.caps.test_batch]
         return found
@@ -178,7 +178,7 @@ class Choices:
                     allowed = [size for size in peer.allowed_batches(theirs) if size in allowed]
         return allowed
 
-    def _is_fixed(self, group: int) -> bool:
+    def is_fixed(self, group: int) -> bool:
         editor = self._editor
         is_bound = any(editor.sensitivity[net].fixed_by for net in editor.groups[group])
         return is_bound or group in editor.known_at_one_batch

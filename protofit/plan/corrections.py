@@ -21,6 +21,7 @@ _NEAR_MISS = 0.05  # A run that was predicted to leave less may have died of ver
 _WORST_MISS = 0.08  # The most that a profile was too low on its own stack.
 
 _DEARER_HANDLES = 1.5  # Times their cost: what is kept free for handles that were not measured.
+_ROOM_FOR_A_GUESS = 0.15  # Of the buffers.
 _SETUP_MARGIN = 4  # A death in set-up gives only the least that a handle can cost.
 _WORKSPACES: tuple[tuple[Workspace, Algorithm], ...] = (
     ("capped", "copies"),
@@ -54,9 +55,12 @@ class Correction(NamedTuple):
     fixed: float = 0
     per_handle: float = 0
     per_load: float = 0
+    is_measured: bool = False
 
     def need(self, estimate: Estimate, load: int) -> int:
         more = self.fixed + self.per_handle * estimate.cudnn_handles + self.per_load * load
+        if estimate.guessed and not self.is_measured:
+            more += _ROOM_FOR_A_GUESS * estimate.buffer_bytes
         return estimate.total_under(self.profile) + round(more)
 
 
@@ -68,7 +72,10 @@ def corrections(
     if not runs:
         return found
     evidence = _Evidence(runs, target, estimates)
-    found = evidence.fitted(found) if evidence.measured else list(map(evidence.wary, found))
+    if evidence.measured:
+        found = evidence.fitted([each._replace(is_measured=True) for each in found])
+    else:
+        found = list(map(evidence.wary, found))
     return [*found, *evidence.untried_handles(found)]
 
 

@@ -114,6 +114,12 @@ def _confirmed(
         return (*confirm(search, first), None)
     if settings and unverified:
         _refuse_growth_on_a_lower_bound(editor, settings, unverified)
+        if (
+            not search.predictor.before.is_whole
+            and not search.predictor.estimate(settings).is_whole
+        ):
+            as_it_is = editor.settings({})  # A lower bound is no ground for a choice.
+            settings = as_it_is if search.predictor.fits(as_it_is) else None
     return search, settings, unverified
 
 

@@ -53,10 +53,11 @@ class Predictor:
 
     def accepts(self, settings: Settings) -> bool:
         try:
-            self.under(self._engines[0], settings)
+            found = self.under(self._engines[0], settings)
         except NetError:
             return False
-        return True
+        # Where the guesses stop agreeing, much would go uncounted, and so seem to fit.
+        return found.is_whole or not self.before.guessed
 
     def need(self, settings: Settings) -> int:
         return max(self._need(engine, settings) for engine in self._engines)
@@ -149,7 +150,9 @@ class Predictor:
     ) -> CountedNet:
         def count() -> CountedNet:
             model = self.editor.on_one_card(settings)
-            graph = build_net(model, net, engine == "cudnn", beside.clues if beside else ())
+            graph = build_net(
+                model, net, engine == "cudnn", beside.clues if beside else (), guess=True
+            )
             return count_net(model, graph, beside)
 
         batches = settings.batch_sizes[net], settings.batch_sizes[self.editor.batches[net].group]

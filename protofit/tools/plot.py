@@ -83,7 +83,7 @@ def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
     _by_layer(figure.add_subplot(1, panels, 1), estimate)
     if curves:
         _by_batch(figure.add_subplot(1, panels, 2), curves, budget, estimate)
-    bound = "" if estimate.complete else "at least "
+    bound = "" if estimate.complete else "a guess of " if estimate.guessed else "at least "
     build = (
         f"{BUILDS[estimate.engine]}, profile {estimate.profile.name}" if estimate.profile else ""
     )
