@@ -71,6 +71,7 @@ _CAFFE_STEPS: Mapping[RunPhase, str] = {
 _CAFFE_TRAINS = re.compile(
     r"solver\.cpp|Solver(?:<|I[fd]E)|state \{[^}]{0,200}phase: TRAIN|phase \(0\) differed"
     r"|Iteration \d+(?: \(|, )|(?:Train|Test) net output|Performing Forward|::Backward"
+    r"|scaffolding done|Starting Optimization"
 )
 # The lines of `caffe test` and extract_features, and a net whose caller is not Caffe's solver.
 _CAFFE_INFERS = re.compile(
