@@ -53,6 +53,7 @@ Action = Literal[
     "assumed_loss",  # A net without a loss is counted as if it had one
     "assumed_profile",  # The card or build is not known, and another would need less
     "batch_norm",  # Live BatchNorm takes its statistics from one pass
+    "blobs_gone",  # Folding, or a ReLU in place, removed blobs that a script may read
     "cached_data",  # NVCaffe keeps the whole data set in RAM, which is not counted
     "calibration_dropped",  # The driver or Caffe changed after `calibrate`
     "cannot_train",  # A net alone has a leftover loss that cannot run, so it is read for inference
@@ -63,7 +64,8 @@ Action = Literal[
     "crop_unchecked",  # The new size could not be followed through every layer
     "deploy_kept",  # A deploy net keeps a size of its own
     "file_per_batch",  # A layer writes one file for each batch, so the files change
-    "frozen",  # `--freeze-to` stopped some layers from learning
+    "folded",  # A folded net is right only with its new weights
+    "frozen",  # `--freeze-to` or `--freeze-norm` froze some layers, which changes training
     "gpu_order",  # Caffe may number the cards differently
     "idle_not_measured",  # No idle Caffe was measured, so the peak is all the command holds
     "idle_test_net",  # The solver never runs a test net, but a script may
@@ -78,6 +80,7 @@ Action = Literal[
     "needs_fork",  # The layer, as written, needs a fork or another setting
     "net_path",  # The solver's path leads nowhere, so a net beside the solver is used
     "no_model",  # The log is not enough to work out settings
+    "not_folded",  # Some layers could not be folded
     "old_dialect",  # The net is in an old format, so its Caffe may lack `iter_size`
     "output_size",  # An output no longer has the input's height and width
     "refitted",  # Memory ran out, so a copy of the files has a smaller batch
@@ -88,7 +91,6 @@ Action = Literal[
     "shuffle",  # `shuffle: true` never mixes the rows of different HDF5 parts
     "snapshot_skipped",  # A snapshot is damaged or has diverged, so it is not resumed from
     "snapshots_kept",  # Another run's snapshots are there, so this one has another prefix
-    "squeezed_engine",  # Some layers got `engine: CAFFE`. They may be faster or slower
     "squeezed_prefetch",  # `prefetch` was lowered, which needs a Caffe from 2017 or later
     "stages_left_out",  # A net alone has data in stages that only a solver or `--stage` selects
     "stand_in_data",  # The data is not here, so zeros of the same shape stood in
@@ -121,6 +123,7 @@ Note = Literal[
     "renamed",  # Two files have one name, so one is written under another
     "resized",  # The input has another size
     "resumed",  # Training goes on from a snapshot. The data is read from its beginning
+    "squeezed_engine",  # Some layers have another engine. They may be faster or slower
     "takes_free_memory",  # NVCaffe takes some of the free memory, more than it needs
     "test_net_not_run",  # The solver never runs a test net, so the test-run only set it up
     "trial_failed",  # The settings of one test-run did not fit

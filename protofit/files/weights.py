@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import os
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Iterator, NamedTuple, Tuple
 
@@ -12,11 +13,12 @@ from protofit.errors import FileError
 from protofit.model import Shape
 
 _HDF5_MAGIC = b"\x89HDF"
-_VARINT, _DELIMITED = 0, 2
+_VARINT, DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _LONGEST_FIELD = 1 << 16  # Of those that are read whole: names and shapes.
 _LEGACY_AXES = (1, 2, 3, 4)  # A blob's `num`, `channels`, `height` and `width`.
 _BLOB_SHAPE, _SHAPE_DIM = 7, 1
+_VALUE_WIDTHS = {5: 4, 8: 8}  # A blob's `data` and `double_data`.
 
 
 class _Layout(NamedTuple):
@@ -28,11 +30,26 @@ class _Layout(NamedTuple):
 
 
 _V0 = _Layout(name=1, blobs=50)
-_LAYERS = {100: _Layout(name=1, blobs=7), 2: _Layout(name=4, blobs=6, wrapped=1)}
+LAYER_FIELD, LAYER = 100, _Layout(name=1, blobs=7)
+_LAYERS = {LAYER_FIELD: LAYER, 2: _Layout(name=4, blobs=6, wrapped=1)}
 
 
 class LegacyShape(Tuple[int, ...]):
     """A shape stored as `num`, `channels`, `height` and `width`, whatever its true axes were."""
+
+
+class Stored(NamedTuple):
+    """Where a blob is in the file. `values` is their offset in it, their size and that of one."""
+
+    shape: Shape
+    start: int
+    size: int
+    values: tuple[int, int, int]
+
+
+class StoredLayer(NamedTuple):
+    name: bytes
+    blobs: list[Stored]
 
 
 def loads_into(stored: Shape, wanted: Shape) -> bool:
@@ -48,32 +65,45 @@ def weight_shapes(path: Path) -> dict[str, list[Shape]]:
     An HDF5 file leaves out the blobs that a layer shares with an earlier one, so its lists end at
     the first of those.
     """
-    try:
-        return _read(path)
-    except ImportError:
-        raise FileError(f"reading the weights {path} needs `pip install h5py`") from None
-    except ValueError as error:
-        raise FileError(f"{path} is cut short, or is not a caffemodel: {error}") from None
+    with opened(path) as stream:
+        if is_hdf5(stream):
+            shapes = _shapes_in_hdf5(stream)
+        else:
+            layers = stored_layers(stream).items()
+            shapes = {name: [blob.shape for blob in layer.blobs] for name, layer in layers}
+        if not shapes:
+            raise ValueError("it holds no layers")
+    return shapes
 
 
 def layer_names(path: Path) -> set[str]:
     """Empty if the file is there but says nothing that can be read."""
     try:
-        return set(_read(path))
-    except (ValueError, ImportError):
+        return set(weight_shapes(path))
+    except _Unreadable:
         return set()
 
 
-def _read(path: Path) -> dict[str, list[Shape]]:
+class _Unreadable(FileError):
+    pass
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """A ValueError inside it stands for a damaged file."""
     try:
         with path.open("rb") as stream:
-            is_hdf5 = stream.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC
-            shapes = _shapes_in_hdf5(stream) if is_hdf5 else _shapes_in_protobuf(stream)
+            yield stream
     except OSError as error:
         raise FileError(f"cannot read the weights {path}: {error.strerror or error}") from None
-    if not shapes:
-        raise ValueError("it holds no layers")
-    return shapes
+    except ImportError:
+        raise _Unreadable(f"reading the weights {path} needs `pip install h5py`") from None
+    except ValueError as error:
+        raise _Unreadable(f"{path} is cut short, or is not a caffemodel: {error}") from None
+
+
+def is_hdf5(stream: IO[bytes]) -> bool:
+    return stream.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC
 
 
 def _shapes_in_hdf5(stream: IO[bytes]) -> dict[str, list[Shape]]:
@@ -96,50 +126,54 @@ def _shapes_in_hdf5(stream: IO[bytes]) -> dict[str, list[Shape]]:
     return shapes
 
 
-def _shapes_in_protobuf(stream: IO[bytes]) -> dict[str, list[Shape]]:
+def stored_layers(stream: IO[bytes]) -> dict[str, StoredLayer]:
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
-    shapes: dict[str, list[Shape]] = {}
+    layers: dict[str, StoredLayer] = {}
     for number, wire_type, length in _fields(stream, size):
-        if number in _LAYERS and wire_type == _DELIMITED:
+        if number in _LAYERS and wire_type == DELIMITED:
             name, blobs = _layer(stream, length, _LAYERS[number])
-            if name is not None:
-                shapes[name] = blobs or shapes.get(name, [])
-    return shapes
+            if name is not None and (blobs or _text(name) not in layers):
+                layers[_text(name)] = StoredLayer(name, blobs)
+    return layers
 
 
-def _layer(stream: IO[bytes], size: int, layout: _Layout) -> tuple[str | None, list[Shape]]:
-    name: str | None = None
-    blobs: list[Shape] = []
+def _layer(stream: IO[bytes], size: int, layout: _Layout) -> tuple[bytes | None, list[Stored]]:
+    name: bytes | None = None
+    blobs: list[Stored] = []
     for number, wire_type, length in _fields(stream, size):
-        if wire_type != _DELIMITED:
+        if wire_type != DELIMITED:
             continue
         if number == layout.name:
-            name = _text(_small_field(stream, length))
+            name = _small_field(stream, length)
         elif number == layout.blobs:
-            blobs.append(_blob_shape(stream, length))
+            blobs.append(_blob(stream, length))
         elif number == layout.wrapped:
             name, blobs = _layer(stream, length, _V0)
     return name, blobs
 
 
-def _blob_shape(stream: IO[bytes], size: int) -> Shape:
+def _blob(stream: IO[bytes], size: int) -> Stored:
     """The values are stepped over, in whichever field a fork keeps them."""
     legacy: dict[int, int] = {}
     dims: list[int] = []
+    start, values = stream.tell(), (0, 0, 0)
     for number, wire_type, value in _fields(stream, size):
         if number in _LEGACY_AXES and wire_type == _VARINT:
             legacy[number] = value
-        elif number == _BLOB_SHAPE and wire_type == _DELIMITED:
+        elif number == _BLOB_SHAPE and wire_type == DELIMITED:
             dims += _dims(stream, value)
-    return LegacyShape(legacy.get(axis, 0) for axis in _LEGACY_AXES) if legacy else tuple(dims)
+        elif number in _VALUE_WIDTHS and wire_type == DELIMITED:
+            values = stream.tell() - start, value, _VALUE_WIDTHS[number]
+    shape = LegacyShape(legacy.get(axis, 0) for axis in _LEGACY_AXES) if legacy else tuple(dims)
+    return Stored(shape, start, size, values)
 
 
 def _dims(stream: IO[bytes], size: int) -> Iterator[int]:
     for number, wire_type, value in _fields(stream, size):
         if number == _SHAPE_DIM and wire_type == _VARINT:
             yield value
-        elif number == _SHAPE_DIM and wire_type == _DELIMITED:
+        elif number == _SHAPE_DIM and wire_type == DELIMITED:
             packed = io.BytesIO(_small_field(stream, value))
             while packed.tell() < value:
                 yield _varint(packed)
@@ -151,7 +185,7 @@ def _fields(stream: IO[bytes], size: int) -> Iterator[tuple[int, int, int]]:
     end = stream.tell() + size
     while stream.tell() < end:
         number, wire_type = divmod(_varint(stream), 8)
-        if number == 0 or wire_type not in (_VARINT, _DELIMITED, *_FIXED_SIZES):
+        if number == 0 or wire_type not in (_VARINT, DELIMITED, *_FIXED_SIZES):
             raise ValueError("it is not in protobuf's binary format")
         value = _FIXED_SIZES.get(wire_type) or _varint(stream)
         following = stream.tell() + (0 if wire_type == _VARINT else value)

@@ -7,7 +7,8 @@ import os
 import signal
 import stat
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Union
 
@@ -18,10 +19,12 @@ from protofit.files.journal import Swap, real_place
 from protofit.files.reading import check_unchanged, exists, short
 from protofit.model.model import File, Model
 from protofit.notices import Notice
-from protofit.text import Edit
+from protofit.text import Document, Edit, Remove, encode
 
 Contents = Union[bytes, Callable[[], Iterable[bytes]]]
 """A file's bytes, or for a large one, a function that gives them in pieces. It is called twice."""
+
+_FOLDED = b"# Folded by protofit. Load only the weights "
 
 
 def replace_files(
@@ -155,7 +158,7 @@ def _signals_held() -> Iterator[None]:
 class Written:
     """`paths` has the model's files, the solver first, and then any that were written with them.
 
-    `changes` are those that writing itself made: the solvers' paths to their nets. `solvers` has
+    `changes` are those that writing itself made: the solvers' paths to their files. `solvers` has
     the first file of each model.
     """
 
@@ -167,30 +170,27 @@ class Written:
     solvers: tuple[Path, ...] = ()
 
 
-def write_to(
-    model: Model,
-    folder: Path,
-    others: Sequence[Model] = (),
-    more: Mapping[str, Contents] | None = None,
-) -> Written:
+def write_to(model: Model, folder: Path, others: Sequence[Model] = ()) -> Written:
     """Write every file into `folder`, the solvers' paths leading from the root to the new nets.
 
-    A net that the `others` share is written once. `more` has further files, by name. A different
-    file of the same name is kept as a backup. So is a link, which is not followed.
+    A net that the `others` share is written once, and a folded net with its new weights. A
+    different file of the same name is kept as a backup. So is a link, which is not followed.
     """
     models = (model, *others)
-    files = _distinct_files(models)
-    names = _distinct_names([*(file.path for file in files.values()), *map(Path, more or ())])
+    files, more = _distinct_files(models), _new_weights(model)
+    names = _distinct_names([*(file.path for file in files.values()), *more])
     paths = [folder / name for name in names]
     _spare_inputs(paths, models)
     path_of = dict(zip(files, paths))
-    contents: dict[Path, Contents] = dict(zip(paths[len(files) :], (more or {}).values()))
+    contents: dict[Path, Contents] = dict(zip(paths[len(files) :], more.values()))
+    weights = paths[-1].absolute() if more else None
     moved, edits = [], []
     for each in models:
         own = [path_of[_identity(file)] for file in each.files]
-        new_paths = _net_path_edits(each, own)
+        new_paths = _path_edits(each, own, weights)
         edits += new_paths
-        moved.append(each.edited(new_paths))
+        each = each.edited(new_paths)
+        moved.append(_naming(each, weights) if weights else each)
         contents.update((path, file.data) for path, file in zip(own, moved[-1].files))
     backups = replace_files({path: contents[path] for path in paths}, follow_links=False)
     renamed = (
@@ -210,6 +210,8 @@ def write_to(
 
 def write_in_place(model: Model, others: Sequence[Model] = ()) -> Written:
     """Overwrite the files that changed, and keep a backup beside each."""
+    if model.reweighing:
+        raise FileError("a folded net needs new weights, so it is never written in place")
     models = (model, *others)
     files = list(_distinct_files(models).values())
     changed = {file.path: file.data for file in files if file.data != file.original}
@@ -245,14 +247,38 @@ def _spare_inputs(paths: Sequence[Path], models: Sequence[Model]) -> None:
             )
 
 
-def _net_path_edits(model: Model, paths: Sequence[Path]) -> list[Edit]:
-    if model.solver is None:
+def _new_weights(model: Model) -> dict[Path, Contents]:
+    if model.reweighing is None:
+        return {}
+    if model.weights is None:
+        raise FileError("a folded net cannot be written without --weights, to make its own from")
+    name = Path(f"{model.weights.stem}_folded.caffemodel")
+    return {name: partial(model.reweighing, model.weights)}
+
+
+def _naming(model: Model, weights: Path) -> Model:
+    """With a first line in each file that names these weights."""
+    files = []
+    for file in model.files:
+        line = _FOLDED + encode(weights.name) + b", or snapshots trained from them."
+        rest = file.data.partition(b"\n")[2] if file.data.startswith(_FOLDED) else file.data
+        data = line + (b"\r\n" if b"\r\n" in rest else b"\n") + rest
+        files.append(replace(file, document=Document.parse(data, file.document.source.name)))
+    return replace(model, files=tuple(files), weights=weights, reweighing=None)
+
+
+def _path_edits(model: Model, paths: Sequence[Path], weights: Path | None) -> list[Edit]:
+    solver = model.solver
+    if solver is None:
         return []
-    return [
-        edit
-        for node, index in zip(model.solver.net_paths, model.net_files)
-        for edit in model.solver.replace(node, _as_written(paths[index], model.root))
-    ]
+    leads = [(node, paths[index]) for node, index in zip(solver.net_paths, model.net_files)]
+    edits: list[Edit] = []
+    if weights and (old := solver.find_all("weights")):
+        leads.append((old[0], weights))
+        edits += map(Remove, old[1:])
+    for node, path in leads:
+        edits += solver.replace(node, _as_written(path, model.root))
+    return edits
 
 
 def _as_written(net: Path, root: Path) -> str:

@@ -15,6 +15,7 @@ from protofit.layers import (  # noqa: F401
     pooling,
     recurrent,
     routing,
+    savings,
     scaling,
     shaping,
 )
@@ -31,7 +32,6 @@ from protofit.layers.dependence import (
     Total,
 )
 from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
-from protofit.layers.frozen import freezing_edits, frozen_at_zero, needs_trained_weights
 from protofit.layers.inputs import staged_deploys, writes_its_shapes
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import (
@@ -46,6 +46,7 @@ from protofit.layers.rule import (
     Sizes,
     Slot,
 )
+from protofit.layers.savings import frozen_at_zero, needs_trained_weights
 from protofit.layers.unknown import data_rules_of, python_rules, rule_for, rules_of
 
 __all__ = [
@@ -75,7 +76,6 @@ __all__ = [
     "Total",
     "data_rules_of",
     "fork_reading",
-    "freezing_edits",
     "frozen_at_zero",
     "implicit_split",
     "needs_trained_weights",
@@ -83,6 +83,7 @@ __all__ = [
     "register_layer",
     "rule_for",
     "rules_of",
+    "savings",
     "show",
     "solver_width",
     "staged_deploys",

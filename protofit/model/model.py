@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence, Tuple
+from typing import Any, Callable, Iterable, Mapping, Sequence, Tuple
 
 from protofit.errors import NetError
 from protofit.model.filling import Defines, value_of
@@ -50,6 +50,7 @@ def portable_path(written: str) -> Path:
 
 
 Shape = Tuple[int, ...]
+Reweighing = Callable[[Path], Iterable[bytes]]
 
 _DIGITS_STAGES = {"train", "val", "deploy"}
 
@@ -63,7 +64,8 @@ class Model:
     test net. `tests` is what the user wants of the test nets, and `fork` the Caffe that will read
     the files, where its library says so. `config` has the settings of py-faster-rcnn, and
     `learned` the tops that Caffe gave Python layers, by phase and name. `weights` is the
-    `.caffemodel` that it will be run with.
+    `.caffemodel` that it will be run with. A folded net cannot load that file, and until it is
+    written has `reweighing`, which makes the right one from it.
     """
 
     files: tuple[File, ...]
@@ -82,6 +84,7 @@ class Model:
     config: Mapping[str, object] = field(default_factory=dict)
     learned: Mapping[tuple[str, str], tuple[Shape, ...]] = field(default_factory=dict)
     weights: Path | None = None
+    reweighing: Reweighing | None = None
     mode_given: bool = False
     data_read: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # Its edits share this.
 
@@ -131,11 +134,14 @@ class Model:
         return tuple(self._in_files[index].select("test") for index in self.deploy_files)
 
     @property
+    def definitions(self) -> list[NetDefinition]:
+        return [*self._in_files.values(), *self._in_solver.values()]
+
+    @property
     def sections(self) -> list[Section]:
         """The solver, every net as written, and the layers of every phase."""
-        definitions = [*self._in_files.values(), *self._in_solver.values()]
-        layers = [layer for definition in definitions for layer in definition.layers]
-        return [*filter(None, [self.solver]), *definitions, *layers]
+        layers = [layer for definition in self.definitions for layer in definition.layers]
+        return [*filter(None, [self.solver]), *self.definitions, *layers]
 
     @cached_property
     def foreign_sections(self) -> list[Section]:

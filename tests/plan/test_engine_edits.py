@@ -120,3 +120,43 @@ def test_the_printed_diff_is_short_unless_all_is_asked_for():
     assert 0 < shown < 9 and f"and {count - shown} more changed lines" in short
     assert protofit.estimate("out/net.prototxt", **HOPPER).cudnn_handles == 200 - count
     assert cli(*words, "--no-squeeze").status == 1
+
+
+def pinned(name, bottom, more=""):
+    return conv(name, bottom, 64, 3, f"pad: 1 engine: CAFFE {more}")
+
+
+def test_a_written_engine_is_removed_as_far_as_needed_under_a_cudnn_build():
+    net = inputs("data", 1, 64, 600, 600) + pinned("a", "data") + pinned("b", "a")
+    plan = fit(net, protofit.estimate(net, **HOPPER).total_bytes - MIB)
+    assert (changed(plan), plan.savings) == (
+        [("engine", "CAFFE", None)],
+        ("1 layer back on cuDNN",),
+    )
+    assert plan.after.total_bytes == protofit.estimate(plan.model, **HOPPER).total_bytes
+    for other in ({"engine": None}, {"squeeze": False}):
+        assert fit(net, plan.after.total_bytes, **other).fits is False
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        inputs("data", 1, 64, 600, 600) + pinned("a", "data", "dilation: 2"),
+        inputs("data", 1, 64, 600, 600) + pinned("a", "data", "hole: 1"),
+        inputs("data", 1, 64, 60, 60, 60) + pinned("a", "data"),
+        inputs("data", 1, 64, 60, 60) + pinned("a", "data", "group: 64"),
+    ],
+    ids=["dilated", "a fork's", "3D", "its handles cost more"],
+)
+def test_a_written_engine_stays(net):
+    assert fit(net, protofit.estimate(net, **HOPPER).total_bytes - MIB).fits is False
+
+
+def test_an_engine_that_the_caffe_lacks_is_not_written(monkeypatch):
+    monkeypatch.setattr(
+        "protofit.edit.savings.engine.has_field", lambda _, message, __: message != "LRNParameter"
+    )
+    net = inputs("data", 1, 3, 9, 9) + layer("LRN", "lrn", "data") + relus(1, "lrn")
+    full = protofit.estimate(net, **HOPPER).total_bytes
+    assert fit(net, full - MIB).settings.plain_layers == ("relu0",)
+    assert fit(net, full - 12 * MIB).fits is False

@@ -1,4 +1,4 @@
-"""`engine: CAFFE` takes a layer off cuDNN, so that it makes no handle and takes no workspace."""
+"""The engine, either way. cuDNN's layers take handles and workspace, and Caffe's take buffers."""
 
 from __future__ import annotations
 
@@ -6,20 +6,34 @@ from functools import cached_property
 from typing import Iterator, Sequence
 
 from protofit.edit.savings.saving import Saving, Step
-from protofit.layers import EngineSlot
+from protofit.layers import EngineSlot, savings
 from protofit.machine import Target
+from protofit.machine.fields import has_field
 from protofit.memory import build_nets
+from protofit.model.schema import fields_of
 from protofit.notices import Notice, counted
-from protofit.text import Edit
+from protofit.text import Edit, Remove
+
+_ONLY_ROUNDING = Notice(
+    "squeezed_engine", "Results change only by rounding, and the speed may go up or down"
+)
 
 
 class OffCudnn(Saving):
     name = "engine"
     needs_cudnn = True
 
-    @classmethod
-    def is_free(cls, target: Target) -> bool:
-        return target.uses_profile and "cudnn" in target.engines
+    def free_steps(self, target: Target) -> list[Step]:
+        if not (target.uses_profile and "cudnn" in target.engines):
+            return []
+        lacking = {
+            block
+            for block, field in fields_of("LayerParameter").items()
+            if has_field(target.caffe, field.message, "engine") is False
+        }
+        rules = (rule for graph in self.graphs for rule in graph.rules)
+        barred = {rule.layer.name for rule in rules if rule.engine_block in lacking}
+        return [step for step in self.steps() if step.layer not in barred]
 
     def steps(self) -> list[Step]:
         return [
@@ -34,9 +48,7 @@ class OffCudnn(Saving):
         return f"engine: CAFFE in {counted(len(steps), 'layer')}"
 
     def notices(self, steps: Sequence[Step]) -> Iterator[Notice]:
-        yield Notice(
-            "squeezed_engine", "Results change only by rounding, and the speed may go up or down"
-        )
+        yield _ONLY_ROUNDING
 
     @cached_property
     def _slots(self) -> dict[str, list[EngineSlot]]:
@@ -45,3 +57,29 @@ class OffCudnn(Saving):
             if slot := rule.engine_slot():
                 slots.setdefault(rule.layer.name, []).append(slot)
         return slots
+
+
+class OnCudnn(Saving):
+    name = "cudnn"
+    needs_cudnn = True
+
+    def free_steps(self, target: Target) -> list[Step]:
+        return self.steps() if target.uses_profile and target.engine == "cudnn" else []
+
+    def steps(self) -> list[Step]:
+        return [Step(self.name, name) for name in dict.fromkeys(it for it, _ in self._removals)]
+
+    def edits(self, steps: Sequence[Step]) -> list[Edit]:
+        names = {step.layer for step in steps}
+        return [edit for name, edit in self._removals if name in names]
+
+    def summary(self, steps: Sequence[Step]) -> str:
+        return f"{counted(len(steps), 'layer')} back on cuDNN"
+
+    def notices(self, steps: Sequence[Step]) -> Iterator[Notice]:
+        yield _ONLY_ROUNDING
+
+    @cached_property
+    def _removals(self) -> list[tuple[str, Edit]]:
+        rules = (rule for graph in self.graphs for rule in graph.rules)
+        return [(it.layer.name, Remove(n)) for it in rules if (n := savings.needless_engine(it))]

@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from protofit.edit.savings.saving import Offer, Saving, Step
 from protofit.errors import EditError, NetError, OptionError
-from protofit.layers import freezing_edits
+from protofit.layers import savings
 from protofit.notices import Notice
 from protofit.options import Options
 from protofit.text import Edit
@@ -51,9 +51,16 @@ class FreezeTo(Saving):
                     "--freeze-to a layer after both",
                     rule.layer.location,
                 )
-            yield from freezing_edits(rule)
+            yield from savings.freezing_edits(rule)
         if all(rule in graph.ready and not rule.weights for rule in head):
             raise EditError(f"no layer after '{last}' has weights, so nothing would learn")
+        # The other nets must use the same statistics, and a test net must not go on changing them.
+        names, done = {step.layer for step in steps}, {rule.layer for rule in trunk}
+        others = (it for rules in self.every_net.values() for it in rules if it.layer not in done)
+        live = {it.layer: it for it in others if it.layer.name in names and self.is_live(it)}
+        for layer, rule in live.items():
+            if switch := savings.statistics_switch(rule):
+                yield from layer.assign(switch, True)
 
     def summary(self, steps: Sequence[Step]) -> str:
         return f"frozen up to '{steps[-1].layer}'"
@@ -74,4 +81,5 @@ class FreezeTo(Saving):
         return Offer(
             [replace(self.options, freeze_to=it) for it in ends[: int(len(ends) * _MOST_OFFERED)]],
             "This is for fine-tuning: the layers up to there do not learn.",
+            last_resort=True,
         )

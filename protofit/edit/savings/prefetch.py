@@ -8,6 +8,7 @@ from typing import Iterator, Sequence
 from protofit.edit.savings.saving import Saving, Step
 from protofit.layers import Slot
 from protofit.machine import Target
+from protofit.machine.fields import has_field
 from protofit.notices import Notice
 from protofit.text import Edit
 
@@ -18,9 +19,11 @@ _BATCHES_BY_RANK = {-4: 8, -3: 4, -2: 3, -1: 2, 9: 1}
 class Prefetch(Saving):
     name = "prefetch"
 
-    @classmethod
-    def is_free(cls, target: Target) -> bool:
-        return bool(target.options.squeeze)
+    def free_steps(self, target: Target) -> list[Step]:
+        # Older Caffes have the field and ignore it. One change gave it effect, and added this one.
+        is_honoured = has_field(target.caffe, "SolverParameter", "layer_wise_reduce")
+        is_refused = has_field(target.caffe, "DataParameter", "prefetch") is False
+        return self.steps() if (is_honoured or target.options.squeeze) and not is_refused else []
 
     @classmethod
     def batches(cls, steps: Sequence[Step]) -> int | None:
@@ -42,10 +45,11 @@ class Prefetch(Saving):
         return f"prefetch {self.batches(steps)}"
 
     def notices(self, steps: Sequence[Step]) -> Iterator[Notice]:
-        message = "It needs a Caffe from 2017 or later"
+        costs = ["It needs a Caffe from 2017 or later"] if self.options.squeeze else []
         if self.batches(steps) == 1:
-            message += ", and loading no longer overlaps with computing"
-        yield Notice("squeezed_prefetch", message)
+            costs.append("Loading no longer overlaps with computing")
+        if costs:
+            yield Notice("squeezed_prefetch", ". ".join(costs))
 
     @cached_property
     def _slots(self) -> list[Slot]:

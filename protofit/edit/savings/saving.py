@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import ClassVar, Iterable, Iterator, NamedTuple, Sequence
 
+from protofit.edit.other_phases import states_for
+from protofit.layers import Rule, rules_of, savings
 from protofit.machine import Target
 from protofit.memory import Graph
-from protofit.model import Model
+from protofit.model import Model, Net
+from protofit.model.model import Reweighing
+from protofit.model.net import PHASES
 from protofit.notices import Notice
 from protofit.options import Options
 from protofit.text import Edit
@@ -29,17 +34,19 @@ class Offer(NamedTuple):
     choices: Sequence[Options]
     cost: str
     needs: str = ""  # What else the user must add, and protofit cannot fill in.
+    last_resort: bool = False  # It does more harm than the others, so it is shown last.
 
 
 class Saving:
     """One kind of saving in one model, whose nets are the `graphs`.
 
-    One that `is_free` changes no result and needs no new weights, so `fit` takes as many of its
-    steps as it needs. Any other is made whole, before the search, if it `is_asked` for.
+    One that has `free_steps` changes no result and needs no new weights, so `fit` takes as many of
+    them as it needs. Any other is made whole, before the search, if it `is_asked` for.
     """
 
     name: ClassVar[str]
     needs_cudnn: ClassVar[bool] = False  # It changes nothing in a build without.
+    needs_weights: ClassVar[bool] = False  # It can be counted without `--weights`, but not made.
 
     def __init__(self, model: Model, graphs: Sequence[Graph], options: Options) -> None:
         self.model = model
@@ -47,12 +54,15 @@ class Saving:
         self.options = options
 
     @classmethod
-    def is_free(cls, target: Target) -> bool:
-        return False
-
-    @classmethod
     def is_asked(cls, options: Options) -> bool:
         return False
+
+    def is_free(self, target: Target) -> bool:
+        return bool(self.free_steps(target))
+
+    def free_steps(self, target: Target) -> list[Step]:
+        """Those that `fit` may take unasked."""
+        return []
 
     def steps(self) -> list[Step]:
         """Where it applies."""
@@ -72,3 +82,34 @@ class Saving:
     def offer(self) -> Offer | None:
         """The options that would ask for it, if it applies."""
         return None
+
+    def weights(self) -> Reweighing | None:
+        """How to make the weights that the edited nets need, if the old ones will not do."""
+        return None
+
+    @cached_property
+    def every_net(self) -> dict[Net, list[Rule]]:
+        """The deploy nets too, and those of other phases and stages. The rules are not set up."""
+        nets = [*self.model.nets, *self.model.deploys]
+        used = {layer for net in nets for layer in net.layers}
+        for definition in self.model.definitions:
+            if used.isdisjoint(definition.layers):
+                nets.append(definition.select("test"))
+            idle = (layer for layer in definition.layers if layer not in used)
+            states = {it.SerializeToString(): it for layer in idle for it in states_for(layer)}
+            nets += (definition.select(PHASES[it.phase], it) for it in states.values())
+        return {net: rules_of(self.model, net) for net in nets}
+
+    def may_train(self, net: Net) -> bool:
+        first = self.model.nets[0]
+        is_like_first = net.definition is first.definition and net.phase == first.phase
+        return self.model.mode == "train" and is_like_first
+
+    def is_live(self, rule: Rule) -> bool:
+        """Whether it takes statistics from each batch, in a net that is meant to be run."""
+        net = rule.context.net
+        return (net.phase == "test" or self.may_train(net)) and savings.has_live_statistics(rule)
+
+    def offering(self, cost: str, *choices: Options) -> Offer:
+        lacks_weights = self.needs_weights and not self.model.weights
+        return Offer(choices, cost, "--weights FILE" if lacks_weights else "")

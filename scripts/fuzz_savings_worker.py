@@ -1,0 +1,58 @@
+"""The half of fuzz_savings.py that needs pycaffe. It prints one line for each job on its input."""
+
+import json
+import sys
+
+import caffe
+import numpy as np
+
+ROUNDING = 2e-4  # Of an output's largest value.
+DRIFT = 0.01  # Of how far training moved that output.
+
+
+def outputs(net):
+    return {name: net.blobs[name].data.copy() for name in {*net.outputs, "score"}}
+
+
+def inferred(folder, weights):
+    net = caffe.Net(folder + "/deploy.prototxt", caffe.TEST, weights=weights)
+    net.forward(data=np.random.RandomState(0).normal(size=net.blobs["data"].data.shape))
+    return outputs(net)
+
+
+def results(folder, weights, trains):
+    found = {"at the start": inferred(folder, weights)}
+    if trains:
+        solver = caffe.get_solver(folder + "/solver.prototxt")
+        solver.net.copy_from(weights)
+        caffe.set_random_seed(1)
+        solver.step(10)
+        (test,) = solver.test_nets
+        test.share_with(solver.net)
+        test.forward()
+        solver.net.save(folder + "/snapshot.caffemodel")
+        found["in the test net"] = outputs(test)
+        found["with the snapshot"] = inferred(folder, folder + "/snapshot.caffemodel")
+    return found
+
+
+def fault(old, new):
+    if not all(abs(it).max() < 1e6 for each in old.values() for it in each.values()):
+        return "diverged"
+    start, end = old["at the start"], old.get("with the snapshot", old["at the start"])
+    for when, expected in old.items():
+        if expected.keys() != new[when].keys():
+            return f"the outputs are {sorted(new[when])}, not {sorted(expected)}"
+        for name, values in expected.items():
+            allowed = ROUNDING * max(abs(values).max(), 0.1)
+            if when != "at the start" and name in start:
+                allowed += DRIFT * abs(end[name] - start[name]).max()
+            error = abs(new[when][name] - values).max()
+            if not error <= allowed:
+                return f"{when}, '{name}' differs by {error:.2g}, and {allowed:.2g} is allowed"
+    return ""
+
+
+for job in json.load(sys.stdin):
+    sides = (results(folder, weights, job["trains"]) for folder, weights in job["sides"])
+    print(json.dumps(fault(*sides)), flush=True)

@@ -1,0 +1,131 @@
+"""The new weights: written with the nets, named by them, and refused where the old are at fault."""
+
+import pickle
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import protofit
+from protofit import ProtofitError
+from protofit.model.schema import message_class
+from tests.savings.parts import FIXED, IMAGE, conv, norm, scale, trained, weights_of, write_weights
+from tests.support import cli, pycaffe, write
+
+NET = IMAGE + conv() + norm() + scale() + conv("other", "conv")
+NEW = Path("out/old_folded.caffemodel")
+
+
+def stored(path=NEW):
+    net = message_class("NetParameter").FromString(path.read_bytes())
+    return {it.name: [[*blob.data, *blob.double_data] for blob in it.blobs] for it in net.layer}
+
+
+def folded(weights):
+    path = write("old.caffemodel", weights.SerializeToString())
+    protofit.set(NET, fold=True, weights=path).write("out")
+    return stored()
+
+
+def test_the_nets_the_solver_and_the_command_name_the_new_weights():
+    solver = trained(conv(more=FIXED) + norm(), settings='weights: "old.caffemodel"\nweights: "b"')
+    write_weights(solver)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    result = cli("set", solver, "--fold", "--weights", "old.caffemodel", "-o", "out")
+    assert result.status == 0
+    assert f"--weights {NEW}" in result.text and "--weights old.caffemodel" not in result.text
+    assert NEW.name in Path("out/net.prototxt").read_text().splitlines()[0]
+    assert protofit.load("out/solver.prototxt").solver.values("weights") == [NEW.as_posix()]
+    assert {path: path.read_bytes() for path in before} == before
+    assert stored()["score"] == stored(Path("old.caffemodel"))["score"]
+
+
+def test_a_plan_can_be_pickled_and_is_never_written_in_place():
+    net = write("net.prototxt", NET)
+    plan = pickle.loads(pickle.dumps(protofit.set(net, fold=True, weights=write_weights(net))))
+    with pytest.raises(ProtofitError, match="in place"):
+        plan.write_in_place()
+    assert plan.write("out").model.weights == NEW.absolute()
+
+
+def test_nothing_is_written_if_the_weights_go_bad_after_the_plan():
+    weights = write_weights(NET)
+    plan = protofit.set(NET, fold=True, weights=weights)
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(ProtofitError, match="cut short"):
+        plan.write("out")
+    assert not Path("out").exists()
+
+
+def test_old_formats_and_doubles_fold_alike():
+    expected = folded(weights_of(NET))
+    old, doubles = message_class("NetParameter")(), weights_of(NET)
+    for layer in weights_of(NET).layer:
+        blobs = old.layers.add(name=layer.name).blobs
+        for blob in layer.blobs:
+            sides = zip(("num", "channels", "height", "width"), [1, 1, 1, *blob.shape.dim][-4:])
+            blobs.add(data=blob.data, **dict(sides))
+    for blob in (blob for layer in doubles.layer for blob in layer.blobs):
+        blob.double_data.extend(blob.data)
+        blob.ClearField("data")
+    assert folded(old) == expected
+    assert np.allclose(folded(doubles)["conv"][0], expected["conv"][0])
+
+
+def without_scale(layers):
+    del layers[3]
+
+
+def with_a_negative_variance(layers):
+    layers[2].blobs[1].data[0] = -1
+
+
+def with_too_few_values(layers):
+    del layers[1].blobs[0].data[0]
+
+
+def of_another_net(layers):
+    layers[2].blobs[0].shape.dim[0] = 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (without_scale, "does not have the 2 blobs of layer 'scale'"),
+        (with_a_negative_variance, "'norm' has values that give no number"),
+        (with_too_few_values, "values are missing"),
+        (of_another_net, "shape mismatch"),
+    ],
+)
+def test_faulty_weights_are_refused(damage, complaint):
+    weights = weights_of(NET)
+    damage(weights.layer)
+    path, net = write("old.caffemodel", weights.SerializeToString()), write("net.prototxt", NET)
+    result = cli("set", net, "--fold", "--weights", path, "-o", "out")
+    assert result.status == 2 and complaint in result.text
+    assert not Path("out").exists()
+
+
+def test_hdf5_is_refused_with_a_way_to_convert_it():
+    with h5py.File("old.h5", "w") as file:
+        file["data/conv/0"] = np.ones((4, 4, 1, 1))
+    with pytest.raises(ProtofitError, match=r"in HDF5.*\.save\("):
+        protofit.set(NET, fold=True, weights="old.h5")
+
+
+def test_caffe_refuses_the_old_weights_in_a_folded_net(caffe_python):
+    solver = trained(conv(bias=True) + norm())
+    protofit.set(solver, fold=True, weights=write_weights(solver)).write("out")
+    written = protofit.load("out/solver.prototxt").nets[0].layers[2].node.text.decode()
+    write("deploy.prototxt", f"{IMAGE} layer {written}".replace('"conv"', '"data"'))
+    pycaffe(caffe_python, f"caffe.Net('deploy.prototxt', caffe.TEST, weights='{NEW}')")
+    with pytest.raises(AssertionError, match="Incompatible number of blobs for layer norm"):
+        pycaffe(caffe_python, "caffe.Net('deploy.prototxt', caffe.TEST, weights='old.caffemodel')")
+
+
+def test_the_test_run_loads_folded_weights(any_caffe):
+    solver = trained(conv() + norm())
+    weights = write_weights(solver)
+    options = {"memory": "1GiB", "device": "cpu", "caffe": any_caffe}
+    assert protofit.fit(solver, fold=True, weights=weights, **options).verified == "cpu"
