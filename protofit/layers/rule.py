@@ -11,8 +11,8 @@ from protofit.errors import NetError
 from protofit.files import DataFiles
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, layer_widths, show, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Layout, Samples, Total
-from protofit.model import Layer, Net, Shape
-from protofit.model.forks import NVCAFFE
+from protofit.model import Layer, Model, Net, Shape
+from protofit.model.forks import NVCAFFE, fork_of
 from protofit.notices import Code
 from protofit.text import Edit, Node, Word
 
@@ -29,8 +29,8 @@ class ShapeClue(NamedTuple):
 class Context:
     """`given` and `clues` hold a sample's shape by its blob's name. `given` overrides the data.
 
-    `fork` is one of those that `model.fork` tells apart. `config` is the model's, and
-    `learned` has what Caffe showed of this net's Python layers.
+    `fork` is the family of the Caffe that is named `caffe`. `config` is the model's, and `learned`
+    has what Caffe showed of this net's Python layers. The `ruleless` layers' rules are not used.
     """
 
     net: Net
@@ -41,6 +41,21 @@ class Context:
     fork: str | None = None
     config: Mapping[str, object] = field(default_factory=dict)
     learned: Mapping[str, tuple[Shape, ...]] = field(default_factory=dict)
+    caffe: str | None = None
+    is_digits: bool = False
+    ruleless: frozenset[Layer] = frozenset()
+
+    @classmethod
+    def of(cls, model: Model, net: Net) -> Context:
+        fork = fork_of(model)
+        return cls(
+            net,
+            DataFiles(model),
+            fork=fork.family,
+            config=model.config,
+            caffe=fork.name,
+            is_digits=model.is_digits,
+        )
 
 
 Sizes = Mapping[Shape, Shape]
@@ -188,6 +203,10 @@ class Rule:
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
         """False for another fork's layer that only shares the type's name."""
+        return True
+
+    def matches(self) -> bool:
+        """As `recognises`, but asked of the variant that was chosen, which can see the net."""
         return True
 
     # What the layer does on the GPU.

@@ -6,39 +6,41 @@ import ast
 import re
 import warnings
 from functools import partial
+from math import prod
 from typing import Any, Iterable, Sequence
 
 from protofit.errors import EditError, ParseError
-from protofit.files import DataFiles
 from protofit.layers.blob import Blob, Buffer, touch
 from protofit.layers.data_rule import DataRule
+from protofit.layers.dense import InnerProduct
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.learned import layer_key, tops_for, unpacked
-from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot
+from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot, variant
 from protofit.model import Layer, Model, Net, Shape
-from protofit.model.forks import family_of
 from protofit.text import Edit, Node, Replace, decode
 
 _STOCK_PREFETCH = 4
 _LONGEST_PARAM_STR = 1 << 16
-_SETTING = re.compile(r"""\b([A-Za-z]\w*)['"]?[\s:=]+(?:[\w.]+\()?[\[('"]*(\d[\d., ]*)""")
 _BATCH_KEYS = ("batch_size", "batchsize", "batchSize", "BATCH_SIZE")
 
 
 def rule_for(layer: Layer, context: Context, bottoms: Sequence[Blob] = ()) -> Rule:
     rule = _registered(layer)(layer, context)
     rule.bottom = list(bottoms)
-    for applies, variant in VARIANTS.get(type(rule), ()):
+    for applies, reading in VARIANTS.get(type(rule), ()):
         if applies(rule):
-            rule = variant(layer, context)
+            rule = reading(layer, context)
             rule.bottom = list(bottoms)
             break
+    if layer in context.ruleless or not rule.matches():
+        rule = (Unknown if layer.bottoms else UnknownData)(layer, context)
+        rule.bottom = list(bottoms)
     return rule
 
 
 def rules_of(model: Model, net: Net, layers: Iterable[Layer] | None = None) -> list[Rule]:
     """A rule for each layer, or each of these, cheaply: they are not set up, and have no blobs."""
-    context = Context(net, DataFiles(model), fork=family_of(model))
+    context = Context.of(model, net)
     return [rule_for(layer, context) for layer in (net.layers if layers is None else layers)]
 
 
@@ -125,6 +127,14 @@ class Unknown(Rule):
         return bool(self.layer.bottoms)
 
 
+@variant(
+    InnerProduct,
+    when=lambda rule: rule.context.is_digits and not rule.param.inner_product_param.num_output,
+)
+class Classifier(Unknown):
+    """DIGITS fills in its `num_output`, with the number of classes in the data."""
+
+
 class UnknownData(Unknown, DataRule):
     """A data layer of any type: its batch can be found and edited all the same."""
 
@@ -145,7 +155,7 @@ class UnknownData(Unknown, DataRule):
         else:
             for name in missing:
                 self.ask_for_shape(name, "the layer has no rule")
-        self._say_if_the_batch_is_elsewhere(1)
+        self._say_if_the_batch_is_elsewhere(*self.batch())
         if self.complete:
             self.say_size_varies(
                 "has no rule", ": the figures hold at the sizes given, so give the largest"
@@ -170,7 +180,16 @@ class UnknownData(Unknown, DataRule):
         )
 
     def batch(self) -> Shape:
-        return (next((slot.value for slot in self.batch_slots()), 1),)
+        return (next((slot.value for slot in self.batch_slots()), 0) or self._labels_read(),)
+
+    def _labels_read(self) -> int:
+        """A Reshape of its labels, with every dim written out, shows how many there are."""
+        for reader in self.context.net.layers:
+            if reader.type == "Reshape" and set(reader.bottoms) & set(self.layer.tops[1:]):
+                dims = reader.param.reshape_param.shape.dim
+                if 0 < len(dims) <= 2 and min(dims) > 0:
+                    return int(prod(dims))
+        return 1
 
     def forward(self) -> None:
         self.fill_on_host()
@@ -230,31 +249,6 @@ def in_param_str(text: str, key: str) -> object:
         return None
     found = _in_python(text, key)
     return _in_yaml(text, key) if found is None else found
-
-
-def numbers_in(layer: Layer) -> dict[str, Shape]:
-    """The whole numbers of its settings, by name. A param_str in any format has them too."""
-    text = layer.text("python_param.param_str")[:_LONGEST_PARAM_STR]
-    pairs = [
-        (name, value)
-        for name, values in _SETTING.findall(text)
-        for value in re.findall(r"[\d.]+", values)
-    ]
-    for block in (node for node in layer.view.children if node.name.endswith("_param")):
-        pairs += ((node.name, layer.read(node)) for node in block.walk() if not node.is_block)
-    numbers: dict[str, Shape] = {}
-    for name, value in pairs:
-        whole = count_in(str(int(value) if isinstance(value, bool) else value).partition(".")[0])
-        if whole is not None:
-            numbers[name.lower()] = (*numbers.get(name.lower(), ()), whole)
-    return numbers
-
-
-def regions_read_by(layer: Layer) -> str | None:
-    """The bottom that lists regions, if it pools them. Every fork's has one of these fields."""
-    fields = layer.view.walk() if layer.foreign and len(layer.bottoms) > 1 else ()
-    pools = any(node.name.startswith(("spatial_scale", "pooled_")) for node in fields)
-    return layer.bottoms[1] if pools else None
 
 
 def count_in(value: object) -> int | None:

@@ -9,7 +9,6 @@ from math import prod
 from typing import Iterator, Sequence, Tuple
 
 from protofit.errors import FileError, NetError, OptionError
-from protofit.files import DataFiles
 from protofit.files.weights import weight_shapes
 from protofit.layers import (
     Blob,
@@ -25,7 +24,7 @@ from protofit.layers import (
 from protofit.memory.graph import Adapt, Graph
 from protofit.memory.guessing import with_guesses
 from protofit.model import Model, Net, Shape
-from protofit.model.forks import INTEL, family_of
+from protofit.model.forks import INTEL
 
 ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
 
@@ -38,12 +37,10 @@ class Builder:
 
     def __init__(self, model: Model, cudnn: bool, guess: bool) -> None:
         clues = dict(clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
-        fork = family_of(model)
-        cudnn = cudnn and fork != INTEL  # Its MKL engines take cuDNN's place.
+        context = Context.of(model, model.nets[0])
+        cudnn = cudnn and context.fork != INTEL  # Its MKL engines take cuDNN's place.
         self._model, self._guess = model, guess
-        self._shared = Context(
-            model.nets[0], DataFiles(model), cudnn, clues=clues, fork=fork, config=model.config
-        )
+        self._shared = replace(context, cudnn=cudnn, clues=clues)
 
     def build(self, index: int, clues: ShapeClues = (), adapt: Adapt | None = None) -> Graph:
         """A test net takes the `training_clues` of the first."""
@@ -112,7 +109,7 @@ def training_clues(graph: Graph) -> ShapeClues:
 
 
 def build_deploy(model: Model, net: Net, adapt: Adapt | None = None) -> Graph:
-    return Graph(Context(net, DataFiles(model), fork=family_of(model), config=model.config), adapt)
+    return Graph(Context.of(model, net), adapt)
 
 
 def pins_size(deploy: Graph) -> bool:

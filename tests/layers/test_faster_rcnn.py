@@ -128,7 +128,7 @@ def test_another_projects_layer_of_the_same_name_has_no_rule():
 
 
 def test_the_number_of_classes_is_needed():
-    assert "num_classes" in rejection(roi_data(TARGETS, param_str=""), mode="train")
+    assert "num_classes" in rejection(roi_data(TARGETS, param_str="num_classes: 0"), mode="train")
 
 
 def test_the_batch_is_not_edited():

@@ -72,7 +72,6 @@ def test_an_annealed_margin_counts_passes():
         (shuffle(0), "group above zero"),
         (shuffle(4), "must divide its channels"),
         (MAP + layer("Axpy", "x x x"), "one scale for each channel"),
-        (MAP + layer("Axpy", "x x"), "at least 3 bottom"),
         (MAP + layer("ConvolutionDepthwise"), "kernel and a stride above zero"),
         (margin(""), "num_output above zero"),
         (margin("num_output: 5 type: QUINTUPLE"), "one of SINGLE"),

@@ -156,7 +156,7 @@ def test_l1_loss():
         (reorg(""), "stride above zero"),
         (reorg("stride: 4"), "would lose values"),
         (REGIONS + layer("EvalDetection", "x rois"), "needs 2450 values"),
-        (REGIONS + layer("Upsample"), "scale above zero"),
+        (REGIONS + layer("Upsample", settings="upsample_param { scale: 0 }"), "scale above zero"),
     ],
 )
 def test_bad_input(text, complaint):

@@ -205,7 +205,6 @@ def test_only_segnets_bn_is_live_in_testing():
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        (interp(""), "needs a zoom_factor"),
         (interp("zoom_factor: 0"), "zoom_factor above zero"),
         (interp("height: 0 width: 3"), "height above zero"),
         (interp("zoom_factor: 2 pad_end: 1"), "zero or less"),

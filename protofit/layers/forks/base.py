@@ -6,7 +6,7 @@ from typing import Callable, ClassVar, Sequence
 
 from protofit.errors import ParseError, PlaceholderError
 from protofit.layers.data import Images, Prefetching
-from protofit.layers.rule import Rule, Sizes, Slot
+from protofit.layers.rule import RULES, Rule, Sizes, Slot
 from protofit.model import Layer, Shape
 from protofit.text import Edit, Node, Word
 
@@ -21,6 +21,7 @@ class ForkRule(Rule):
 
     fork: ClassVar[str]
     block: ClassVar[str] = ""
+    needs: ClassVar[tuple[str, ...]] = ()  # A layer with none of these fields is another fork's.
     measured: ClassVar[bool] = False  # Whether figures from the fork itself, on a card, confirm it.
 
     @classmethod
@@ -29,6 +30,12 @@ class ForkRule(Rule):
         return len(layer.bottoms) <= cls.bottom_range[1] and not (
             other_settings and not layer.find(cls.block)
         )
+
+    def matches(self) -> bool:
+        blobs = len(self.layer.bottoms), max(len(self.layer.tops), self.is_loss)
+        has_enough = blobs[0] >= self.bottom_range[0] and blobs[1] >= self.top_range[0]
+        is_stock = not issubclass(RULES[self.layer.type], ForkRule)
+        return is_stock or (has_enough and (not self.needs or any(map(self.has, self.needs))))
 
     def derived_from(self) -> str | None:
         return super().derived_from() if self.measured else self.fork

@@ -84,6 +84,7 @@ class Interp(Bordered):
     fork = PSPNET
     measured = True
     block = "interp_param"
+    needs = ("height", "width", "zoom_factor", "shrink_factor")
 
     @property
     def has_literal_size(self) -> bool:

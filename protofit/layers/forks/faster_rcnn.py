@@ -68,6 +68,7 @@ class PythonLayer(Configured, OnHost):
     """A fork's layer of the same name, in another module or with other blobs, is not this one."""
 
     module: ClassVar[str]
+    regions_top: ClassVar[int | None] = None  # The labels and the boxes follow it.
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
@@ -75,6 +76,23 @@ class PythonLayer(Configured, OnHost):
         return layer.param.python_param.module.endswith(cls.module) and all(
             least <= count <= most for count, (least, most) in counts
         )
+
+    def matches(self) -> bool:
+        """Not if another top is read as the regions, or as their labels."""
+        if self.regions_top is None:
+            return True
+        tops = self.layer.tops
+        regions, labels = (tops[self.regions_top + step :][:1] for step in (0, 1))
+        for reader in self.context.net.layers:
+            label = (
+                reader.bottoms[-1] if reader.type == "SoftmaxWithLoss" and reader.bottoms else None
+            )
+            if any(
+                name in tops and name not in own
+                for name, own in ((regions_read_by(reader), regions), (label, labels))
+            ):
+                return False
+        return len(tops) < 5 or "num_classes" in self.layer.text("python_param.param_str")
 
     def targets(self, regions: int, classes: int) -> list[Shape]:
         """The regions, their labels, their boxes, and two kinds of weights for those."""
@@ -96,6 +114,7 @@ class RoiData(PythonLayer, ConfiguredData):
     module = "roi_data_layer.layer"
     bottom_range = (0, 0)
     top_range = (3, 6)
+    regions_top = 1
     needs_script = True
 
     @classmethod
@@ -176,6 +195,7 @@ class ProposalTarget(PythonLayer):
     module = "rpn.proposal_target_layer"
     bottom_range = (2, 2)
     top_range = (5, 5)
+    regions_top = 0
 
     def set_up(self) -> list[Shape]:
         candidates = sum(blob.count // REGION for blob in self.bottom)
@@ -221,6 +241,13 @@ class ResizedInput(ConfiguredData, Input):
 
     def size_slots(self) -> list[Slot]:
         return []
+
+
+def regions_read_by(layer: Layer) -> str | None:
+    """The bottom that lists regions, if it pools them. Every fork's has one of these fields."""
+    fields = layer.view.walk() if layer.foreign and len(layer.bottoms) > 1 else ()
+    pools = any(node.name.startswith(("spatial_scale", "pooled_")) for node in fields)
+    return layer.bottoms[1] if pools else None
 
 
 def is_configured(rules: Iterable[Rule]) -> bool:

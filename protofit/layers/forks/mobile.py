@@ -108,6 +108,7 @@ class NearestUpsample(ForkRule):
 
     fork = "eric612/MobileNet-YOLO"
     block = "upsample_param"
+    needs = ("scale",)
     backward_ignores_propagate = True
 
     def set_up(self) -> list[Shape]:

@@ -52,6 +52,7 @@ class RegionPooling(ForkRule):
 class RoiPooling(RegionPooling):
     fork = _FASTER_RCNN
     block = "roi_pooling_param"
+    needs = ("pooled_h", "pooled_w")
 
     def pooled_shape(self, channels: int) -> Shape:
         return channels, self.positive("pooled_h"), self.positive("pooled_w")
