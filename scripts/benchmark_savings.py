@@ -9,7 +9,6 @@ Needs Linux, and 1 GB of temporary disk space.
 from __future__ import annotations
 
 import argparse
-import re
 import subprocess
 import sys
 import tempfile
@@ -17,10 +16,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import protofit
+from protofit.edit import Editor
 from protofit.machine import find_target
 from protofit.model.schema import message_class
 from protofit.options import Options
-from protofit.plan.search import Search
+from protofit.plan.predictor import Predictor
 
 MACHINE = {"engine": "cudnn", "profile": "pascal", "memory": "4GiB"}
 BATCH = 16
@@ -51,20 +51,20 @@ def for_inference(deploy: Path) -> protofit.Model:
 def for_training(deploy: Path) -> protofit.Model:
     """With a data layer, a loss and live BatchNorm. All its layers learn."""
     text = deploy.read_text()
-    text = re.sub(r"use_global_stats: true", "", text[text.index("layer {") :])
-    text = text.replace('type: "Softmax"', 'type: "SoftmaxWithLoss" bottom: "label"')
-    return protofit.load(DATA + text, mode="train")
+    body = text[text.index("layer {") : text.rindex("layer {")]  # Without the last, a Softmax.
+    scores = protofit.load(deploy).nets[0].layers[-1].bottoms[0]
+    loss = f'layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "{scores}" bottom: "label" }}'
+    return protofit.load(DATA + body.replace("use_global_stats: true", "") + loss, mode="train")
 
 
 def need(model: protofit.Model, saving: str = "", **asked: object) -> str:
     """In MiB, with those steps of a free saving that save anything."""
     options = Options.of({**MACHINE, **asked})
     try:
-        search = Search.of(model, find_target(options, model))
-    except protofit.ProtofitError:
+        editor = Editor(model, options)
+    except protofit.OptionError:  # Freezing is only for training.
         return "-"
-    editor, predictor = search.editor, search.predictor
-    settings = editor.current
+    predictor, settings = Predictor(editor, find_target(options, model)), editor.current
     if saving:
         steps = tuple(editor.savings[saving].steps())
         old = predictor.costs_by_layer(settings)

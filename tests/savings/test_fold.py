@@ -77,19 +77,19 @@ def test_what_the_layers_become(body, folded):
     ("body", "reason"),
     [
         (conv(), "no BatchNorm"),
-        (FROZEN + norm(more="") + scale(), "'norm'.* live, unless you give --freeze-norm"),
+        (FROZEN + norm(more="") + scale(), "only with --freeze-norm.*'norm'"),
         (FROZEN + layer("BN", "norm", "conv", "bn_param { frozen: true }", "conv"), "a fork's"),
-        (FROZEN + norm(more="batch_norm_param { scale_bias: true }"), "'norm'.* a fork's"),
-        (FROZEN + norm(more=STORED + "propagate_down: false"), "unusual settings"),
+        (FROZEN + norm(more="batch_norm_param { scale_bias: true }"), "a fork's.*'norm'"),
+        (FROZEN + norm(more=STORED + "propagate_down: false"), "unusual"),
         (
             FROZEN
             + norm(more=STORED + only("TRAIN"))
             + norm(more=only("TEST") + "batch_norm_param { eps: 0.1 }"),
-            "differ from net to net",
+            "nets differ",
         ),
         (
             FROZEN + norm(more=SHARED_NORM) + norm("live", more=SHARED_NORM[len(STORED) :]),
-            "'live'.* live.*'norm'",
+            "live.*'live'.*'norm'",
         ),
     ],
 )

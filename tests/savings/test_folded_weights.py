@@ -22,8 +22,12 @@ def stored(path=NEW):
     return {it.name: [[*blob.data, *blob.double_data] for blob in it.blobs] for it in net.layer}
 
 
-def folded(weights):
-    path = write("old.caffemodel", weights.SerializeToString())
+def delimited(field, data):
+    return bytes([field * 8 + 2, len(data) & 0x7F | 0x80, len(data) >> 7]) + data
+
+
+def folded(data):
+    path = write("old.caffemodel", data)
     protofit.set(NET, fold=True, weights=path).write("out")
     return stored()
 
@@ -59,18 +63,20 @@ def test_nothing_is_written_if_the_weights_go_bad_after_the_plan():
 
 
 def test_old_formats_and_doubles_fold_alike():
-    expected = folded(weights_of(NET))
-    old, doubles = message_class("NetParameter")(), weights_of(NET)
+    expected = folded(weights_of(NET).SerializeToString())
+    doubles, old = weights_of(NET), b""
     for layer in weights_of(NET).layer:
-        blobs = old.layers.add(name=layer.name).blobs
+        fields = delimited(4, layer.name.encode())
         for blob in layer.blobs:
-            sides = zip(("num", "channels", "height", "width"), [1, 1, 1, *blob.shape.dim][-4:])
-            blobs.add(data=blob.data, **dict(sides))
+            blob.num, blob.channels, blob.height, blob.width = [1, 1, 1, *blob.shape.dim][-4:]
+            blob.ClearField("shape")
+            fields += delimited(6, blob.SerializeToString())
+        old += delimited(2, fields)  # V1's `layers`.
     for blob in (blob for layer in doubles.layer for blob in layer.blobs):
         blob.double_data.extend(blob.data)
         blob.ClearField("data")
     assert folded(old) == expected
-    assert np.allclose(folded(doubles)["conv"][0], expected["conv"][0])
+    assert np.allclose(folded(doubles.SerializeToString())["conv"][0], expected["conv"][0])
 
 
 def without_scale(layers):

@@ -31,13 +31,15 @@ class Fold(Saving):
 
     def steps(self) -> list[Step]:
         if not self._runs:
-            reasons = ". ".join(self._left_alone()) or "the net has no BatchNorm layer"
+            reasons = "; ".join(self._left_alone()) or "the net has no BatchNorm layer"
             raise EditError(f"there is nothing to fold: {reasons}")
         if self.model.weights:
             require_loadable(self.graphs[0], self.model.weights)
             for _ in self.weights()(self.model.weights):  # Its faults show before any search.
                 pass
-        return [Step(self.name, part.name) for run in self._runs for part in run]
+        return [
+            Step(self.name, part.name) for run in self._runs for part in run if not part.is_filter
+        ]
 
     def edits(self, steps: Sequence[Step]) -> Iterator[Edit]:
         runs = list(self._runs_of_rules())
@@ -56,7 +58,7 @@ class Fold(Saving):
         return FoldedWeights(tuple(self._runs), shares)
 
     def summary(self, steps: Sequence[Step]) -> str:
-        return f"{counted(len(steps), 'layer')} folded into {len(self._runs)}"
+        return f"{counted(len(steps), 'layer')} folded"
 
     def notices(self, steps: Sequence[Step]) -> Iterator[Notice]:
         message = "the folded net needs its new weights. The old ones may load, and be wrong"
@@ -162,15 +164,15 @@ class Fold(Saving):
         ]
         norms = [rule for rule in rules if savings.is_norm(rule.layer)]
         reasons = {
-            "they are a fork's, and may compute in another way": filter(savings.is_a_forks, rules),
-            "their statistics are live, unless you give --freeze-norm": filter(self.is_live, norms),
-            "they differ from net to net, or have unusual settings": iter(norms),
+            "a fork's layer may compute in another way": filter(savings.is_a_forks, rules),
+            "live statistics are folded only with --freeze-norm": filter(self.is_live, norms),
+            "the nets differ there, or a setting is unusual": iter(norms),
         }
         told: set[str] = set()
         for reason, found in reasons.items():
             if names := [rule.layer.name for rule in found if rule.layer.name not in told]:
                 told.update(names)
-                yield f"{listed(map(repr, names))} stay as they are: {reason}"
+                yield f"{reason}, so --fold leaves {listed(map(repr, names))}"
 
 
 def _learns(rule: Rule, part: Affine) -> bool:
