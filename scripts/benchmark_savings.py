@@ -12,6 +12,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from protofit.machine import find_target
 from protofit.model.schema import message_class
 from protofit.options import Options
 from protofit.plan.predictor import Predictor
+from protofit.text import Replace, distinct, encode
 
 MACHINE = {"engine": "cudnn", "profile": "pascal", "memory": "4GiB"}
 BATCH = 16
@@ -31,12 +33,6 @@ DATA = f"""layer {{
   data_param {{ source: "absent" backend: LMDB batch_size: {BATCH} }}
 }}
 """
-FREE = {
-    "`prefetch` 1": "prefetch",
-    "ReLU in place": "relu",
-    "`engine: CAFFE` added": "engine",
-    "`engine: CAFFE` removed": "cudnn",
-}
 FOLD = """
 import sys, protofit
 protofit.set(sys.argv[1], fold=True, weights=sys.argv[2]).write(sys.argv[3])
@@ -55,6 +51,26 @@ def for_training(deploy: Path) -> protofit.Model:
     scores = protofit.load(deploy).nets[0].layers[-1].bottoms[0]
     loss = f'layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "{scores}" bottom: "label" }}'
     return protofit.load(DATA + body.replace("use_global_stats: true", "") + loss, mode="train")
+
+
+def with_own_blobs(model: protofit.Model) -> protofit.Model:
+    """As NetSpec writes it by default: no ReLU works in place."""
+    edits, uses = [], defaultdict(list)
+    for layer in model.nets[0].layers:
+        for node in layer.find_all("bottom"):
+            uses[layer.read(node)].append(node)
+        if layer.type == "ReLU" and layer.tops == layer.bottoms:
+            name = encode(f"before_{layer.name}")
+            edits += (Replace(node, name) for node in uses.pop(layer.tops[0]))
+        for node in layer.find_all("top"):
+            uses[layer.read(node)].append(node)
+    return model.edited(edits)
+
+
+def off_cudnn(model: protofit.Model) -> protofit.Model:
+    """With `engine: CAFFE` in every layer."""
+    saving = Editor(model).savings["engine"]
+    return model.edited(distinct(saving.edits(saving.steps())))
 
 
 def need(model: protofit.Model, saving: str = "", **asked: object) -> str:
@@ -95,13 +111,18 @@ def table(resnet: Path, mobilenet: Path, rfcn: Path) -> None:
     def row(title: str, cell) -> None:
         print(f"| {title} | {' | '.join(map(cell, models.values()))} |")
 
+    def both(model: protofit.Model, saving: str) -> str:
+        return f"{need(model)} → {need(model, saving)}"
+
     def folded(model: protofit.Model, **more: object) -> str:
         return need(model, fold=True, freeze_norm=model.mode == "train", **more)
 
     print(f"| MiB | {' | '.join(models)} |\n|---{'|--:' * len(models)}|")
     row("no saving", need)
-    for title, saving in FREE.items():
-        row(title, lambda model, saving=saving: need(model, saving))
+    row("`prefetch` 1", lambda model: need(model, "prefetch"))
+    row("`engine: CAFFE` added", lambda model: need(model, "engine"))
+    row("`engine: CAFFE` removed", lambda model: both(off_cudnn(model), "cudnn"))
+    row("ReLU in place", lambda model: both(with_own_blobs(model), "relu"))
     row("`--freeze-norm`", lambda model: need(model, freeze_norm=True))
     row("`--fold` (training: with `--freeze-norm`)", folded)
     row("`--freeze-to` the middle", lambda model: need(model, freeze_to=middle(model)))

@@ -1,5 +1,8 @@
 """`--fold`: what becomes of which layers, in every net. test_fuzzed.py checks the arithmetic."""
 
+import runpy
+import shutil
+
 import pytest
 
 import protofit
@@ -18,7 +21,7 @@ from tests.savings.parts import (
     trained,
     write_weights,
 )
-from tests.support import cli, write
+from tests.support import PROJECT, SAMPLES, cli, write
 
 FROZEN = conv(more=FIXED)
 SHARED = 'param { name: "w" lr_mult: 0 }'
@@ -165,3 +168,12 @@ def test_fit_offers_it_without_weights_and_the_hint_works():
     assert any("--fold --weights FILE" in hint for hint in plan.hints)
     weights = write_weights(net)
     assert protofit.fit(net, memory="1GiB", verify=False, fold=True, weights=weights, **PASCAL).fits
+
+
+def test_the_manuals_example_gives_the_batches_that_it_names():
+    shutil.copytree(SAMPLES / "resnet", "sample_models/resnet")
+    page = (PROJECT / "docs/savings.md").read_text(encoding="utf-8")
+    script, *commands = (line.split()[2:] for line in page.splitlines() if line.startswith("$ "))
+    runpy.run_path(*script, run_name="__main__")
+    batches = [cli(*words, "--json").json["settings"]["batch_size"] for words in commands]
+    assert f"a batch of {batches[1]}, at" in page and f"second gives {batches[2]}," in page
