@@ -52,6 +52,7 @@ Action = Literal[
     "another_caffe",  # The Caffe that was found lacks the model's fields, so it is not used
     "assumed_loss",  # A net without a loss is counted as if it had one
     "assumed_profile",  # The card or build is not known, and another would need less
+    "assumed_shape",  # The data is not here, so its shape is assumed
     "batch_norm",  # Live BatchNorm takes its statistics from one pass
     "blobs_gone",  # Folding, or a ReLU in place, removed blobs that a script may read
     "cached_data",  # NVCaffe keeps the whole data set in RAM, which is not counted
@@ -85,10 +86,12 @@ Action = Literal[
     "output_size",  # An output no longer has the input's height and width
     "refitted",  # Memory ran out, so a copy of the files has a smaller batch
     "replaced",  # A different file was there, and is kept as a backup
+    "resized",  # The input has another size
     "results_depend_on_batch",  # Scores and outputs change with a test or deploy batch
     "several_cards",  # The figures are for one of several cards
     "shapes_not_learned",  # Caffe could not run a Python layer
     "shuffle",  # `shuffle: true` never mixes the rows of different HDF5 parts
+    "size_needs_edits",  # The answer is for the net with the edits that `--data-shape` needs
     "snapshot_skipped",  # A snapshot is damaged or has diverged, so it is not resumed from
     "snapshots_kept",  # Another run's snapshots are there, so this one has another prefix
     "squeezed_prefetch",  # `prefetch` was lowered, which needs a Caffe from 2017 or later
@@ -110,7 +113,6 @@ Action = Literal[
 ]
 Note = Literal[
     "assumed_bound",  # A number that depends on the data, such as of boxes, is assumed
-    "assumed_shape",  # The data cannot be read, so its shape is assumed
     "derived_rule",  # Some layers are counted from their source code, and not measured
     "desktop_not_counted",  # `--memory` does not count what other programs hold
     "foreign_fields",  # Stock Caffe lacks some fields. They are assumed to take no memory
@@ -121,7 +123,6 @@ Note = Literal[
     "no_solver",  # There is no solver, so plain SGD is assumed
     "not_calibrated",  # `calibrate` took a term from a built-in profile
     "renamed",  # Two files have one name, so one is written under another
-    "resized",  # The input has another size
     "resumed",  # Training goes on from a snapshot. The data is read from its beginning
     "squeezed_engine",  # Some layers have another engine. They may be faster or slower
     "takes_free_memory",  # NVCaffe takes some of the free memory, more than it needs

@@ -175,6 +175,9 @@ PROVOCATIONS = {
         solver(through(conv("x", "data")).replace("LMDB", "LMDB cache: true parser_threads: 1"))
     ),
     "assumed_shape": lambda: estimate(classifier()),
+    "size_needs_edits": lambda: estimate(
+        IMAGE + pool("mean", "data", "pool: AVE kernel_size: 12"), data_shape="3,80,80"
+    ),
     "given_shape": lambda: estimate(IMAGE, data_shape="3,8,8"),
     "assumed_bound": lambda: estimate(BOXES),
     "no_solver": lambda: estimate(FED + BODY, mode="train"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Iterable, Sequence
 
 from protofit.edit.crop import Cropping
-from protofit.edit.given_size import GivenSize, blaming_the_given_size
+from protofit.edit.given_size import GivenSize
 from protofit.edit.resizing import Sides
 from protofit.edit.savings import SAVINGS, Saving
 from protofit.errors import EditError, NetError, OptionError
@@ -15,9 +15,9 @@ from protofit.files.changes import describe, old_lines
 from protofit.layers import show
 from protofit.memory import Graph, build_nets
 from protofit.model import Model
-from protofit.notices import Notice
+from protofit.notices import Notice, listed
 from protofit.options import Options
-from protofit.text import Edit, Remove
+from protofit.text import Edit, Remove, distinct
 
 _TEST_FIELDS = ("test_net", "test_net_param", "test_iter", "test_state", "test_interval")
 
@@ -28,6 +28,7 @@ class AskedEdits:
 
     `proportions` is a size that was asked for, where the net accepts only one near it.
     `as_written` is the first net at the size in its file, where another size has been written.
+    `why_size_is_unsafe` keeps `fit` from writing that size.
     """
 
     original: Model
@@ -38,6 +39,7 @@ class AskedEdits:
     summaries: tuple[str, ...] = ()
     proportions: Sides | None = None
     as_written: Graph | None = None
+    why_size_is_unsafe: str | None = None
 
     def then(self, edits: Sequence[Edit], notices: Iterable[Notice] = ()) -> AskedEdits:
         """After further edits of `model`, with all the changes told against the original files."""
@@ -78,57 +80,55 @@ def make_asked_edits(model: Model, options: Options) -> AskedEdits:
         asked = _without_tests(asked)
     for kind in SAVINGS:
         if kind.is_asked(options):
-            with blaming_the_given_size(asked.model):
-                graphs = build_nets(asked.model)
+            graphs = build_nets(asked.model)
             asked = _with_saving(asked, kind(asked.model, graphs, options))
     return asked
 
 
 def with_asked_size(model: Model, options: Options) -> AskedEdits:
-    """With a crop option, the size that `--data-shape` gives an input goes into the files."""
-    asked, given = AskedEdits(model, model, model), GivenSize.of(model)
+    """The size of --data-shape is written if other layers must follow it, or with a crop option."""
+    asked, given = AskedEdits(model, model, model), GivenSize(model)
     if isinstance(options.crop_size, tuple):
         return _with_sides(asked, given, options.crop_size)
-    resizes = options.crop_size or options.min_crop or options.max_crop
-    if given is None or model.mode != "inference" or not resizes:
+    if not given.images:
         return asked
-    sized = given.at_most(0 if options.max_crop else options.min_crop or 0)
-    if not (options.crop_size or model.weights):
-        given.require_same_weights(sized)
-    message = f"the input's size goes from {show(given.written)} to {show(sized.sides)}"
-    notices = [Notice("resized", message, "changed")] if sized.edits else []
-    asked = replace(asked, model=given.start).then(sized.edits, notices)
-    is_the_crop = sized.first.data_rules[0].top[0].shape[-2:] == sized.sides
+    resizes = options.crop_size or options.min_crop or options.max_crop
+    sized = given.at_most(0 if options.max_crop or options.crop_size else options.min_crop)
+    lost = None if options.crop_size else given.lost_weights(sized)
+    warnings = (*model.warnings, *filter(None, [lost]))
+    if not (resizes or sized.linked):
+        warned = replace(model, warnings=warnings)
+        return AskedEdits(model, warned, warned)
+    if not resizes:
+        places = listed(str(edit.node.location) for edit in sized.linked)
+        message = (
+            f"a size of {show(sized.sides)} needs other edits too ({places}). This answer is for "
+            "the net with those edits, which `fit` and `set` make"
+        )
+        warnings += (Notice("size_needs_edits", message),)
+    resized = Notice("resized", f"the input's size is now {show(sized.sides)}", "changed")
+    asked = replace(asked, model=replace(given.start, warnings=warnings))
+    asked = asked.then(sized.edits, [resized] if sized.edits else [])
     return replace(
         asked,
         before=asked.model,
-        proportions=given.sides if is_the_crop and sized.sides != given.sides else None,
+        proportions=given.sides if sized.sides != given.sides else None,
         as_written=given.as_written if sized.edits else None,
+        why_size_is_unsafe=lost.message if lost else None,
     )
 
 
-def _with_sides(asked: AskedEdits, given: GivenSize | None, sides: Sides) -> AskedEdits:
-    written = given.start if given else asked.model  # The files must be right without the option.
-    crop = Cropping(written, build_nets(written), written.weights)
+def _with_sides(asked: AskedEdits, given: GivenSize, sides: Sides) -> AskedEdits:
+    crop = Cropping(given.start, build_nets(given.start), given.start.weights)
     if crop.obstacle:
         raise crop.obstacle
     try:
-        edits = crop.edits(sides)
+        edits = distinct([*crop.edits(sides), *given.own_edits(sides)])
     except NetError as error:
         message = f"the net does not accept a size of {show(sides)}: {error.message}"
         raise EditError(message, error.location) from None
-    if given:
-        before = asked.model if _builds(asked.model) else written
-        asked = replace(asked, model=given.without_the_crop(), before=before)
+    asked = replace(asked, model=given.start, before=given.start)
     return asked.then(edits, crop.notices(sides) if edits else ())
-
-
-def _builds(model: Model) -> bool:
-    try:
-        build_nets(model)
-    except NetError:
-        return False
-    return True
 
 
 def _without_tests(asked: AskedEdits) -> AskedEdits:
@@ -144,4 +144,5 @@ def _without_tests(asked: AskedEdits) -> AskedEdits:
 def _with_saving(asked: AskedEdits, saving: Saving) -> AskedEdits:
     steps = saving.steps()
     asked = asked.then(list(saving.edits(steps)), saving.notices(steps))
-    return replace(asked, summaries=(*asked.summaries, saving.summary(steps)))
+    model = replace(asked.model, reweighing=saving.weights() or asked.model.reweighing)
+    return replace(asked, model=model, summaries=(*asked.summaries, saving.summary(steps)))

@@ -4,21 +4,32 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import cached_property
-from itertools import combinations, count
+from itertools import combinations
 from math import prod
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
-from protofit.edit.resizing import LONGEST_GAP, NewSize, Resizing, Sides, resizable, size_of
-from protofit.errors import EditError, NetError
-from protofit.files import exists
+from protofit.edit.resizing import (
+    LONGEST_GAP,
+    NewSize,
+    Resizing,
+    Sides,
+    resizable,
+    sides_of,
+    size_of,
+)
+from protofit.errors import EditError, ProtofitError
+from protofit.files import exists, load
 from protofit.files.weights import layer_names
 from protofit.layers import Blob, show
-from protofit.memory import Graph
+from protofit.machine import shell
+from protofit.memory import Graph, build_nets
 from protofit.model import Model
 from protofit.notices import Notice, listed
 
 _MOST_GROWTH = 4
+_USUAL_STRIDES = (1, 2, 4, 8, 16, 32, 64, LONGEST_GAP)
+_STRIDES = tuple(dict.fromkeys((*_USUAL_STRIDES, *range(1, LONGEST_GAP))))
 
 
 class Cropping(Resizing):
@@ -84,9 +95,9 @@ class Cropping(Resizing):
         return Notice(
             "weights_reshaped",
             f"at a crop of {_shown(size)}, the weights of {names} have another shape, so Caffe "
-            f"will not load {files}. Crops from "
-            f"{self._last_kept(-1)} to {self._last_kept(1)} keep them. To load the other layers "
-            f"and train these from the start, rename {renamed}",
+            f"will not load {files}. Crops from {self._last_kept(1)} to "
+            f"{self._last_kept(self.largest)} keep them. To load the other layers and train these "
+            f"from the start, rename {renamed}",
             "changed",
         )
 
@@ -119,7 +130,7 @@ class Cropping(Resizing):
     def notices(self, size: NewSize) -> Iterator[Notice]:
         lead = resizable(self.graphs[0])[0]
         if lead.crops:
-            window = show((size, size) if isinstance(size, int) else size)
+            window = show(sides_of(self.graph_at(size)))
             message = (
                 f"a crop cuts a window and does not resize: the net now sees {window} of each "
                 "image, at the same scale"
@@ -147,6 +158,9 @@ class Cropping(Resizing):
                     "crop and is not fixed by its weights"
                 )
                 yield Notice("deploy_kept", message, "changed")
+        if forgotten := " ".join(self._deploys_beside()):
+            message = f"a deploy net keeps the old size. To change it too, add {forgotten}"
+            yield Notice("deploy_not_given", message, "changed")
         yield from filter(None, [self.weights_notice(size)])
 
     def notices_on_outputs(self, size: NewSize) -> Iterator[Notice]:
@@ -161,20 +175,46 @@ class Cropping(Resizing):
 
     def inputs_left_behind(self, size: int) -> list[str]:
         """In inference, the other images that a script feeds, and that keep their size."""
-        old, new = self.graphs[0].blobs, self.graph_at(size).blobs
-        return [name for name in self._other_images if old[name].shape == new[name].shape]
+        return [
+            name
+            for old, new in zip(self.graphs[0].data_rules, self.graph_at(size).data_rules)
+            if old.fed_by_script and self.model.mode == "inference"
+            for name, was, now in zip(old.layer.tops, old.top, new.top)
+            if was.shape == now.shape and _may_be_a_map(was)
+        ]
 
-    def _last_kept(self, step: int) -> int:
-        """The farthest size in one direction at which the weights still load."""
-        kept = self.size or 0
-        for size in count(kept + step, step):
-            if not 0 < size <= self.largest or abs(size - kept) > LONGEST_GAP:
-                break
-            with suppress(NetError):
-                if self.lost_weights(size):
-                    break
-                kept = size
-        return kept
+    def farthest(self, start: int, limit: int, allows: Callable[[int], bool]) -> int:
+        """The last allowed size on the way to `limit`, from one that is allowed.
+
+        The sizes that a net accepts come round with its stride, so it halves steps of that length.
+        """
+        if start == limit or allows(limit):
+            return limit
+        way, distance = 1 if limit > start else -1, abs(limit - start)
+        strides = (way * each for each in _STRIDES if each < distance)
+        stride = next((each for each in strides if self.accepts(start + each)), 0)
+        for power in reversed(range(distance.bit_length() if stride else 0)):
+            step = stride * 2**power
+            if abs(step) < abs(limit - start) and allows(start + step):
+                start += step
+        return start
+
+    def _last_kept(self, limit: int) -> int:
+        return self.farthest(
+            self.size or 0, limit, lambda size: self.accepts(size) and not self.lost_weights(size)
+        )
+
+    def _deploys_beside(self) -> Iterator[str]:
+        """Those in the solver's folder that --deploy would change."""
+        model, first = self.model, self.model.files[0]
+        if model.mode != "train" or model.deploys or first.original is None:
+            return
+        own = {file.path.resolve() for file in model.files}
+        for path in sorted(first.path.parent.glob("*deploy*.p*t")):
+            with suppress(ProtofitError):
+                deploy = build_nets(load(path, mode="inference"))[0]
+                if path.resolve() not in own and self._must_follow(deploy):
+                    yield shell.quoted("--deploy", path)
 
 
 def reshaped_weights(old: Graph, new: Graph) -> list[str]:

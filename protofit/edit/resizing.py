@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
-from itertools import cycle
-from typing import Callable, Iterator, NamedTuple, Sequence, Tuple, Union
+from functools import cached_property, partial
+from itertools import chain, cycle, permutations
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import blob_shapes
@@ -25,6 +26,7 @@ NewSize = Union[int, Sides]
 
 LONGEST_GAP = 128  # Between two sizes that a net accepts.
 
+_MOST_CORRECTIONS = 6
 _USUAL_DENOMINATOR = 9  # As in 16:9.
 
 
@@ -89,8 +91,10 @@ class Resizing:
 
     @cached_property
     def _following(self) -> list[Graph]:
-        sizes = {size_of(graph) for graph in self.graphs}
-        return [graph for graph in self._deploys if size_of(graph) in sizes or pins_size(graph)]
+        return list(filter(self._must_follow, self._deploys))
+
+    def _must_follow(self, deploy: Graph) -> bool:
+        return size_of(deploy) in map(size_of, self.graphs) or pins_size(deploy)
 
     @cached_property
     def _idle(self) -> list[tuple[IdleNet, Graph]]:
@@ -118,25 +122,10 @@ class Resizing:
         if self._meant is self.graphs[0] or self._proportions is None:
             return None
         return Proportions(
-            self._like or _sides_of(self.graphs[0]),
-            _sides_of(self._meant),
+            self._like or sides_of(self.graphs[0]),
+            sides_of(self._meant),
             lambda sides: self.accepts(sides) and self.keeps_proportions(sides),
         )
-
-    @cached_property
-    def _other_images(self) -> dict[str, list[Slot]]:
-        """The height and width of each input that has another size than the crop."""
-        graph = self.graphs[0]
-        if self.model.mode != "inference" or not self.size:
-            return {}
-        return {
-            name: [rule.slot(node) for node in dims[-2:]]
-            for rule in graph.data_rules
-            if rule.fed_by_script
-            for name, top, dims in zip(rule.layer.tops, rule.top, rule.written_shapes())
-            if len(dims) > 3 and name not in graph.context.given
-            if min(top.shape[-2:]) > 1 and min(top.shape[-2:]) != self.size
-        }
 
     def _outcome(self, size: NewSize) -> _Outcome:
         proportions = self._proportions
@@ -165,26 +154,8 @@ class Resizing:
     def _resize(self, size: NewSize) -> _Outcome:
         if self.model.mode == "train":
             return self._resize_with(size, self._idle)
-        try:
-            return self._resize_for_inference(size, ())
-        except NetError:
-            if not self._other_images:
-                raise
-        return self._resize_for_inference(size, list(self._others_in_proportion(size)))
-
-    def _others_in_proportion(self, size: NewSize) -> Iterator[Edit]:
-        """For an input that meets a map inside the net, such as a flow at half the size."""
-        old = _sides_of(self.graphs[0])
-        new = (
-            size if isinstance(size, tuple) else [_in_proportion(it, min(old), size) for it in old]
-        )
-        for slots in self._other_images.values():
-            for slot, was, now in zip(slots, old, new):
-                yield from slot.write(-(-slot.value * now // was))
-
-    def _resize_for_inference(self, size: NewSize, more: Sequence[Edit]) -> _Outcome:
-        """It leaves the other phases alone, unless it reaches into them."""
-        outcome = self._resize_with(size, (), more)
+        # Inference leaves the other phases alone, unless it reaches into them.
+        outcome = self._resize_with(size, ())
         model = self.model.previewed(outcome.edits) if self._idle else self.model
         reached = []
         for net, old in self._idle:
@@ -192,7 +163,7 @@ class Resizing:
                 if blob_shapes(self._rebuilt(net, old, model, outcome.first)) == blob_shapes(old):
                     continue
             reached.append((net, old))
-        return self._resize_with(size, reached, more) if reached else outcome
+        return self._resize_with(size, reached) if reached else outcome
 
     def _rebuilt(self, net: IdleNet, old: Graph, model: Model, first: Graph) -> Graph:
         """Raises NetError if it breaks, or can no longer use the first net's weights."""
@@ -203,14 +174,19 @@ class Resizing:
                 share_weights(new, first.weight_shapes())
         return new
 
-    def _resize_with(
-        self, size: NewSize, idle: Sequence[tuple[IdleNet, Graph]], more: Sequence[Edit] = ()
-    ) -> _Outcome:
+    def _resize_with(self, size: NewSize, idle: Sequence[tuple[IdleNet, Graph]]) -> _Outcome:
+        def net_after(place: int, more: list[Edit]) -> Net:
+            model = self.model.previewed(distinct([*edits, *more]))
+            return (*model.nets, *(net.select(model) for net, _ in idle), *_deploy_nets(model))[
+                place
+            ]
+
         olds = [*self.graphs, *(graph for _, graph in idle)]
         edits = [
             edit for graph in (*olds, *self._following) for edit in self._input_edits(graph, size)
         ]
-        edits += more
+        for place, old in enumerate((*olds, *self._deploys)):
+            edits += _edits_of_other_inputs(old, partial(net_after, place))
         # The deploy nets go first, because the other nets may take their samples' shape from them.
         resized = self.model.previewed(distinct(edits))
         for old, net in zip(self._deploys, _deploy_nets(resized)):
@@ -344,7 +320,7 @@ def size_of(graph: Graph) -> int | None:
     return _shorter_side(graph.data_rules[0].size_slots()) if graph.data_rules else None
 
 
-def _sides_of(graph: Graph) -> Sides:
+def sides_of(graph: Graph) -> Sides:
     slots = cycle(graph.data_rules[0].size_slots())
     return next(slots).value, next(slots).value
 
@@ -356,21 +332,96 @@ def resizable(graph: Graph) -> list[DataRule]:
     return [lead, *(rule for rule in others if size and _shorter_side(rule.size_slots()) == size)]
 
 
-def _follower(old: Graph, edits: list[Edit]) -> Adapt:
-    """Lets each layer adapt to its new bottoms just before it is set up, and adds to `edits`."""
+def _follower(old: Graph, edits: list[Edit], shapes: dict[Blob, Shape] | None = None) -> Adapt:
+    """Lets each layer adapt to its new bottoms just before it is set up, and adds to `edits`.
+
+    `shapes` gets the new shape of each of the old net's blobs that is reached.
+    """
     sizes: dict[Shape, Shape] = {}
 
     def adapt(index: int, layer: Layer, bottoms: list[Blob]) -> Layer:
         rule = old.rules[index]
         if not bottoms or rule not in old.ready or not all(blob.known for blob in bottoms):
             return layer
-        sizes.update(
-            (was.shape[-2:], now.shape[-2:])
-            for was, now in zip(rule.bottom, bottoms)
-            if len(was.shape) > 3
-        )
+        for was, now in zip(rule.bottom, bottoms):
+            if shapes is not None:
+                shapes[was] = now.shape
+            if len(was.shape) > 3:
+                sizes[was.shape[-2:]] = now.shape[-2:]
         own = rule.follow_size(bottoms[0].shape, sizes)
         edits.extend(own)
         return rule.layer.previewed(own) if own else layer
 
     return adapt
+
+
+def _edits_of_other_inputs(old: Graph, net_after: Callable[[list[Edit]], Net]) -> list[Edit]:
+    """Each written-out input keeps its relation to the map that it meets, as a label to a score.
+
+    Inputs of one size change together. Layers may lie between an input and the place where it
+    meets that map, so its size is corrected until the net shows that it is right.
+    """
+    inputs = _other_inputs(old)
+    sizes = {top.shape[-2:]: top.shape[-2:] for top in inputs}
+
+    def edits() -> list[Edit]:
+        sides = (zip(slots, sizes[top.shape[-2:]]) for top, slots in inputs.items())
+        return [
+            edit for slot, side in chain(*sides) if side != slot.value for edit in slot.write(side)
+        ]
+
+    for written, own, other in _meetings(old, inputs) if inputs else ():
+        for _ in range(_MOST_CORRECTIONS):
+            new: dict[Blob, Shape] = {}
+            with suppress(NetError):
+                Graph(replace(old.context, net=net_after(edits())), _follower(old, [], new))
+            if own not in new or other not in new:
+                break
+            was, now = own.shape[-2:], new[own][-2:]
+            wanted = [was[axis] + new[other][axis] - other.shape[axis] for axis in (-2, -1)]
+            if tuple(wanted) == now:
+                break
+            sizes[written] = tuple(map(_corrected, written, was, sizes[written], now, wanted))
+    return edits()
+
+
+def _corrected(old_side: int, old_map: int, side: int, map_: int, wanted: int) -> int:
+    """An input's side that should give the `wanted` map, by the maps that two other sides gave."""
+    stride = (side - old_side) / (map_ - old_map) if map_ != old_map else old_side / old_map
+    return max(side + round((wanted - map_) * stride), 1)
+
+
+def _other_inputs(graph: Graph) -> dict[Blob, list[Slot]]:
+    """The height and width of each written-out map that does not simply take the crop's."""
+    return {
+        top: [rule.slot(node) for node in dims[-2:]]
+        for rule in graph.data_rules
+        for name, top, dims in zip(rule.layer.tops, rule.top, cycle(rule.written_shapes()))
+        if len(top.shape) > 1 and min(top.shape[-2:]) > 1 and name not in graph.context.given
+        if len(dims) < 4 or min(top.shape[-2:]) != size_of(graph) or rule not in resizable(graph)
+    }
+
+
+def _meetings(graph: Graph, inputs: Iterable[Blob]) -> Iterator[tuple[Shape, Blob, Blob]]:
+    """An input's size, a map that has its size from that input, and the map that it must match."""
+    sized_by = {top: top.shape[-2:] for top in inputs}
+    unflattened: dict[Blob, Blob] = {}
+    for rule in (each for each in graph.steps if each.bottom):
+        maps, cuts = [unflattened.get(it, it) for it in rule.bottom], rule.layer.type == "Crop"
+        for own, other in permutations(maps, 2):
+            if own not in sized_by or other in sized_by or len(other.shape) < 4:
+                continue
+            written, sides = sized_by[own], list(zip(own.shape[-2:], other.shape[-2:]))
+            if cuts and all(max(pair) < 2 * min(pair) for pair in sides):  # It trims a border.
+                yield written, own, other
+            elif own.shape[-2:] == other.shape[-2:]:
+                yield written, own, other
+                sized_by = {blob: size for blob, size in sized_by.items() if size != written}
+        source = maps[-1] if cuts else maps[0]
+        for top in rule.top:
+            is_same = top.shape[-2:] == source.shape[-2:]
+            is_a_map = len(top.shape) > 3 and min(top.shape[-2:]) > 1
+            if rule.is_view and not (is_same or is_a_map):
+                unflattened[top] = source
+            elif source in sized_by and (is_same or (is_a_map and len(source.shape) > 3)):
+                sized_by[top] = sized_by[source]

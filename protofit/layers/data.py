@@ -79,8 +79,6 @@ class Images(Prefetching):
     top_range = (1, 2)
     reads_images = True
 
-    crop_sides: ClassVar[tuple[str, ...]] = ()  # A fork's fields for a crop's height and width.
-
     def set_up(self) -> Sequence[Shape | None]:
         sample = self.sample()
         return [(self.batch, *sample) if sample else None, (self.batch,)][: len(self.top)]
@@ -125,9 +123,6 @@ class Images(Prefetching):
     def resize(self, size: Shape) -> Shape:
         return self.resized() or size
 
-    def crop(self) -> Shape | None:
-        return self.written_size((_CROP, _CROP)) or self.written_size(self.crop_sides)
-
     def enlarges_to_crop(self) -> bool:
         """Whether an image that is too small for the crop is padded or scaled up."""
         return False
@@ -149,14 +144,14 @@ class Images(Prefetching):
         try:
             shape = given or self.read_sample()
         except (DataMissing, DataUnread) as error:
-            return self._assumed_sample(error.message, crop)
+            return self._assumed_sample(error, crop)
         image = self.stored = (shape[0], *self.resize(shape[1:]))
         sample = self.cropped(image, crop)
         if not given or self.resized():  # A size that the user gave may be only a question.
             self._check_mean(image, sample)
         return sample
 
-    def _assumed_sample(self, why: str, crop: Shape | None) -> Shape | None:
+    def _assumed_sample(self, why: FileError, crop: Shape | None) -> Shape | None:
         name, resized = self.layer.tops[0], self.resized()
         mean, clue = self.mean_shape(), self.context.clues.get(name)
         channels = self.channels() or (clue.shape[0] if clue else _USUAL_CHANNELS)
@@ -169,13 +164,13 @@ class Images(Prefetching):
         elif clue and clue.pins_size and len(clue.shape) == 3:
             self.stored, origin = clue.shape, clue.origin
         else:
-            self.ask_for_shape(name, why)
+            self.ask_for_shape(name, why.message)
             return None
         image = self.stored or (channels, *(crop or ()))
         sample = self.cropped(image, crop)
         if resized:
             self._check_mean(image, sample)
-        self.say_shape_is_assumed(f"{show(sample)} samples", f", based on {origin}: {why}")
+        self.say_shape_is_assumed(sample, origin, why)
         return sample
 
     def mean_shape(self) -> Shape | None:
@@ -212,11 +207,10 @@ class Images(Prefetching):
         return bool(self.crop()) or not self.written_size(self.resize_sides)
 
     def size_slots(self) -> list[Slot]:
-        sides = self.crop_sides if self.crops else self.resize_sides
-        if self.written_size(sides) and not self.layer.integer(_CROP):
-            return [self.slot(self.layer.find_all(side)[0]) for side in sides]
-        size = self.layer.integer(_CROP) or (min(self.stored[1:]) if self.stored else 0)
-        return [Slot(size, partial(self.layer.assign, _CROP), bool(self.layer.integer(_CROP)))]
+        if not self.crops:
+            return [self.slot(self.layer.find_all(side)[0]) for side in self.resize_sides]
+        size = min(self.stored[1:]) if self.stored else 0
+        return self.crop_slots() or [Slot(size, partial(self.layer.assign, _CROP), written=False)]
 
 
 @rule("Data")
@@ -310,7 +304,7 @@ class Windows(Images):
             channels = given[0] if given else self.context.data.window_channels(self.source)
         except (DataMissing, DataUnread) as error:
             channels = self.channels() or _USUAL_CHANNELS
-            self.say_shape_is_assumed(f"{channels} channels", f": {error.message}")
+            self.say_shape_is_assumed((channels, crop, crop), "its crop", error)
         return channels, crop, crop
 
     def dependence(self) -> Dependence:
@@ -328,25 +322,22 @@ class Hdf5(Batched):
     block = "hdf5_data_param"
 
     def set_up(self) -> Sequence[Shape | None]:
-        names, why = self.layer.tops, ""
+        names, why = self.layer.tops, None
         samples = {name: clue.shape for name, clue in self.context.clues.items() if clue.pins_size}
         try:
             file = self.context.data.largest_hdf5(self.source, names)
         except (DataMissing, DataUnread) as error:
-            why = error.message
+            why = error
         else:
             samples = {name: shape[1:] for name, shape in file.shapes.items()}
             self.host_bytes = FLOAT * sum(map(prod, file.shapes.values()))
             self.whole_file = file.path
         samples.update(self.context.given)
         for name in names:
-            if name not in samples:
-                self.ask_for_shape(name, why)
+            if why and name not in samples:
+                self.ask_for_shape(name, why.message)
             elif why and name not in self.context.given:
-                self.say_shape_is_assumed(
-                    f"{show(samples[name])} samples",
-                    f", based on {self.context.clues[name].origin}: {why}",
-                )
+                self.say_shape_is_assumed(samples[name], self.context.clues[name].origin, why)
         return [(self.batch, *samples[name]) if name in samples else None for name in names]
 
     def stored_samples(self) -> dict[str, Shape]:

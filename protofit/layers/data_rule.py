@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Sequence
 
+from protofit.errors import FileError
 from protofit.files import DataMissing, DataUnread, exists
-from protofit.layers.blob import FLOAT
+from protofit.layers.blob import FLOAT, show
 from protofit.layers.rule import Rule, Slot
 from protofit.model import Shape
 from protofit.text import Node
 
+_CROP_SIDES = (("crop_height", "crop_width"), ("crop_h", "crop_w"), ("crop_size_y", "crop_size_x"))
 _DATA_FIELDS = ("source", "mean_file")
 
 
@@ -84,7 +87,26 @@ class DataRule(Rule):
     @property
     def crops(self) -> bool:
         """Whether its size slot cuts a window, and doesn't resize."""
-        return self.layer.find("transform_param.crop_size") is not None
+        return bool(self.crop_slots())
+
+    def crop_slots(self) -> list[Slot]:
+        """Stock Caffe's `crop_size`, or else a fork's fields for the height and the width."""
+        fields = {node.name: node for node in self.layer.view.walk()}
+        pairs = ([fields[name] for name in names if name in fields] for names in _CROP_SIDES)
+        for nodes in (
+            self.layer.find_all("transform_param.crop_size"),
+            *(it for it in pairs if it[1:]),
+        ):
+            if nodes and all(self.layer.read_integer(node) > 0 for node in nodes):
+                return [self.slot(node) for node in nodes]
+        return []
+
+    def crop(self) -> Shape | None:
+        slots = self.crop_slots()
+        return (slots[0].value, slots[-1].value) if slots else None
+
+    def unknown_fields(self) -> Sequence[Node]:
+        return [it for it in super().unknown_fields() if it.name not in chain(*_CROP_SIDES)]
 
     def written_shapes(self) -> list[list[Node]]:
         """The dims of each top, or of all at once, where the net has them all."""
@@ -107,9 +129,18 @@ class DataRule(Rule):
         self.size_may_vary = True
         self.warn("varying_size", point, details)
 
-    def say_shape_is_assumed(self, what: str, details: str) -> None:
-        self.shape_is_assumed = True
-        self.warn("assumed_shape", f"is assumed to give {what}", details)
+    def say_shape_is_assumed(self, sample: Shape, origin: str, why: FileError) -> None:
+        """Of data that is elsewhere, the files are all there is. Data that is here could tell."""
+        self.shape_is_assumed, what = True, f"{show(sample)} samples"
+        if isinstance(why, DataUnread):
+            lack, cure = why.message, f"--data-shape {self.layer.tops[0]}=C,H,W"
+            if why.extra:
+                lack, cure = "its data is not read", f'`pip install "protofit[{why.extra}]"`'
+            self.say_guess("unknown_shape", f"{self.layer} giving {what} ({lack})", cure)
+        else:
+            self.warn(
+                "assumed_shape", f"is assumed to give {what}", f", based on {origin}: {why.message}"
+            )
 
     def say_batch_is_elsewhere(self, point: str, details: str) -> None:
         self.warn("batch_elsewhere", point, details)

@@ -18,6 +18,7 @@ from protofit.text import Node
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
 _LARGEST_STAND_IN = 16
+_MOST_COLOURS = 4
 _DEEP = 20  # Convolutions: more than any image that small could use.
 
 
@@ -105,12 +106,17 @@ class Input(Literal):
         """A tiny image before a net of convolutions that takes any size, as OpenPose's are."""
         if len(shape) != 4 or max(shape[2:]) > _LARGEST_STAND_IN:
             return False
-        layers = self.context.net.layers
+        net, layers = self.context.net, self.context.net.layers
         if any(each.type == "InnerProduct" for each in layers):
             return False
         wide = [each for each in layers if max(each.param.convolution_param.kernel_size or [0]) > 1]
         is_convolved = any(each.bottoms[:1] == (name,) for each in wide)
-        return is_convolved and (shape[2:] == (1, 1) or len(wide) >= _DEEP)
+        if is_convolved and (shape[2:] == (1, 1) or len(wide) >= _DEEP):
+            return True
+        # A patch to train on, a game's board and a classifier's tiny image are real sizes.
+        is_an_image = shape[1] <= _MOST_COLOURS and name == net.data_layers[0].tops[0]
+        keeps_maps = not any(it.is_loss or it.param.pooling_param.global_pooling for it in layers)
+        return bool(wide) and is_an_image and keeps_maps and not self.training
 
 
 @rule("DummyData")

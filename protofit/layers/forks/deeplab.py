@@ -27,7 +27,6 @@ class ImageSegData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
     block = "image_data_param"
     top_range = (1, 3)
     batches_on_card = 6
-    crop_sides = ("transform_param.crop_height", "transform_param.crop_width")
     paired = True
 
     def enlarges_to_crop(self) -> bool:

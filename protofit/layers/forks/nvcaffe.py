@@ -81,8 +81,6 @@ class Queued(BuiltInPrefetch, Images):
 
 @variant(Database, when=_in_nvcaffe)
 class QueuedDatabase(Queued, Database):
-    crop_sides = AnnotatedData.crop_sides
-
     def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
         as_in_stock = self.encoded is False and not self.resizes_at_random
         return image if as_in_stock else super().mean_needed(mean, image, sample)

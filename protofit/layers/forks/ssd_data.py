@@ -22,7 +22,6 @@ class Resizing(ForkRule, BuiltInPrefetch, Images):
     fork = SSD
     block = "data_param"
     batches_on_card = 4
-    crop_sides = ("transform_param.crop_h", "transform_param.crop_w")
 
     @property
     def resize_sides(self) -> tuple[str, ...]:
