@@ -69,6 +69,18 @@ def test_the_printed_command_finds_the_same_settings_in_the_files(head, options)
     assert [net.batch_size for net in estimate(fitted).nets] == [batch, test_batch]
 
 
+def test_where_only_a_harmful_edit_fits_the_hints_work_with_the_printed_command():
+    norm = 'layer {\n name: "bn"\n type: "BatchNorm"\n bottom: "data"\n top: "data"\n}\n'
+    log = caffe_log("test").replace('layer {\n  name: "c1"', norm + 'layer {\n  name: "c1"')
+    write_files(log)
+    diagnosis = diagnose(log, memory="700MiB", profile="pascal")
+    assert diagnosis.plan.fits is False
+    assert "no harmless edit" in diagnosis.advice[0]
+    (option,) = re.findall(r"--min-batch \d+", " ".join(diagnosis.advice))
+    command = [*shlex.split(diagnosis.hints[-1].command)[1:], "--no-verify"]
+    assert (cli(*command).status, cli(*command, *option.split()).status) == (1, 0)
+
+
 @pytest.mark.parametrize("paste", PASTES)
 def test_the_model_is_rebuilt_however_the_log_was_pasted(paste):
     log = caffe_log("backward")
@@ -146,9 +158,21 @@ def test_a_model_that_should_have_fitted_points_at_the_rest_of_the_card():
 
 
 def test_a_layer_without_a_rule_makes_the_settings_a_guess():
-    diagnosis = diagnose(caffe_log("backward").replace('"LRN"', '"Novel"'), memory="2GiB")
+    log = caffe_log("backward").replace('"LRN"', '"Novel"')
+    diagnosis = diagnose(log, memory="2GiB", profile="pascal")
     assert diagnosis.plan.fits is None
     assert "guessed" in diagnosis.advice[0] and "predicted" not in diagnosis.advice[0]
+
+
+def test_the_logs_shapes_correct_a_wrong_guess_in_the_printed_command_too():
+    log = caffe_log("test").replace('"Pooling"', '"Novel"')
+    log = re.sub(r"pooling_param \{[^}]*\}", "", log)
+    write_files(log)
+    diagnosis = diagnose(log, memory="2GiB", profile="pascal")
+    assert diagnosis.estimate.nets[0].blobs == diagnose(caffe_log("test")).estimate.nets[0].blobs
+    assert "--data-shape p1=96,27,27 " in diagnosis.hints[1].command
+    fitted = cli(*shlex.split(diagnosis.hints[1].command)[1:], "--no-verify", "--json").json
+    assert fitted["settings"]["batch_size"] == diagnosis.plan.settings.batch_size
 
 
 def test_of_several_runs_the_last_to_fail_is_explained():

@@ -62,19 +62,21 @@ def settings_for(
         rebuilt = rebuild(printout, origin.mode, origin.fork and origin.fork.name)
         model, target = rebuilt.model, _target(rebuilt.model, options)
         needs = estimate_on(model, target)
-        plan = fit_on(model, target) if _has_budget(target) else None
+        plan = fit_on(model, target) if needs.is_whole and _has_budget(target) else None
     except ProtofitError as error:
         reason = Notice("no_model", f"The log is not enough to choose settings: {error.message}.")
         hint = Hint("Get the settings that fit from your files", _command(unplanned, origin.mode))
         return Findings((hint,), (reason,))
 
     warnings = tuple(_doubts(rebuilt, origin))
-    if plan is None or not (plan.after or needs.complete):
-        hint = _unplanned(needs, _command(unplanned, model.mode))
+    if plan is None:
+        hint = _unplanned(
+            needs, _command(replace(unplanned, data_shape=rebuilt.shapes), model.mode)
+        )
         return Findings((hint,), (*warnings, *needs.warnings), needs)
     cards = len(origin.gpus) if origin.gpus and _is_divided(model) else 1
     gpu = options.gpu or (origin.gpus if cards > 1 else ())
-    command = _command(replace(options, gpu=gpu), model.mode)
+    command = _command(replace(options, gpu=gpu, data_shape=rebuilt.shapes), model.mode)
     if most_handles and plan.after and plan.after.cudnn_handles > most_handles:
         return Findings((_disproved(plan, command),), (*warnings, *needs.warnings), needs)
     settings = _for_all_cards(plan.settings, model, cards)
@@ -162,13 +164,17 @@ def _doubts(rebuilt: Rebuilt, origin: Origin) -> Iterator[Notice]:
         )
 
 
+def _need(found: Estimate) -> str:
+    how = "predicted" if found.complete else "guessed"
+    return f"The model in the log is {how} to need {format_size(found.total_bytes)}"
+
+
 def _unplanned(needs: Estimate, command: str) -> Hint:
-    size = format_size(needs.total_bytes)
-    if not needs.complete:
+    if not needs.is_whole:
         return Hint("Some layers in the log cannot be counted, so test-run your files", command)
     return Hint(
-        f"The model in the log is predicted to need {size}. Give --memory SIZE for the settings "
-        "that fit, or run this on the machine that failed",
+        f"{_need(needs)}. Give --memory SIZE for the settings that fit, or run this on the "
+        "machine that failed",
         command,
     )
 
@@ -191,29 +197,25 @@ def _enough_without_cudnn(plan: Plan) -> Hint:
 
 
 def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
-    before, budget = format_size(plan.before.total_bytes), format_size(plan.budget_bytes or 0)
-    predicted = "predicted" if plan.before.complete else "guessed"
+    budget = f"a budget of {format_size(plan.budget_bytes or 0)}"
     if plan.after is None:
-        verdict = (
-            f"The model in the log is {predicted} to need {before}, and no harmless edit brings it "
-            f"within a budget of {budget}."
-        )
+        verdict = f"{_need(plan.before)}, and no harmless edit brings it within {budget}."
         remarks = (each for each in plan.advice if each not in (*plan.hints, *plan.asides))
         yield Hint(" ".join([verdict, *remarks]))
         yield from map(Hint, plan.hints)
         lead = "Add one of those options to this command" if plan.hints else "Try your own files"
         yield Hint(lead, command)
     elif plan.changes:
+        how = "is predicted to" if plan.after.complete else "is guessed to"
+        before, after = (format_size(each.total_bytes) for each in (plan.before, plan.after))
         yield Hint(
-            f"{'. '.join(edits)}. That is {predicted} to take it from {before} to "
-            f"{format_size(plan.after.total_bytes)}, within a budget of {budget}."
+            f"{'. '.join(edits)}. That {how} take it from {before} to {after}, within {budget}."
         )
         yield Hint("Or let protofit edit your files and test-run them", command)
     else:
         yield Hint(
-            f"The model in the log is {predicted} to need {before}, which is within a budget of "
-            f"{budget}. So less memory was probably free. Check what else used it; "
-            "`protofit gpus` shows that for a card."
+            f"{_need(plan.before)}, which is within {budget}. So less memory was probably free. "
+            "Check what else used it; `protofit gpus` shows that for a card."
         )
         yield Hint("Fit your files to what is really free, with a test-run", command)
 

@@ -24,10 +24,14 @@ _OTHER_PHASE = {"phase: TRAIN": "phase: TEST", "phase: TEST": "phase: TRAIN"}
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """The first `known_tests` test nets are the log's. Any others are like the training net."""
+    """The first `known_tests` test nets are the log's. Any others are like the training net.
+
+    `shapes` are the log's for the layers with no rule, where a guess would be wrong.
+    """
 
     model: Model
     known_tests: int
+    shapes: dict[str, Shape]
 
     @property
     def assumes_tests(self) -> bool:
@@ -61,8 +65,10 @@ def rebuild(printout: str, mode: Mode | None = None, fork: str | None = None) ->
     else:
         model = load(first, test_net=tests, data_shape=shapes, mode=_mode(nets[0]))
     model = replace(model, fork=fork or model.fork)
+    corrected = dict(_wrong_guesses(model, nets[0]))
+    model = replace(model, data_shapes={**model.data_shapes, **corrected})
     _require_agreement(model, nets)
-    return Rebuilt(model, known_tests=len(nets) - 1)
+    return Rebuilt(model, len(nets) - 1, corrected)
 
 
 def handles_made(nets: list[Printed]) -> int:
@@ -123,9 +129,18 @@ def _text(entries: Iterable[Entry]) -> bytes:
     return "".join(f"{line}\n" for entry in entries for line in entry).encode(errors="replace")
 
 
+def _wrong_guesses(model: Model, net: Printed) -> Iterator[tuple[str, Shape]]:
+    logged = {step.name: step.shapes for step in net.steps}
+    for rule in build_nets(model, guess=True)[0].rules:
+        if rule.layer.bottoms and not rule.complete:
+            for name, top, shape in zip(rule.layer.tops, rule.top, logged.get(rule.layer.name, ())):
+                if shape[1:] and shape[1:] != top.shape[1:]:
+                    yield name, shape[1:]
+
+
 def _require_agreement(model: Model, nets: list[Printed]) -> None:
     """The log's own shapes show whether text was lost or misread."""
-    for graph, net in zip(build_nets(model), nets):
+    for graph, net in zip(build_nets(model, guess=True), nets):
         logged = {step.name: step.shapes for step in net.steps if not step.is_split}
         for difference in _differences(graph.rules, logged):
             raise NetError(f"a part of the net is missing or misread, for {difference}")
