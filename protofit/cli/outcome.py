@@ -114,7 +114,7 @@ def show_plan(plan: Plan, written: Written | None, verbose: bool, headline: Head
     for other in plan.others if plan.changes else ():
         output.paragraph(f"{', '.join(_values(other))}.", label=f"{other.model.files[0].path}: ")
     if headline.basis:
-        output.paragraph(headline.basis)
+        output.paragraph(headline.basis + report.assumed_data(plan.after or plan.before))
     report.guesses(plan.warnings)
     advice = [each for each in plan.advice if verbose or each not in plan.asides]
     if plan.fits is False:

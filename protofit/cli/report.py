@@ -7,6 +7,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 
 from protofit.cli import output
 from protofit.edit import Settings
+from protofit.layers import show
 from protofit.memory import BUILDS, Estimate
 from protofit.memory.notices import Guessed
 from protofit.notices import Notice, printable
@@ -97,7 +98,7 @@ def show_estimate(estimate: Estimate) -> None:
     if "given" not in estimate.overhead_parts:
         output.paragraph(f"{allowed}.", label="Overhead: ")
     output.paragraph(f"about {format_size(estimate.host_bytes)}.", label="Host memory: ")
-    output.paragraph(f"This is a prediction for {conditions(estimate)}.")
+    output.paragraph(f"This is a prediction for {conditions(estimate)}.{assumed_data(estimate)}")
     guesses(estimate.warnings)
     if_known(estimate.warnings)
 
@@ -116,6 +117,14 @@ def conditions(estimate: Estimate) -> str:
     return f"{estimate.profile}, {build}"
 
 
+def assumed_data(estimate: Estimate) -> str:
+    """A sentence, with a space before it, where the samples' shape rests on the net alone."""
+    sample = next((shape[1:] for shape in estimate.nets[0].blobs.values() if len(shape) > 1), None)
+    if sample and any(notice.code == "assumed_shape" for notice in estimate.warnings):
+        return f" The data is not here, so samples of {show(sample)} are assumed."
+    return ""
+
+
 def guesses(warnings: Iterable[Notice]) -> None:
     for notice in warnings:
         if isinstance(notice, Guessed):
@@ -123,8 +132,9 @@ def guesses(warnings: Iterable[Notice]) -> None:
 
 
 def others(warnings: Iterable[Notice], verbose: bool) -> None:
-    """Those that `guesses` and `if_known` have not shown."""
-    rest = (it for it in warnings if not (isinstance(it, Guessed) or it.code == "assumed_profile"))
+    """Those that the lines above have not shown."""
+    shown = ("assumed_profile",) if verbose else ("assumed_profile", "assumed_shape")
+    rest = (it for it in warnings if not (isinstance(it, Guessed) or it.code in shown))
     output.warnings(rest, verbose)
 
 

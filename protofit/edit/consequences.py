@@ -13,7 +13,7 @@ from protofit.memory import build_net
 from protofit.memory.samples import training_clues
 from protofit.model import Model
 from protofit.model.forks import fork_of
-from protofit.notices import Notice, listed
+from protofit.notices import Notice
 from protofit.text import distinct
 
 
@@ -131,22 +131,8 @@ def _effective_batch(editor: Editor) -> Notice:
 def _of_the_crop(editor: Editor, settings: Settings) -> Iterator[Notice]:
     if settings.crop_size and settings.crop_size != editor.current.crop_size:
         yield from editor.crop.notices(settings.crop_size)
-        if forgotten := _deploys_beside(editor.model):
-            message = (
-                f"{listed(forgotten)} keeps the old size; name it with --deploy to change it too"
-            )
-            yield Notice("deploy_not_given", message, "changed")
     elif settings.crop_size and editor.asked.as_written:
         yield from editor.crop.notices_on_outputs(settings.crop_size)
-
-
-def _deploys_beside(model: Model) -> list[str]:
-    first = model.files[0]
-    if model.mode != "train" or model.deploys or first.original is None:
-        return []
-    own = {file.path.resolve() for file in model.files}
-    beside = sorted(first.path.parent.glob("*deploy*.p*t"))
-    return [str(path) for path in beside if path.resolve() not in own]
 
 
 def _of_iter_size(editor: Editor, settings: Settings, caffe: Caffe | None) -> Iterator[Notice]:

@@ -13,7 +13,6 @@ from typing import Hashable, Iterator, Mapping, Sequence
 from protofit.edit.asked import make_asked_edits
 from protofit.edit.batches import find_batches, linked_groups
 from protofit.edit.crop import Cropping
-from protofit.edit.given_size import blaming_the_given_size
 from protofit.edit.savings import SAVINGS, Saving, Step
 from protofit.edit.savings.engine import OffCudnn
 from protofit.edit.savings.prefetch import Prefetch
@@ -76,8 +75,7 @@ class Editor:
         self.trains = model.mode == "train"
         self.solver = model.solver if self.trains else None
         self.sharing = Sharing.of(model, options.gpu, options.trained_on)
-        with blaming_the_given_size(model):
-            self.graphs = build_nets(model)
+        self.graphs = build_nets(model)
         self.batches = find_batches(model, self.graphs)
         self.groups = {group[0]: group for group in linked_groups(self.batches)}
         learns = self.trains and not lacks_loss(model)

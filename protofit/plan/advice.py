@@ -12,7 +12,7 @@ from protofit.machine import Target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Estimate, Graph, build_nets
 from protofit.memory.estimate import add_up, count_nets
-from protofit.notices import Notice, listed
+from protofit.notices import Notice
 from protofit.plan import rcnn_hints
 from protofit.plan.bisecting import last_that
 from protofit.plan.estimating import if_known
@@ -136,11 +136,7 @@ def _where_it_fits(search: Search) -> Iterator[Notice]:
 
 
 def _limits(search: Search, chosen: Settings | None) -> Iterator[str]:
-    if stop := search.choices.crop_range.stopped_by_weights(chosen):
-        yield (
-            f"The size stops at {stop[0]}: past it, the trained weights of "
-            f"{listed(map(repr, stop[1]))} would not load."
-        )
+    yield from search.choices.crop_range.remarks(chosen)
     if chosen is None or search.options.max_batch or search.options.grow:
         for layer in dict.fromkeys(search.editor.known_at_one_batch.values()):
             yield f"The batch is left alone, because {layer} has known shapes only at this batch."

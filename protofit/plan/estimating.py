@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Iterator
 
 from protofit.edit import Editor, make_asked_edits
-from protofit.edit.given_size import GivenSize, blaming_the_given_size
 from protofit.edit.sharing import Sharing
 from protofit.files import Input, load
 from protofit.layers import data_rules_of
@@ -43,9 +42,10 @@ def estimate(
 
 
 def estimate_on(model: Model, target: Target) -> Estimate:
-    model = make_asked_edits(target.reading(model), target.options).model
-    found = as_it_is(model, target)
-    notices = (*notices_about(found, model, target), *need_at_best(found, target))
+    asked = make_asked_edits(target.reading(model), target.options)
+    found = as_it_is(asked.model, target)
+    not_made = (notice for notice in asked.notices if notice.code == "not_folded")
+    notices = (*not_made, *notices_about(found, asked.model, target), *need_at_best(found, target))
     return replace(found, warnings=(*found.warnings, *notices))
 
 
@@ -55,8 +55,7 @@ def as_it_is(model: Model, target: Target) -> Estimate:
     if sharing.divides and sharing.after > 1:
         editor = Editor(model, Options(gpu=target.gpu))
         model = editor.on_one_card(editor.current)
-    with blaming_the_given_size(model):
-        builds = [predict(model, it, target.device, target.overhead) for it in target.engines]
+    builds = [predict(model, it, target.device, target.overhead) for it in target.engines]
     found = larger_of(*(each.at_worst(target.profiles) for each in builds))
     found = found.in_one_memory() if target.shares_host_memory else found
     return replace(found, warnings=(*found.warnings, *sharing.notices()))
@@ -66,8 +65,6 @@ def notices_about(found: Estimate, model: Model, target: Target) -> Iterator[Not
     """What the nets alone do not show."""
     yield from _about_the_data(model, found)
     yield from _about_the_machine(found, target)
-    if not model.weights:
-        yield from about_the_given_size(model)
     yield from target.profile_warnings
     yield from target.options.tiny_sizes()
 
@@ -108,12 +105,6 @@ def _about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
                     f"a test scores {scored:,} samples, but its data has {stored:,}, so it "
                     f"{fault}. To go through it once, set test_iter: {right}",
                 )
-
-
-def about_the_given_size(model: Model) -> list[Notice]:
-    given = GivenSize.of(model) if model.mode == "inference" else None
-    lost = given.weights_notice() if given else None
-    return [lost] if lost else []
 
 
 def _about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Callable, Sequence
 
 from protofit.edit import Editor, Settings
 from protofit.edit.asked import with_asked_size
-from protofit.edit.given_size import blaming_the_given_size
-from protofit.errors import EditError, ProtofitError
+from protofit.errors import EditError
 from protofit.files import Input
 from protofit.layers import Rule
 from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Profile, build_nets
-from protofit.memory.pretrained import require_loadable
 from protofit.memory.schedule import has_python_layers
 from protofit.model import Model
 from protofit.options import Cards, Device, Engine, Options, PathLike, Prefer, Tests
 from protofit.plan.advice import advise, worth_a_run_anyway
 from protofit.plan.choices import NO_CAPS, Caps
-from protofit.plan.estimating import about_the_given_size
-from protofit.plan.plan import Plan, make_plan, unchanged_plan
+from protofit.plan.plan import Plan, make_plan, require_what_it_needs, unchanged_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
 from protofit.plan.several import agreed, load_all, merged
@@ -91,8 +87,7 @@ def _predictor(model: Model, target: Target) -> Predictor:
             "edit it"
         )
     editor = Editor(_with_python_shapes(target.reading(model), target), target.options)
-    if editor.model.weights:
-        _require_loadable(editor, editor.model.weights)
+    require_what_it_needs(editor, editor.graphs[0], target)
     for batch in editor.batches:
         batch.require_samples()
     return Predictor(editor, target)
@@ -159,20 +154,8 @@ def _with_python_shapes(model: Model, target: Target) -> Model:
     from protofit.run.python_shapes import with_learned_shapes
 
     sized = with_asked_size(model, target.options).model  # The net may refuse the given size.
-    with blaming_the_given_size(sized):
-        taught = with_learned_shapes(sized, target)
+    taught = with_learned_shapes(sized, target)
     return replace(model, learned=taught.learned, warnings=taught.warnings)
-
-
-def _require_loadable(editor: Editor, weights: Path) -> None:
-    """Where only the size of --data-shape is at fault, renaming a layer is the wrong cure."""
-    try:
-        require_loadable(editor.graphs[0], weights)
-    except ProtofitError as error:
-        for lost in about_the_given_size(editor.model):
-            require_loadable(build_nets(replace(editor.model, data_shapes={}))[0], weights)
-            raise type(error)(lost.message, error.location) from None
-        raise
 
 
 def _refuse_growth_on_a_lower_bound(editor: Editor, settings: Settings, unverified: str) -> None:

@@ -22,6 +22,7 @@ MOST_HINTS = 3
 WORTH_A_WORD = 1.25  # Times the batch, or the pixels.
 
 _SMALLEST_USEFUL_CROP = 16
+_FAR = 4  # Times the batch.
 _NEAR = 0.1  # Of the effective batch.
 
 
@@ -46,16 +47,18 @@ def tried(search: Search, options: Options) -> Settings | None:
 
 
 def hints(search: Search, chosen: Settings | None) -> list[Hint]:
-    """When nothing fits, or when live BatchNorm is left with too few samples."""
+    """When nothing fits, the batch must fall far, or live BatchNorm is left with few samples."""
     search = replace(search, predictor=search.predictor.in_hindsight())
     if chosen is None:
         return _first_that_help(search, _offers_to_fit(search), least=0)
     editor, batch = search.editor, chosen.batch_size or 0
+    current, least = editor.current.batch_size or 0, max(batch + 1, round(batch * WORTH_A_WORD))
     is_noisy = editor.trains and editor.sensitivity[0].has_live_statistics
-    if not (is_noisy and batch < min(editor.current.batch_size or 0, STEADY_STATISTICS)):
-        return []
-    least = max(batch + 1, round(batch * WORTH_A_WORD))
-    return _first_that_help(search, _offers_of_a_larger_batch(search, least), least)
+    if is_noisy and batch < min(current, STEADY_STATISTICS):
+        return _first_that_help(search, _offers_of_a_steadier_batch(search, least), least)
+    if 0 < batch * _FAR <= current:
+        return _first_that_help(search, _of_savings(search, last_resort=False), least)
+    return []
 
 
 def _first_that_help(search: Search, offers: Iterable[Offer], least: int) -> list[Hint]:
@@ -89,6 +92,7 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
     if not options.squeeze:
         yield Offer([replace(options, squeeze=True, grow=False)], "")
     yield from _lower_floors(search)
+    yield from _of_savings(search, last_resort=False)
     if search.choices.needs_one_pass:
         yield from _other_effective_batch(search, 0)
     if len(editor.graphs) > 1:
@@ -103,20 +107,20 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
     if not search.choices.needs_one_pass:
         yield from _other_effective_batch(search, 0)
     yield from _smaller_crop(search)
-    yield from _of_savings(search)
+    yield from _of_savings(search, last_resort=True)
 
 
-def _offers_of_a_larger_batch(search: Search, least: int) -> Iterator[Offer]:
+def _offers_of_a_steadier_batch(search: Search, least: int) -> Iterator[Offer]:
+    yield from _of_savings(search, last_resort=False)
     if least not in search.choices.batches:
         yield from _other_effective_batch(search, least)
-    if len(search.editor.graphs) > 1:
-        yield Offer([replace(search.options, tests="skip")], "You then score snapshots yourself.")
-    yield from _of_savings(search)
 
 
-def _of_savings(search: Search) -> Iterator[Offer]:
-    unasked = (it for it in search.editor.savings.values() if not it.is_asked(search.options))
-    return filter(None, (saving.offer() for saving in unasked))
+def _of_savings(search: Search, last_resort: bool) -> Iterator[Offer]:
+    for saving in reversed(search.editor.savings.values()):
+        offer = None if saving.is_asked(search.options) else saving.offer()
+        if offer and offer.last_resort == last_resort:
+            yield offer
 
 
 def _lower_floors(search: Search) -> Iterator[Offer]:

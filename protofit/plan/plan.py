@@ -8,10 +8,12 @@ from typing import Iterator, NamedTuple, Sequence
 
 from protofit.edit import Editor, Settings, Step, consequences
 from protofit.edit.siblings import require_no_other_solver
-from protofit.errors import EditError
+from protofit.errors import EditError, OptionError
 from protofit.files import Change, Written, changes, short, writing
 from protofit.machine import Target, shell
-from protofit.memory import Estimate, build_nets
+from protofit.machine.fields import with_fields_checked
+from protofit.memory import Estimate, Graph, build_nets
+from protofit.memory.pretrained import require_loadable
 from protofit.model import Model
 from protofit.notices import Notice, Training, training_after
 from protofit.options import Device, PathLike, as_path
@@ -88,6 +90,19 @@ class Plan:
     def _require_fit(self) -> None:
         if self.fits is False:
             raise EditError("the model does not fit, so there is nothing to write")
+
+
+def require_what_it_needs(editor: Editor, graph: Graph, target: Target) -> None:
+    """Before a plan is made: weights that load into its first net, and a Caffe with its fields."""
+    model = editor.model
+    for saving in editor.savings.values():
+        if saving.needs_weights and saving.is_asked(target.options) and not model.weights:
+            option = saving.name.replace("_", "-")
+            raise OptionError(f"--{option} needs the trained weights; give --weights FILE")
+    if model.weights and not model.reweighing:  # Folding checks them against the net as it was.
+        require_loadable(graph, model.weights)
+    if editor.asked.changes:
+        with_fields_checked(model, target.caffe)
 
 
 def make_plan(predictor: Predictor, settings: Settings) -> Plan:

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from math import isqrt
 from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from protofit.edit import Editor, Settings, Step
@@ -136,7 +137,7 @@ class Search:
         """Those that `fit` may take unasked."""
         target = self.predictor.target
         savings = () if self.options.squeeze is False else self.editor.savings.values()
-        return tuple(step for each in savings if each.is_free(target) for step in each.steps())
+        return tuple(step for each in savings for step in each.free_steps(target))
 
     @property
     def _home(self) -> Pick:
@@ -185,11 +186,14 @@ class Search:
 
     def _largest_crop(self, batch: int) -> Pick | None:
         crops, allows = self.choices.crops, self.choices.crop_range.allows
-        crop = self.largest(
-            crops, lambda size: self._at(Pick(batch, size)) if allows(size) else None
-        )
-        if crop is None:
+
+        def settings_for(area: int) -> Settings | None:
+            return self._at(Pick(batch, isqrt(area))) if allows(isqrt(area)) else None
+
+        area = self.largest([size**2 for size in crops], settings_for)
+        if area is None:
             return None
+        crop = isqrt(area)
         better = (
             size
             for size in crops[: crops.index(crop) + 1][::-1][:_NEAR_CROPS]

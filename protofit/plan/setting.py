@@ -18,12 +18,11 @@ from protofit.files import Input
 from protofit.layers import rules_of
 from protofit.machine import Target, find_target
 from protofit.memory import Profile
-from protofit.memory.pretrained import require_loadable
 from protofit.model import Model
 from protofit.options import Cards, Engine, Options, PathLike, Tests
 from protofit.plan.choices import Choices
 from protofit.plan.estimating import need_at_best
-from protofit.plan.plan import Plan, make_plan
+from protofit.plan.plan import Plan, make_plan, require_what_it_needs
 from protofit.plan.predictor import Predictor
 from protofit.plan.several import load_all, merged
 from protofit.sizes import Size
@@ -84,8 +83,7 @@ def _set(model: Model, target: Target) -> Plan:
     if isinstance(crop, int):
         _require_crop(editor.crop, crop)
         settings = replace(settings, crop_size=crop)
-    if editor.model.weights:
-        require_loadable(editor.crop.graph_at(settings.crop_size), editor.model.weights)
+    require_what_it_needs(editor, editor.crop.graph_at(settings.crop_size), target)
     _require_what_caffe_accepts(editor, settings, target)
     predictor = Predictor(editor, target)
     predictor.estimate(editor.current)  # A fault that the net has already is not the edit's.
