@@ -202,9 +202,9 @@ class _Supervisor:
                 self.restarts += 1
 
     def last_scores(self) -> tuple[Score, ...]:
-        """A test before the first step says nothing of the training."""
+        """Not from before the first step, nor from iterations that a crash has undone."""
         scores = (score for _, of_a_net in sorted(self._scores.items()) for score in of_a_net)
-        return tuple(score for score in scores if score.iteration or not self.iteration)
+        return tuple(score for score in scores if min(1, self.iteration) <= score.iteration <= self.iteration)
 
     def _after(self, last: Attempt) -> tuple[Ending, str] | None:
         """How the training ends, or None if it goes on."""
