@@ -29,10 +29,10 @@ class NoCommand(NamedTuple):
 
 def command_to_check(given: Model, model: Model, file: Path) -> str:
     """`given` has the same Python layers unless the tests were taken out, and is read already."""
-    options, nets = _given(model, _CHECK)
+    options, nets, _ = _given(model, _CHECK)
     # A shape that was written into the file is no longer among the model's.
     tests = model.tests if model.tests == "run" else None
-    options = replace(_for_this_caffe(options, model), data_shape=model.data_shapes, tests=tests)
+    options = replace(options, data_shape=model.data_shapes, tests=tests)
     words = [*options.words(), *_weights(model)]
     return _protofit("check", model if model.tests == "skip" else given, file, nets, words)
 
@@ -46,41 +46,42 @@ def how_to_train(
     solver = model.solver
     if solver is None or _needs_its_script(model):
         return NoCommand("Train it with its own script.")
-    options, nets = _given(model, _TRAIN, solver)
-    options = _for_this_caffe(options, model)
+    options, nets, caffe = _given(model, _TRAIN)
     run = Runs(model, file).first
     taken = {prefix for other in earlier for prefix in Runs(*other).first.prefixes}
     # Without a prefix, each Caffe chooses its own.
     is_safe = solver.find("snapshot_prefix") and run.is_unused() and taken.isdisjoint(run.prefixes)
-    command = _caffe(model, solver, file, options, names_nets=bool(nets))
-    if is_safe and command:
+    # Only a copy gets the right paths to its nets.
+    is_misled = nets or any(notice.code == "net_path" for notice in model.warnings)
+    command = _caffe(model, solver, file, options, caffe or Caffe(Path("caffe")))
+    if command and is_safe and not (is_misled and _is_original(model, file)):
         making = "" if exists(run.folder) else f"{shell.making_folder(short(run.folder))} && "
         return making + command
     if len(solver.device_ids) < 2:  # `train` starts one process, and refuses the others.
         return _protofit("train", model, file, nets, [*options.words(), *_weights(model)])
-    if is_safe:
-        return NoCommand("Train it with its own script.")
-    return NoCommand("Give it a new snapshot_prefix before you train it, or snapshots may be lost.")
+    first = "" if is_safe else "Give it a new snapshot_prefix, so that no snapshot is replaced. "
+    return NoCommand(f"{first}Train it with its own script.")
 
 
 def command_to_resume(model: Model, file: Path, snapshot: Path, log: Path | None) -> str:
-    options, nets = _given(model, _RESUME)
+    options, nets, _ = _given(model, _RESUME)
     words = ["--snapshot", short(snapshot), *options.words()]
     if log and (log.is_file() or log == Path(os.devnull)):  # No one may read a pipe then.
         words += "--log", log
     return _protofit("train", model, file, nets, words)
 
 
-def _given(
-    model: Model, names: Sequence[str], solver: Solver | None = None
-) -> tuple[Options, list[object]]:
-    """Those options of the running command, and the words with which it named the nets."""
+def _given(model: Model, names: Sequence[str]) -> tuple[Options, list[object], Caffe | None]:
+    """Those options of the running command, the words that named its nets, and its Caffe."""
     given = click.get_current_context().params
     options = Options.of({name: given.get(name) for name in names})
-    if "device" not in given and not options.gpu and solver and _is_for_the_cpu(solver):
+    if "device" not in given and not options.gpu and _is_for_the_cpu(model):
         options = replace(options, device="cpu")  # `set` has no --device, and goes by the solver.
+    caffe, _ = caffe_for(model, find_caffe(options.caffe, model.root), options)
+    if not (caffe and caffe.may_run_on(options.device)):  # The command is for another machine.
+        options, caffe = replace(options, caffe=None), None
     nets = [("--net", given["net"]), *(("--test-net", path) for path in given["test_net"])]
-    return options, [word for option, path in nets if path for word in (option, path)]
+    return options, [word for option, path in nets if path for word in (option, path)], caffe
 
 
 def _protofit(
@@ -95,55 +96,33 @@ def _protofit(
     return _python_path(model) + shell.quoted(*words)
 
 
-def _caffe(
-    model: Model, solver: Solver, file: Path, options: Options, names_nets: bool
-) -> str | None:
+def _caffe(model: Model, solver: Solver, file: Path, options: Options, caffe: Caffe) -> str | None:
     """None if Caffe needs the help of `protofit train`."""
-    caffe = _usable_caffe(options, model) or Caffe(Path("caffe"))
     # A script of another name may start either the binary or a Python.
     is_binary = caffe.binary and (caffe.build or caffe.binary.stem == "caffe")
-    is_for_the_cpu = _is_for_the_cpu(solver)
-    if not is_binary or model.defines or has_python_layers(model):
-        return None
-    # Only a copy gets the right paths to its nets.
-    is_misled = names_nets or any(notice.code == "net_path" for notice in model.warnings)
-    if (is_misled and _is_original(model, file)) or (
-        options.device == "cpu" and not is_for_the_cpu
-    ):
+    is_sent_to_the_cpu = options.device == "cpu" and not _is_for_the_cpu(model)
+    if not is_binary or model.defines or has_python_layers(model) or is_sent_to_the_cpu:
         return None
     words: list[object] = [caffe.binary, "train", "--solver", short(file, model.root)]
     words += _weights(model, model.root)
     if len(solver.device_ids) > 1:  # TSN's fork gives each of these cards an MPI process.
         words = ["mpirun", "-np", len(solver.device_ids), *words]
-    elif options.gpu or (is_for_the_cpu and options.device == "gpu"):
+    elif options.gpu or (options.device == "gpu" and _is_for_the_cpu(model)):
         words += "--gpu", ",".join(map(str, options.gpu or solver.device_ids[:1]))
     if level := model.nets[0].state.level:  # The binary puts its own in place of the solver's.
         words += "--level", level
-    command = shell.quoted(*words)
-    return (
-        command if _is_at_the_root(model) else f"{shell.changing_folder(model.root)} && {command}"
-    )
+    moving = "" if _is_at_the_root(model) else f"{shell.changing_folder(model.root)} && "
+    return moving + shell.quoted(*words)
 
 
 def _needs_its_script(model: Model) -> bool:
     """Whether only a script fills its inputs or its frozen weights, or gives it its real sizes."""
-    rules = rules_of(model, model.nets[0])
     inputs = data_rules_of(model, model.nets[0])
     return (
         any(rule.fed_by_script for rule in inputs)
-        or (any(frozen_at_zero(rules)) and not model.weights)
+        or (any(frozen_at_zero(rules_of(model, model.nets[0]))) and not model.weights)
         or forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
     )
-
-
-def _usable_caffe(options: Options, model: Model) -> Caffe | None:
-    caffe, _ = caffe_for(model, find_caffe(options.caffe, model.root), options)
-    return caffe if caffe and caffe.may_run_on(options.device) else None
-
-
-def _for_this_caffe(options: Options, model: Model) -> Options:
-    """If the Caffe that was named cannot run it, the command is for another machine."""
-    return options if _usable_caffe(options, model) else replace(options, caffe=None)
 
 
 def _python_path(model: Model) -> str:
@@ -159,8 +138,8 @@ def _weights(model: Model, start: Path | None = None) -> list[object]:
     return ["--weights", short(model.weights, start)] if model.weights else []
 
 
-def _is_for_the_cpu(solver: Solver) -> bool:
-    return solver.text("solver_mode", "GPU") in ("CPU", "0")
+def _is_for_the_cpu(model: Model) -> bool:
+    return model.solver is not None and model.solver.text("solver_mode", "GPU") in ("CPU", "0")
 
 
 def _is_original(model: Model, file: Path) -> bool:

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import click
+from rich.live import Live
 
 from protofit.cli import next_steps, options, output
 from protofit.cli.output import Exit
@@ -72,8 +73,8 @@ def command(model: Model, verbose: bool, as_json: bool, **how: Any) -> None:
             run = train(model, **how)
             output.print_json(_as_json(run))
         else:
-            with _display(how["device"], verbose) as (progress, notify):
-                run = train(model, progress=progress, notify=notify, **how)
+            with _display(how["device"], verbose) as listeners:
+                run = train(model, **listeners, **how)
             _report(run, model, how["log"])
     click.get_current_context().exit(_ENDINGS[run.outcome][2])
 
@@ -111,12 +112,8 @@ def _as_json(run: TrainingRun) -> dict[str, Any]:
 
 
 @contextmanager
-def _display(
-    device: str, verbose: bool
-) -> Iterator[tuple[Callable[[Progress], None], Callable[[Notice], None]]]:
+def _display(device: str, verbose: bool) -> Iterator[dict[str, Any]]:
     """A bar that stays below the warnings on a terminal. A pipe gets a line now and then."""
-    from rich.live import Live
-
     console = output.console()
     next_line = 0.0
 
@@ -136,7 +133,7 @@ def _display(
             console.print(output.for_console(label, output.styled(notice.message)), soft_wrap=True)
 
     with Live(console=console, transient=True) as live:
-        yield progress, notify
+        yield {"progress": progress, "notify": notify}
 
 
 def _figures(state: Progress, device: str) -> str:
@@ -155,9 +152,8 @@ def _figures(state: Progress, device: str) -> str:
 def _report(run: TrainingRun, model: Model, given_log: Path | None) -> None:
     ending, style, _ = _ENDINGS[run.outcome]
     restarts = f", after {counted(run.restarts, 'restart')}" if run.restarts else ""
-    output.line(
-        f"{ending} at iteration {run.iteration}, on the {run.device.upper()}{restarts}.", style
-    )
+    device = run.device.upper()
+    output.line(f"{ending} at iteration {run.iteration}, on the {device}{restarts}.", style)
     if run.outcome != "finished":
         output.line(run.message)
     _show_scores(run.scores)

@@ -1,13 +1,15 @@
 """After a need that no test-run shows, `train` lowers the batch only where `fit` would."""
 
+from pathlib import Path
+
 import pytest
 
 import protofit
 from protofit.tools.train.refit import refit
-from tests.nets import dense, layer, shape, softmax_loss, solver
+from tests.nets import conv, dense, layer, pool, shape, softmax_loss, solver
 from tests.plan.test_on_a_pretend_card import deep
 from tests.run.models import codes, dummy_data
-from tests.support import find_target, write
+from tests.support import cli, find_target, write
 
 SEQUENCES = (
     layer("Reshape", "steps", "data", f"reshape_param {{ {shape(-1, 1, 4)} }}")
@@ -28,7 +30,7 @@ def refitted(batch, middle):
 
 def test_the_batch_is_at_least_halved():
     assert refitted(8, layer("ReLU", "x", "data")) == 2
-    assert refitted(9, FORKS_NORM) == 3
+    assert refitted(27, FORKS_NORM) == 3
 
 
 @pytest.mark.parametrize(("batch", "middle"), [(8, SEQUENCES), (2, FORKS_NORM)], ids=["LSTM", "BN"])
@@ -36,6 +38,21 @@ def test_what_fit_refuses_is_refused(batch, middle):
     with pytest.raises(protofit.EditError, match="no smaller batch") as refusal:
         refitted(batch, middle)
     assert ("--min-batch" in str(refusal.value)) == (middle == FORKS_NORM)
+
+
+def test_it_stops_rather_than_harm_batch_norm(caffe_binary):
+    data = dummy_data(64, "TRAIN", "dim: 3 dim: 224 dim: 224")
+    body = conv("c", "data", 64) + layer("BatchNorm", "bn", "c")
+    file = solver(
+        data
+        + body
+        + pool("p", "bn", "pool: AVE global_pooling: true")
+        + dense("score", "p")
+        + softmax_loss()
+    )
+    result = cli("train", file, "--device=cpu", "--memory=300MiB", "--caffe", caffe_binary)
+    assert result.status == 1 and not list(Path().glob("*_refit*"))
+    assert all(words in result.text for words in ("`protofit fit`", "--min-batch", "--freeze-norm"))
 
 
 def test_no_option_is_named_that_train_lacks(pretend_card):

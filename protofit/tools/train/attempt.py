@@ -92,7 +92,7 @@ class Attempt:
         log, meter, target = self.log, watch.meter, self._target
         headroom = target.memory_bytes - target.budget_bytes
         neighbours = Neighbours(meter, headroom) if isinstance(meter, CardMeter) else None
-        pace, shown = Pace(self._last), (log.fork, log.cannot_snapshot)
+        pace, shown = Pace(self._last), None
         for _ in watch.ticks(interval=_CAPPED_INTERVAL if self._cap else _INTERVAL):
             self.divergence.read(log.displays, is_complete=watch.ended)
             if self.divergence.is_lasting:
@@ -102,8 +102,9 @@ class Attempt:
                 return
             if shown != (log.fork, log.cannot_snapshot):
                 shown = log.fork, log.cannot_snapshot
-                if notice := no_snapshot_on_stop(self._model, self._caffe, log):
-                    self._notify(notice)
+                if why := self._why_no_snapshot():
+                    message = f"Ctrl-C will lose what was learned since the last snapshot: {why}"
+                    self._notify(Notice("no_snapshot_on_stop", message))
             if not self.log_is_lost and is_full(folder):
                 self.log_is_lost = True
                 message = f"the disk of {folder.parent} is full, so the log and the progress stop"
@@ -128,11 +129,20 @@ class Attempt:
         if isinstance(meter, CardMeter) and meter.latest and meter.latest.free_bytes is not None:
             self.room_bytes = meter.latest.free_bytes + (meter.used_bytes or 0)
 
+    def _why_no_snapshot(self) -> str | None:
+        """Why a signal cannot take one, as far as the log has shown by now."""
+        if not self._caffe.identity.is_python:
+            fork = fork_as_built(self._model, self._caffe, self.log.fork)
+            return "this Caffe does not handle signals" if fork.saves_on == "nothing" else None
+        if not can_step(self._model):
+            return "this pycaffe must train without a pause (the caffe binary can do it)"
+        return "this pycaffe has no Solver.snapshot" if self.log.cannot_snapshot else None
+
     def _can_save(self) -> bool:
         """Before its first step, Caffe would write over the snapshot that it started from."""
         is_first_test = self.log.phase == "test" and self.log.iteration == self._first
         has_learned = self.log_is_lost or not (self.log.phase == "setup" or is_first_test)
-        return has_learned and not no_snapshot_on_stop(self._model, self._caffe, self.log)
+        return has_learned and not self._why_no_snapshot()
 
     def _save_and_stop(self, watch: Watch, is_ctrl_c: bool) -> bool:
         """Whether Caffe heard. It saves when its iteration ends. A second Ctrl-C does not wait."""
@@ -175,22 +185,3 @@ def fork_as_built(model: Model, caffe: Caffe, shown: Fork | None = None) -> Fork
 def can_step(model: Model) -> bool:
     """Each call of `step` forgets the smoothed loss, from which `plateau` sets the rate."""
     return fork_of(model).can_step and require_solver(model).param.lr_policy != "plateau"
-
-
-def no_snapshot_on_stop(model: Model, caffe: Caffe, log: RunLog) -> Notice | None:
-    """If a signal cannot take a snapshot, as far as is known by now."""
-    if not caffe.identity.is_python:
-        if fork_as_built(model, caffe, log.fork).saves_on != "nothing":
-            return None
-        why = "this Caffe does not handle signals"
-    elif not can_step(model):
-        why = "this pycaffe must train without a pause (the caffe binary can do it)"
-    elif log.cannot_snapshot:
-        why = "this pycaffe has no Solver.snapshot"
-    else:
-        return None
-    return Notice(
-        "no_snapshot_on_stop",
-        f"Ctrl-C cannot take a snapshot, because {why}. Stopping loses all that was learned "
-        "since the solver's last `snapshot`",
-    )

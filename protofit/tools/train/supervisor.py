@@ -19,17 +19,11 @@ from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Options, PathLike, as_file, as_path
-from protofit.run.log import RunLog, Score
+from protofit.run.log import Score
 from protofit.run.monitor import Death
 from protofit.sizes import Size
 from protofit.tools.train import preflight
-from protofit.tools.train.attempt import (
-    Attempt,
-    can_step,
-    fork_as_built,
-    is_full,
-    no_snapshot_on_stop,
-)
+from protofit.tools.train.attempt import Attempt, can_step, fork_as_built, is_full
 from protofit.tools.train.kept_log import open_log, require_own_file
 from protofit.tools.train.preflight import require_solver
 from protofit.tools.train.progress import Progress
@@ -102,16 +96,12 @@ def train(
     model = target.running(model)
     require_weights_to_match(model, options.weights)
     target = _with_the_right_program(model, target)
-    preflight.require_one_process(
-        model, solver, target, fork_as_built(model, target.require_caffe())
-    )
-    cannot_save = no_snapshot_on_stop(model, target.require_caffe(), RunLog())
+    fork = fork_as_built(model, target.require_caffe())
+    preflight.require_one_process(model, solver, target, fork)
     log_path = Path(f"{runs.first.prefix}.log" if log is None else as_path("--log", log))
     inputs = [path for path in (options.weights, start and start.path) if path]
     require_own_file(log_path, model, inputs)
-    for notice in filter(
-        None, (*model.warnings, *target.budget_warnings, *target.profile_warnings, cannot_save)
-    ):
+    for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings):
         warn(notice)
     preflight.make_snapshot_folder(runs.first.folder)
     with runs.claim(start, warn) as run:
@@ -204,7 +194,8 @@ class _Supervisor:
     def last_scores(self) -> tuple[Score, ...]:
         """Not from before the first step, nor from iterations that a crash has undone."""
         scores = (score for _, of_a_net in sorted(self._scores.items()) for score in of_a_net)
-        return tuple(score for score in scores if min(1, self.iteration) <= score.iteration <= self.iteration)
+        first = min(1, self.iteration)
+        return tuple(score for score in scores if first <= score.iteration <= self.iteration)
 
     def _after(self, last: Attempt) -> tuple[Ending, str] | None:
         """How the training ends, or None if it goes on."""
@@ -216,9 +207,8 @@ class _Supervisor:
             self.start = self._newest(began.iteration - 1)
             return None
         self._scores.update(last.log.scores)
-        if last.divergence.is_lasting or (
-            last.divergence.bad and last.log.done and not last.stopped
-        ):
+        has_ended = last.log.done and not last.stopped
+        if last.divergence.is_lasting or (has_ended and last.divergence.bad):
             return self._diverged(last)
         self.start = self._newest()
         self.iteration = max(last.log.iteration or 0, _iteration_of(self.start))
@@ -227,10 +217,7 @@ class _Supervisor:
         max_iter = require_solver(self._model).param.max_iter
         is_saved = self.start is not None and self.start.iteration >= max_iter
         if death is None and not is_saved:
-            return (
-                "error",
-                f"Caffe ended, but left no sound snapshot of its last iteration{self._disk()}",
-            )
+            return "error", f"Caffe ended without a sound last snapshot{self._disk()}"
         # A log that is lost cannot say that all went well.
         if death is None or (is_saved and death.killed and last.status == 0):
             if death and not last.log_is_lost:
@@ -246,22 +233,17 @@ class _Supervisor:
         first = last.divergence.bad[0]
         self.start = self._newest(last.divergence.sound_at)
         self.iteration = last.divergence.bad[-1].iteration
-        before = (
-            f"The last snapshot from before is {short(self.start.path)}"
-            if self.start
-            else "There is no snapshot from before"
-        )
+        before = "There is no snapshot from before"
+        if self.start:
+            before = f"The last snapshot from before is {short(self.start.path)}"
         return "error", (
             f"the training diverged: at iteration {first.iteration} the loss was {first.loss:g}. "
             f"{before}. A lower base_lr usually helps"
         )
 
     def _stopped(self, last: Attempt) -> tuple[Ending, str]:
-        is_fresh = (
-            self.start
-            and self.start.iteration == self.iteration
-            and self._run.ends_with(self.start)
-        )
+        newest = self.start
+        is_fresh = newest and newest.iteration == self.iteration and self._run.ends_with(newest)
         if last.has_heard and is_fresh:
             return "stopped", "it was stopped, and a snapshot was taken"
         return "stopped", f"it was stopped, and no snapshot was taken then{self._disk()}"
