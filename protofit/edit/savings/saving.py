@@ -57,9 +57,6 @@ class Saving:
     def is_asked(cls, options: Options) -> bool:
         return False
 
-    def is_free(self, target: Target) -> bool:
-        return bool(self.free_steps(target))
-
     def free_steps(self, target: Target) -> list[Step]:
         """Those that `fit` may take unasked."""
         return []
