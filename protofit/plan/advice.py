@@ -75,15 +75,14 @@ def worth_a_run_anyway(search: Search) -> Settings | None:
 
 
 def _worded(hint: Hint, would: str, chosen: Settings | None) -> str:
-    batch = hint.settings.batch_size
     if chosen:
-        return f"{hint.words} {would} allow a batch of {batch}. {hint.cost}".strip()
-    at = "" if hint.sets_the_batch else _at(hint.settings)
+        return f"{hint.words} {would} allow a batch of {hint.batch}. {hint.cost}".strip()
+    at = "" if hint.sets_the_batch else _at(hint.batch)
     return f"It {would} fit with {hint.words}{at}. {hint.cost}".strip()
 
 
-def _at(settings: Settings) -> str:
-    return f", at a batch of {settings.batch_size}" if settings.batch_size else ""
+def _at(batch: int | None) -> str:
+    return f", at a batch of {batch}" if batch else ""
 
 
 def _memory_for(need: int, target: Target) -> int:
@@ -106,15 +105,13 @@ def _gain_if_known(search: Search, chosen: Settings) -> Iterator[Notice]:
         known = replace(options, engine=engine)
     else:
         return
-    other, gain = tried(search, known), ""
-    if other and (other.crop_size or 0) > (chosen.crop_size or 0):
-        gain = f"allows a size of {other.crop_size}"
-    elif other and (other.batch_size or 0) > (chosen.batch_size or 0):
-        gain = f"allows a batch of {other.batch_size}"
-    elif other == search.editor.settings({}):
-        gain = "lets it stay as it is"
-    if gain:
-        yield if_known(None if engine else profile, engine, gain)
+    pick = tried(search, known)
+    if pick and pick.crop > (chosen.crop_size or 0):
+        yield if_known(None if engine else profile, engine, f"allows a size of {pick.crop}")
+    elif pick and pick.batch > (chosen.batch_size or 0):
+        yield if_known(None if engine else profile, engine, f"allows a batch of {pick.batch}")
+    elif predictor.with_options(known).fits(search.editor.settings({})):
+        yield if_known(None if engine else profile, engine, "lets it stay as it is")
 
 
 def _where_it_fits(search: Search) -> Iterator[Notice]:
@@ -156,7 +153,7 @@ def _why_nothing_fits(search: Search, smallest: Settings | None, least: Estimate
         is_exact = least.complete or any(run.peak for run in predictor.runs)
         yield (
             f"The least that would do is {'' if is_exact else 'about '}{format_size(need)}"
-            f"{_at(smallest)}. With the headroom, that is "
+            f"{_at(smallest.batch_size)}. With the headroom, that is "
             f"--memory {_memory_for(need, predictor.target) // MIB}MiB."
         )
     for rule, dependence in search.editor.sensitivity[0].fixed_by[:1]:
@@ -192,7 +189,7 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
         yield (
             f"It would {'fit' if need <= target.budget_bytes else 'need less'} with a Caffe whose "
             f"cuDNN convolution works in 3D, such as {CUDNN_3D}: about {format_size(need)}"
-            f"{_at(smallest)}."
+            f"{_at(smallest.batch_size)}."
         )
 
 
@@ -238,10 +235,7 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
         return
     # A new fit starts from the profile, whatever the runs of this one have shown.
     afresh = replace(search, predictor=replace(search.predictor, runs=()))
-    picks = [
-        each.with_options(replace(options, squeeze=True))[0].best()[1]
-        for each in ([search, afresh] if search.predictor.runs else [search])
-    ]
+    picks = [tried(each, replace(options, squeeze=True)) for each in (search, afresh)]
     pick = min(filter(None, picks), default=None)
     if pick and pick.batch >= batch and pick.crop >= crop:
         same = "without changing the mathematics"
@@ -287,14 +281,14 @@ def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[str]:
     if not peak:
         return
     if predictor.target.uses_profile:
-        larger, step = search.choose(), "`protofit calibrate`"
+        larger, step = search.best()[1], "`protofit calibrate`"
     else:
         overhead = f"{-(-max(peak - predictor.estimate(chosen).buffer_bytes, 0) // MIB)}MiB"
         afresh = replace(search, predictor=replace(predictor, runs=()))
         larger = tried(afresh, replace(search.options, overhead=overhead))
         step = f"--overhead {overhead}"
-    if larger and (larger.batch_size or 0) > (chosen.batch_size or 0):
+    if larger and larger.batch > (chosen.batch_size or 0):
         yield (
-            f"The test-run took less than was predicted, so a batch of {larger.batch_size} may fit "
+            f"The test-run took less than was predicted, so a batch of {larger.batch} may fit "
             f"too: try {step}."
         )

@@ -22,8 +22,10 @@ def last_that(
     """
     best = None
     low, high = 0, len(rising) - 1
-    start = high  # Most often, nothing needs to change.
+    middle = high  # Most often, nothing needs to change.
     while low <= high:
+        wished = where_next()
+        start = middle if wished is None else min(max(wished, low), high)
         tried, verdict = start, holds(rising[start])
         while verdict is None and tried > low:
             tried -= 1
@@ -34,8 +36,7 @@ def last_that(
             high = tried - 1
         else:
             low = start + 1
-        wished = where_next()
-        start = (low + high) // 2 if wished is None else min(max(wished, low), high)
+        middle = (low + high) // 2
     return best
 
 
@@ -54,8 +55,10 @@ def last_with_room(spare: Callable[[int], float | None], rising: Sequence[int]) 
         return left >= 0
 
     def crossing() -> int | None:
-        if not 2 <= len(points) <= _MOST_CUTS:
-            return 0 if len(points) == 1 else None
+        if len(points) < 2:
+            return len(rising) if points else 0
+        if len(points) > _MOST_CUTS:
+            return None
         (far, far_left), (near, near_left) = points[-2:]
         if far_left == near_left or not isfinite(far_left + near_left):
             return None

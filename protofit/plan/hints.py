@@ -14,8 +14,7 @@ from protofit.memory import BUILDS
 from protofit.options import Options
 from protofit.plan.bisecting import last_that
 from protofit.plan.choices import Choices
-from protofit.plan.search import Search
-from protofit.plan.several import agreed
+from protofit.plan.search import Pick, Search
 
 TILES = "Cut a larger image into tiles that overlap, and run them one by one."
 MOST_HINTS = 3
@@ -27,23 +26,23 @@ _NEAR = 0.1  # Of the effective batch.
 
 
 class Hint(NamedTuple):
-    """`words` are to be added to the command. They lead to `settings`."""
+    """`words` are to be added to the command. They lead to `batch`."""
 
     words: str
-    settings: Settings
+    batch: int
     cost: str
     sets_the_batch: bool
 
 
-def tried(search: Search, options: Options) -> Settings | None:
+def tried(search: Search, options: Options) -> Pick | None:
     """What `fit` would choose with these options. None if it would refuse them, too."""
     try:
         searches = search.with_options(options)
         searches[0].choices.require_sense()
-        chosen = agreed(searches, [each.choose() for each in searches])
-        return chosen[0] if chosen else None
+        picks = [each.best()[1] for each in searches]
     except ProtofitError:
         return None
+    return None if None in picks else min(filter(None, picks))
 
 
 def hints(search: Search, chosen: Settings | None) -> list[Hint]:
@@ -68,12 +67,12 @@ def _first_that_help(search: Search, offers: Iterable[Offer], least: int) -> lis
 
 def _mildest(search: Search, offer: Offer, least: int) -> Hint | None:
     """The first of its choices that allows a batch of `least` or more."""
-    found: dict[int, Settings] = {}
+    found: dict[int, int] = {}
 
     def helps(place: int) -> bool:
-        settings = tried(search, offer.choices[place])
-        if settings and (settings.batch_size or 0) >= least:
-            found[place] = settings
+        pick = tried(search, offer.choices[place])
+        if pick and pick.batch >= least:
+            found[place] = pick.batch
         return place in found
 
     places = range(len(offer.choices))[::-1]
@@ -125,11 +124,11 @@ def _of_savings(search: Search, last_resort: bool) -> Iterator[Offer]:
 
 def _lower_floors(search: Search) -> Iterator[Offer]:
     options, batches = search.options, search.choices.batches
-    if batches[:1] != [1] and (chosen := tried(search, replace(options, min_batch=1))):
+    if batches[:1] != [1] and (pick := tried(search, replace(options, min_batch=1))):
         floor = search.editor.sensitivity[0].floor if search.editor.trains else None
-        is_below = floor and (chosen.batch_size or 0) < floor.batch
+        is_below = floor and pick.batch < floor.batch
         cost = f"That can harm training: {floor.reason}." if floor and is_below else ""
-        yield Offer([replace(options, min_batch=chosen.batch_size)], cost)
+        yield Offer([replace(options, min_batch=pick.batch or 1)], cost)
 
 
 def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
@@ -164,10 +163,10 @@ def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
 def _smaller_crop(search: Search) -> Iterator[Offer]:
     options, editor = search.options, search.editor
     least = min(_SMALLEST_USEFUL_CROP, options.max_crop or _SMALLEST_USEFUL_CROP)
-    chosen = tried(search, replace(options, min_crop=least, prefer="batch"))
-    if chosen is None or not chosen.crop_size:
+    pick = tried(search, replace(options, min_crop=least, prefer="batch"))
+    if not (pick and pick.crop):
         return
     cost = "That changes what the model learns." if editor.trains else "The input gets smaller."
     if not editor.trains and editor.crop.is_an_example:
         cost += f" {TILES}"
-    yield Offer([replace(options, min_crop=chosen.crop_size)], cost)
+    yield Offer([replace(options, min_crop=pick.crop)], cost)
