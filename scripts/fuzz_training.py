@@ -3,7 +3,8 @@
     python scripts/fuzz_training.py PYTHON_WITH_CAFFE [MODELS [FIRST_SEED]]
 
 No `identical` may differ in its weights, no score may differ without a warning, and Caffe must
-accept every file that is written. A model counts if protofit edits it and Caffe runs the original.
+accept every file that is written, but for a crop that is said to be unchecked.
+A model counts if protofit edits it and Caffe runs the original.
 A fault prints its seed; run again with 1 model and that seed to see the files.
 """
 
@@ -171,14 +172,14 @@ def try_model(seed: int, caffe: Caffe) -> Outcome:
         Path("edited/solver.prototxt").write_text(model.solver.replace('"net.', '"edited/net.'))
     new = caffe("edited/solver.prototxt", others)
     kind = plan.training if trains else "inference"
-    if new is None:
+    codes = {each.code for each in plan.warnings}
+    if new is None and "crop_unchecked" not in codes:
         words = Path("caffe.log").read_text().strip().splitlines()[:3]
         return Outcome(kind, f"Caffe rejects the edited files: {words}")
     if kind == "identical" and weights_differ(old, new):
         return Outcome(kind, "the weights differ")
     if model.has_levels and trains and (fault := fault_at_level_0(kind, caffe)):
         return Outcome(kind, fault)
-    codes = {each.code for each in plan.warnings}
     if codes & {"crop_cuts", "resized"}:  # Nothing is promised, but that Caffe accepts it.
         return Outcome("cropped", "" if plan.training == "changed" else f"a crop is {kind}")
     if "results_depend_on_batch" in codes:

@@ -9,6 +9,7 @@ from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.edit.batches import NetBatch
 from protofit.edit.tracking import ShapeChange, Tracking
+from protofit.errors import EditError
 from protofit.layers import (
     LIVE_STATISTICS,
     MIXES_SAMPLES,
@@ -149,8 +150,16 @@ class Sensitivity:
         for rule, place in self.summed:
             if written := rule.loss_weight_field(place):
                 yield from scaled(rule.layer, written, factor)
-            else:
-                yield from rule.add_loss_weight(float(factor))
+                continue
+            tops = set(rule.layer.tops)
+            for layer in rule.context.net.definition.layers:
+                if tops.intersection(layer.tops).intersection(layer.bottoms):
+                    raise EditError(
+                        f"{rule.layer} needs a loss_weight at another batch, which Caffe rejects "
+                        f"while {layer} works in place on its top",
+                        layer.location,
+                    )
+            yield from rule.add_loss_weight(float(factor))
 
     def pass_edits(self, factor: Fraction) -> list[Edit]:
         """For this many times the passes in an update."""
@@ -198,9 +207,9 @@ class Sensitivity:
     def notices_on(self, training: Sensitivity) -> Iterator[Notice]:
         """Of another batch in a test net, which writes its live statistics into shared weights."""
         live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
-        frozen = {rule.layer.name for rule in training.rules if not rule.dependence()}
-        if rules := [rule for rule in live if rule.layer.name in frozen]:
-            reason = "takes its mean and variance from each test batch, and training then uses them"
+        shared = {rule.layer.name for rule in training.rules if rule.layer.type == "BatchNorm"}
+        if rules := [rule for rule in live if rule.layer.name in shared]:
+            reason = "takes its mean and variance from each test batch, and Caffe saves them"
             yield Notice(LIVE_STATISTICS.code, _about(rules, reason), "approximate")
 
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:

@@ -55,7 +55,7 @@ class Recurrent(OverStreams):
     def set_up(self) -> list[Shape]:
         settings = self.param.recurrent_param
         self.require(
-            len(self.shape) >= 2 and self.bottom[1].shape == self.shape[:2],
+            len(self.shape) >= 2 and self.bottom[1].shape == self.label_shape(),
             "needs bottoms of T×N×… and T×N",
         )
         self.require(settings.num_output > 0, "needs a num_output")
@@ -113,6 +113,9 @@ class Recurrent(OverStreams):
 
     def units(self, *counts: int) -> None:
         self.scratch(*(count * self.unit for count in counts))
+
+    def label_shape(self) -> Shape:
+        return self.shape[:2]
 
     def meets_at(self, place: int) -> int:
         return int(1 < place < len(self.bottom) - len(self.top) + 1)  # An input for all steps.

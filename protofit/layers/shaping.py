@@ -75,6 +75,13 @@ class Reshape(View):
         axis = axes[0 if samples.parts == 1 else -1]
         return Flow([found[axis]], None, [slots[axis]] if slots[axis].value > 0 else [])
 
+    def may_cut_samples(self) -> bool:
+        """With every dim written and a first of 1, another must hold the batch."""
+        settings = self.param.reshape_param
+        dims = settings.shape.dim
+        is_rigid = settings.num_axes == -1 and dims[:1] == [1] and min(dims) > 0
+        return is_rigid and not settings.axis and not self.top[0].known
+
     def _follow_blindly(self, samples: Samples) -> Flow:
         """Without shapes, only samples that stay where they are can be followed."""
         axis, dims = self.param.reshape_param.axis, self.layer.find_all(_DIMS)

@@ -309,6 +309,33 @@ def test_an_lstm_unit_keeps_its_markers_in_step():
     assert changed(protofit.set(cell + gates + unit, batch_size=2)) == [("dim", 4, 2)] * 3
 
 
+def test_a_reshape_with_a_hidden_batch_is_refused_where_shapes_are_unknown():
+    hidden = layer("Mystery", "odd", "data") + reshape("row", "odd", 1, 16, 48)
+    with pytest.raises(EditError, match="'row' may work only at the current batch"):
+        split(DATA + PLAIN + hidden)
+
+
+def test_no_loss_weight_is_added_under_a_layer_in_place():
+    summed = softmax_loss(settings="loss_param { normalization: NONE }")
+    with pytest.raises(EditError, match="'cut' works in place on its top"):
+        split(DATA + SCORE + summed + layer("ReLU", "cut", "loss", tops="loss"))
+
+
+def test_a_test_batch_that_moves_the_saved_statistics_is_not_identical():
+    norm = layer("BatchNorm", "norm", "data", "batch_norm_param { use_global_stats: false }")
+    plan = split(BOTH + norm + PLAIN, 2, test_batch_size=4)
+    assert plan.training == "approximate"
+    assert "saves them" in message(plan, "batch_norm")
+
+
+@pytest.mark.parametrize("values", [{"batch_size": 4}, {"trained_on": 4}])
+def test_a_margin_that_counts_passes_keeps_its_pace(values):
+    settings = "margin_inner_product_param { num_output: 4 gamma: 0.12 iteration: 500 }"
+    margin = layer("MarginInnerProduct", "score", "data label", settings, "score lambda")
+    plan = split(DATA + margin + softmax_loss(), **values)
+    assert {("gamma", 0.12, 0.03), ("iteration", 500, 2000)} < set(changed(plan))
+
+
 def test_a_long_sequence_keeps_few_buffers():
     def lstm(steps):
         settings = "recurrent_param { num_output: 64 }"

@@ -27,6 +27,7 @@ def with_3d_cudnn(counted):
 
 
 def halved(text):
+    text = text.replace('"Input"', '"DummyData"').replace("input_param", "dummy_data_param")
     solver = f'net_param {{\n{text}}} base_lr: 0.1 lr_policy: "fixed" max_iter: 1'
     return protofit.set(protofit.load(solver), batch_size=4, engine="caffe")
 
