@@ -105,15 +105,16 @@ def numbered(cards: Sequence[Gpu], numbers: Sequence[int], origin: str) -> tuple
     return tuple(usable[number] for number in numbers)
 
 
-def cards_up_to(chosen: Sequence[Gpu]) -> list[Gpu]:
-    """The chosen cards, and all that come before them where no variable hides any."""
-    if exists(_JETSON_MARK) or _is_instance(chosen[0].uuid or ""):
-        return list(chosen)
-    with open_driver() as driver:
-        ordered = _in_cuda_order(driver.cards())
-    by_index = {card.index: card for card in chosen}
-    last = max(place for place, card in enumerate(ordered) if card.index in by_index)
-    return [by_index.get(card.index, card) for card in ordered[: last + 1]]
+def as_cuda_numbers_them(chosen: Sequence[Gpu]) -> tuple[list[int], str]:
+    """Their numbers for a child, and the CUDA_VISIBLE_DEVICES that makes sure of them.
+
+    They are the numbers that hold without the variable too, since a container does not get it.
+    """
+    if chosen and all(card.uuid and not _is_instance(card.uuid) for card in chosen):
+        with open_driver() as driver:
+            uuids = [card.uuid for card in _in_cuda_order(driver.cards()) if card.uuid]
+        return [uuids.index(str(card.uuid)) for card in chosen], ",".join(uuids)
+    return [card.number or 0 for card in chosen], ""
 
 
 def numbering_warnings(cards: Sequence[Gpu]) -> tuple[Notice, ...]:
@@ -130,7 +131,7 @@ def numbering_warnings(cards: Sequence[Gpu]) -> tuple[Notice, ...]:
 def rereading(card: Gpu) -> Iterator[Callable[[], Gpu | None]]:
     """A function that gives the card's present state."""
     if exists(_JETSON_MARK):
-        yield _jetson
+        yield partial(_jetson, with_swap=True)
         return
     with open_driver() as driver:
         if card.uuid and _is_instance(card.uuid):
@@ -139,12 +140,12 @@ def rereading(card: Gpu) -> Iterator[Callable[[], Gpu | None]]:
             yield partial(driver.card, card.index)
 
 
-def _jetson() -> Gpu:
+def _jetson(with_swap: bool = False) -> Gpu:
     """Its GPU has no memory but the host's, and often no NVML."""
     import psutil
 
     host = psutil.virtual_memory()
-    used = host.total - host.available
+    used = host.total - host.available + (psutil.swap_memory().used if with_swap else 0)
     return Gpu(0, 0, JETSON, total_bytes=host.total, used_bytes=used, free_bytes=host.available)
 
 

@@ -51,7 +51,8 @@ def check(
     target = find_target(options, model, "run")
     model = target.running(replace(model, tests=options.tests or model.tests))
     try:
-        require_weights_to_match(model, options.weights)
+        if not model.reweighing:
+            require_weights_to_match(model, options.weights)
     except (EditError, FileError) as error:
         trial = Trial(
             "error", target.device, None, "setup", str(error), budget_bytes=target.budget_bytes
@@ -137,7 +138,7 @@ def check_command(
     options = Options.of(locals())
     target, seconds = find_target(options, purpose="run"), options.timeout or COMMAND_TIMEOUT
     with scratch_folder() as folder, metering(target) as meter, Process(
-        words, Path.cwd(), environment(), folder / "log"
+        words, Path.cwd(), environment(), folder
     ) as process:
         watch = Watch(process, meter)
         first_over = None

@@ -120,7 +120,7 @@ def step_until(solver, max_iter):
 def main(job):
     # type: (Any) -> None
     sys.dont_write_bytecode = True
-    sys.path += map(native, job["imports"])  # A container gets no PYTHONPATH.
+    sys.path += map(native, job["modules"])  # A container gets no PYTHONPATH.
     signal.signal(HANG_UP, signal.SIG_IGN)
     if os.getpid() == 1:  # A container's first process hears only the signals that it handles.
         libc = ctypes.CDLL(None)

@@ -32,7 +32,6 @@ _LAST_LINE = re.compile("|".join(dict.fromkeys(fork.last_line for fork in FORKS)
 _ITERATION = re.compile(r"Iteration (\d+)(?:.*\bloss = (\S+))?(?:, Testing net \(#(\d+)\))?")
 _INITIAL_TEST = re.compile(r"(?:\[MultiGPU\] )?Initial Test (started|completed)")
 _SCORE = re.compile(r" *Test net output (?:mAP )?#(\d+): (.*?) = (\S+)")
-_SNAPSHOT = re.compile(r"Snapshotting solver state to (?:(?:binary proto|HDF5) file ?)?(.+)")
 _LOSS_PART = re.compile(r" *Train net output #\d+: .*? = (\S+) \(\* ")
 _SHAPES = re.compile(r"protofit: shapes (.*)")
 _IDLE = re.compile(r"protofit: idle with (\d+) bytes resident and (\d+) allocated")
@@ -64,7 +63,7 @@ class Score:
 
 
 class RunLog:
-    """`test_net` is the last one started; `snapshots` are the solver states that were begun.
+    """`test_net` is the last one started.
 
     `scores` has the latest of each test net. `fork` is the fork that the log has shown. `thread`
     wrote its first line; on Linux that is Caffe's pid. `shapes` are from `shape_probe`.
@@ -81,7 +80,6 @@ class RunLog:
         self.test_net: int | None = None
         self.tested_after_a_step: set[int] = set()
         self.scores: dict[int, list[Score]] = {}
-        self.snapshots: list[str] = []
         self.idle: Idle | None = None
         self.restoring = False
         self.chose_cpu = False
@@ -118,8 +116,6 @@ class RunLog:
         elif match := _INITIAL_TEST.match(text):
             self._in_initial_test = match[1] == "started"
             self.scores.clear()  # 0.16 does not say when it starts.
-        elif match := _SNAPSHOT.match(text):
-            self.snapshots.append(match[1])
         elif match := _IDLE.match(text):
             self.idle = Idle(int(match[1]), int(match[2]))
         elif text == "Use CPU.":

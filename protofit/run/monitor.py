@@ -22,7 +22,7 @@ from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.log import Idle, RunLog
-from protofit.run.process import Job, Process, device_numbers, environment, scratch_folder
+from protofit.run.process import Job, Process, module_folders, scratch_folder
 from protofit.run.signatures import Cause, Failure, find_failure
 from protofit.run.trial_files import write_idle_solver
 from protofit.sizes import KIB, MIB, format_size
@@ -58,8 +58,7 @@ class Meter:
     used_bytes: int | None = None
     peak_bytes: int | None = None
     has_host_memory = False
-    by_process = False  # The driver gave a figure for the run alone.
-    is_disturbed = False  # Another program gave back memory, which hides as much of the run's.
+    by_process = False
 
     def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
         raise NotImplementedError
@@ -68,8 +67,9 @@ class Meter:
         """Whether less than this share of a card was left at the peak."""
         return False
 
-    def may_have_spilled(self) -> bool:
-        return False
+    def why_too_low(self) -> str | None:
+        """What was seen that may have hidden a part of the peak."""
+        return None
 
     def warnings(self) -> Iterator[Notice]:
         """What to know about the figure of a run that survived."""
@@ -104,13 +104,14 @@ class CardMeter(Meter):
     """What the driver counts for the run's processes.
 
     Windows counts nothing by process, and a container's processes go by other numbers. There it
-    is the growth of all that the card holds.
+    is the growth of all that the card holds, and on a Jetson of all that the machine holds.
     """
 
     def __init__(self, read_card: Callable[[], Gpu | None]) -> None:
         self._read_card = read_card
         self.first = self.latest = read_card()
-        self.sees_the_run = False
+        self.has_host_memory = bool(self.first and self.first.shares_host_memory)
+        self.sees_the_run = self._others_shrank = False
         self.others: tuple[GpuProcess, ...] = ()
 
     def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
@@ -123,13 +124,13 @@ class CardMeter(Meter):
         self.others = tuple(process for process in card.processes if process.pid not in pids)
         self.sees_the_run |= len(self.others) < len(card.processes)
         if own and not self.by_process:
-            self.by_process, self.peak_bytes, self.is_disturbed = True, None, False
+            self.by_process, self.peak_bytes, self._others_shrank = True, None, False
         if self.by_process:
             self.used_bytes = own
         elif self.first and self.first.used_bytes is not None and card.used_bytes is not None:
             growth = card.used_bytes - self.first.used_bytes
             ended = {it.pid for it in self.first.processes} - {it.pid for it in card.processes}
-            self.is_disturbed |= bool(ended) or growth < -_NOISE
+            self._others_shrank |= bool(ended) or growth < -_NOISE
             self.used_bytes = max(0, growth)
         if self.used_bytes is not None:
             self.peak_bytes = max(self.peak_bytes or 0, self.used_bytes)
@@ -140,50 +141,22 @@ class CardMeter(Meter):
             return False
         return card.free_bytes - (self.peak_bytes or 0) < card.total_bytes * share_free
 
-    def may_have_spilled(self) -> bool:
-        """Only Windows lists a process without its figure."""
-        return self.sees_the_run and not self.by_process and self.was_full(_FULL)
+    def why_too_low(self) -> str | None:
+        if self._others_shrank:
+            return "another program gave back memory meanwhile. Try again"
+        if self.sees_the_run and not self.by_process and self.was_full(_FULL):
+            return "the card was full, and Windows then lends host memory instead of failing"
+        return None
 
     def warnings(self) -> Iterator[Notice]:
         if self.by_process or self.peak_bytes is None:
             return
-        yield Notice(
-            "whole_card_measured",
-            "the driver gave no figure for Caffe alone, so the peak is the growth of all that the "
-            "card holds, other programs included",
-        )
-        if self.may_have_spilled():
-            yield Notice(
-                "may_have_spilled",
-                "the card was full. Windows then uses host memory instead of failing, so the model "
-                "may need more than this peak",
-            )
-
-
-class SharedMeter(CardMeter):
-    """A Jetson has one memory, and no count by process of what its GPU holds.
-
-    So it is the growth of all that the machine holds, with what that has pushed into swap.
-    """
-
-    has_host_memory = True
-
-    def __init__(self, read_card: Callable[[], Gpu | None]) -> None:
-        super().__init__(read_card)
-        self._first_swap = _swapped()
-
-    def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
-        super().sample(family, log)
-        if family and self.used_bytes is not None:
-            self.used_bytes += max(0, _swapped() - self._first_swap)
-            self.peak_bytes = max(self.peak_bytes or 0, self.used_bytes)
-
-    def warnings(self) -> Iterator[Notice]:
-        yield Notice(
-            "whole_card_measured",
-            "a Jetson has one memory, so the peak is the growth of all that the machine holds: "
-            "Caffe's part on the GPU and on the host, swap, and other programs",
-        )
+        if self.has_host_memory:
+            why, whole = "a Jetson has one memory", "the machine and its swap hold"
+        else:
+            why, whole = "the driver gave no figure for Caffe alone", "the card holds"
+        message = f"{why}, so the peak is the growth of all that {whole}, other programs included"
+        yield Notice("whole_card_measured", message)
 
 
 class Watch:
@@ -229,12 +202,10 @@ class Watch:
 
     def hang_up(self) -> bool:
         """Whether SIGHUP could be sent to Caffe alone. A script around it would die of it."""
-        caffe = [member for member in self.process.family() if member.pid == self.caffe_pid]
-        if sys.platform == "win32" or not caffe:
-            return False
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(caffe[0].pid, signal.SIGHUP)
-            return True
+        if sys.platform != "win32" and self.caffe_pid and not self.ended:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.caffe_pid, signal.SIGHUP)
+                return True
         return False
 
     def exceeds(self, limit: int | None) -> bool:
@@ -245,8 +216,13 @@ class Watch:
         failure, status = find_failure(self.log.tail), self.process.status or 0
         if failure and failure.signature.name not in ("killed", "terminated"):
             return self._death_of(failure, device)
-        last = next(filter(None, map(str.strip, reversed(self.log.tail))), None)
-        message = f"{'Caffe' if is_caffe else 'the command'} {how_it_ended(status, last)}"
+        who = "Caffe" if is_caffe else "the command"
+        message = f"{who} ended with status {status}"
+        if status < 0:
+            names = {int(member): member.name for member in signal.Signals}
+            message = f"{who} was killed by {names.get(-status, f'signal {-status}')}"
+        elif last := next(filter(None, map(str.strip, reversed(self.log.tail))), None):
+            message += f"; its last line was: {last}"
         if failure is None and 0 < status <= 128:
             return Death(False, "none", message)
         self.sample()
@@ -270,14 +246,6 @@ class Watch:
         return Death(False, "host_memory", f"the host's memory ran out, not the card's: {line}")
 
 
-def how_it_ended(status: int, last_line: str | None = None) -> str:
-    if status >= 0:
-        said = f"; its last line was: {last_line}" if last_line else ""
-        return f"ended with status {status}{said}"
-    names = {int(member): member.name for member in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
-
-
 def over_the_cap(cap: int) -> Death:
     return Death(True, "host_memory", f"it was stopped at the cap of {format_size(cap)}")
 
@@ -295,18 +263,9 @@ def running(
     """Start Caffe in the model's root, and watch it. One that `saves` is a real training."""
     caffe = target.require_caffe()
     cards = target.cards if saves or not target.card else (target.card,)
-    job = replace(job, level=model.nets[0].state.level, devices=device_numbers(cards))
-    variables = environment(model, cards, caffe.path)
-    if not saves:
-        variables.update(leaving_no_trace(folder))
-    with metering(target, model) as meter, job.start(
-        caffe, model.root, folder, variables, saves, copy
-    ) as process:
-        yield Watch(process, meter, is_caffe=not caffe.is_script)
-
-
-def leaving_no_trace(folder: Path) -> dict[str, str]:
-    return {"TMPDIR": str(folder), "HDF5_USE_FILE_LOCKING": "FALSE"}
+    job = replace(job, level=model.nets[0].state.level, cards=cards, modules=module_folders(model))
+    with metering(target, model) as meter, job.start(caffe, model.root, folder, saves, copy) as it:
+        yield Watch(it, meter, is_caffe=not caffe.is_script)
 
 
 @contextmanager
@@ -315,7 +274,7 @@ def metering(target: Target, model: Model | None = None) -> Iterator[Meter]:
     caffe = target.caffe
     if target.card:
         with rereading(target.card) as read_card:
-            yield (SharedMeter if target.shares_host_memory else CardMeter)(read_card)
+            yield CardMeter(read_card)
     elif caffe is None:
         yield HostMeter(Idle(0))
     elif model is None:
@@ -331,8 +290,7 @@ def _measure_idle(caffe: Caffe, root: Path, has_python: bool) -> Idle:
     """The host memory of a Caffe that runs next to nothing."""
     with scratch_folder(root, caffe) as folder:
         job = Job(write_idle_solver(folder, root, has_python))
-        variables = environment(program=caffe.path, probe=folder)
-        with job.start(caffe, root, folder, variables) as process:
+        with job.start(caffe, root, folder) as process:
             watch = Watch(process, HostMeter(Idle(0)))
             for _ in watch.ticks(_IDLE_PATIENCE):
                 if watch.log.test_net is not None:
@@ -346,12 +304,6 @@ def _kills_for_memory() -> list[str]:
     with suppress(OSError):
         return re.findall(r"\boom_kill (\d+)", _KERNEL_COUNTS.read_text())
     return []
-
-
-def _swapped() -> int:
-    import psutil
-
-    return psutil.swap_memory().used
 
 
 def _growth(process: psutil.Process, idle: Idle) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from protofit.files import exists, short
 from protofit.layers import python_rules, small_nets
 from protofit.machine import Caffe, Gpu
 from protofit.machine.build import STDERR_FLAGS, prepare_child
-from protofit.machine.cards import cards_up_to
+from protofit.machine.cards import as_cuda_numbers_them
 from protofit.model import Model
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ rm -rf -- "$3"
 
 @dataclass(frozen=True)
 class Job:
-    """A solver in a scratch folder. It runs on the CPU, unless it is started with cards.
+    """A solver in a scratch folder. It runs on the CPU without `cards`.
 
     `max_iter` makes pycaffe train a step at a time, so that it can be stopped with a snapshot.
     """
@@ -62,52 +62,54 @@ class Job:
     cap_bytes: int | None = None
     max_iter: int | None = None
     level: int = 0
-    devices: tuple[int, ...] = ()
-
-    def command(
-        self, caffe: Caffe, root: Path = Path("/-"), imports: Sequence[str] = ()
-    ) -> list[str]:
-        """It needs no variable, and no file but those below `root` or beside the solver."""
-        files = {
-            name: _within_reach(path, root, self.solver.parent)
-            for name, path in (("weights", self.weights), ("snapshot", self.snapshot))
-            if path
-        }
-        files["solver"] = caffe_path(self.solver, root)
-        if not caffe.identity.is_python:
-            # The binary puts its own level in place of the solver's.
-            flags = {**files, "gpu": ",".join(map(str, self.devices)), "level": self.level}
-            words = [f"-{name}={value}" for name, value in flags.items() if value]
-            return [str(caffe.path), "train", *words, *STDERR_FLAGS]
-        job = {**vars(self), **files, "imports": [caffe_path(root / it, root) for it in imports]}
-        script = self.solver.with_name("protofit_child.py")
-        shutil.copyfile(_CHILD, script)
-        script.with_suffix(".json").write_text(json.dumps(job))
-        script.with_suffix(".prototxt").write_text(small_nets.WARM_UP_NET)
-        return [str(caffe.path), caffe_path(script, root)]
+    cards: Sequence[Gpu] = ()
+    modules: Sequence[Path] = ()  # The folders of its Python layers.
+    hides_cards: bool = False  # A GPU build takes memory on a card even when it runs on the CPU.
 
     def start(
         self,
         caffe: Caffe,
         root: Path,
-        folder: Path,
-        variables: Mapping[str, str],
+        scratch: Path,
         saves: bool = False,
         copy: Callable[[bytes], None] | None = None,
     ) -> Process:
-        imports = list(filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
+        """Caffe needs none of the variables, and no file but those below `root` or `scratch`."""
+        listed = [Path(it) for it in os.environ.get("PYTHONPATH", "").split(os.pathsep) if it]
+        # An entry of PYTHONPATH may be meant from here, or from the root.
+        imports = [*(it.absolute() for it in listed), *listed, *self.modules, scratch]
+        variables = {**environment(caffe.path), "PYTHONPATH": os.pathsep.join(map(str, imports))}
+        devices, uuids = as_cuda_numbers_them(self.cards)
+        if uuids or self.hides_cards:
+            variables["CUDA_VISIBLE_DEVICES"] = uuids
+        if not saves:
+            variables.update(TMPDIR=str(scratch), HDF5_USE_FILE_LOCKING="FALSE")
         try:
-            command = self.command(caffe, root, imports)
+            words = self._words(caffe, root, scratch, devices)
         except OSError as error:
-            raise FileError(f"cannot prepare Caffe's files in {folder}: {error.strerror}") from None
-        return Process(command, root, variables, folder / "log", saves, copy)
+            raise FileError(f"cannot write into {scratch}: {error.strerror}") from None
+        return Process([str(caffe.path), *words], root, variables, scratch, saves, copy)
+
+    def _words(self, caffe: Caffe, root: Path, scratch: Path, devices: list[int]) -> list[str]:
+        paths = {"solver": self.solver, "weights": self.weights, "snapshot": self.snapshot}
+        files = {name: it and _within_reach(it, root, scratch) for name, it in paths.items()}
+        if not caffe.identity.is_python:
+            # The binary puts its own level in place of the solver's.
+            flags = {**files, "gpu": ",".join(map(str, devices)), "level": self.level}
+            return ["train", *(f"-{name}={it}" for name, it in flags.items() if it), *STDERR_FLAGS]
+        job = {"devices": devices, "cap_bytes": self.cap_bytes, "max_iter": self.max_iter, **files}
+        modules = [caffe_path(folder, root) for folder in self.modules]
+        script = Path(shutil.copyfile(_CHILD, scratch / "protofit_child.py"))
+        script.with_suffix(".json").write_text(json.dumps({**job, "modules": modules}))
+        script.with_suffix(".prototxt").write_text(small_nets.WARM_UP_NET)
+        return [caffe_path(script, root)]
 
 
 class Process:
-    """Its output is appended to `log`, and `copy` is given it as it is read.
+    """Its output goes to a file in `scratch`, and `copy` is given it as it is read.
 
     It has a session of its own, so that Ctrl-C reaches protofit alone, which decides what follows.
-    If protofit is killed outright, it is ended, or only interrupted if it `saves`.
+    If protofit is killed, it is ended, or only interrupted if it `saves`, and `scratch` is removed.
     """
 
     def __init__(
@@ -115,8 +117,8 @@ class Process:
         command: Sequence[str],
         folder: Path,
         variables: Mapping[str, str],
-        log: Path,
-        saves: int = False,
+        scratch: Path,
+        saves: bool = False,
         copy: Callable[[bytes], None] | None = None,
     ) -> None:
         self._copy = copy
@@ -124,14 +126,10 @@ class Process:
         self._unfinished_line = b""
         self._relatives: dict[int, psutil.Process] = {}
         with ExitStack() as undo:
-            try:
-                output = undo.enter_context(log.open("ab"))
-                self._reader = undo.enter_context(log.open("rb"))
-                self._reader.seek(0, os.SEEK_END)
-            except OSError as error:
-                raise FileError(f"cannot write the log {log}: {error.strerror}") from None
             gone, alive = (undo.enter_context(os.fdopen(end, "rb", 0)) for end in os.pipe())
             try:
+                output = undo.enter_context((scratch / "log").open("ab"))
+                self._reader = undo.enter_context((scratch / "log").open("rb", buffering=0))
                 self._popen = subprocess.Popen(
                     command,
                     cwd=folder,
@@ -149,7 +147,6 @@ class Process:
             undo.callback(self._stop)
             if sys.platform != "win32":
                 numbers = " ".join(str(int(it)) for it in ([signal.SIGINT] if saves else _ENDING))
-                scratch = log.parent if log.parent.name.lstrip(".").startswith("protofit-") else ""
                 guard = subprocess.Popen(
                     ["/bin/sh", "-c", _GUARD, "protofit", numbers, str(self.pid), str(scratch)],
                     stdin=subprocess.PIPE,
@@ -157,8 +154,7 @@ class Process:
                     stderr=subprocess.DEVNULL,
                     start_new_session=True,
                 )
-                undo.enter_context(guard)
-                undo.callback(guard.kill)
+                undo.callback(undo.enter_context(guard).kill)
             self._undo = undo.pop_all()
 
     def __enter__(self) -> Process:
@@ -193,6 +189,7 @@ class Process:
         if self._last_byte is None and self.status is not None and not self._is_outlived:
             # What it started may write on for ever.
             self._last_byte = os.fstat(self._reader.fileno()).st_size
+        self._reader.seek(0, os.SEEK_CUR)  # Wine's C library reads nothing after an end it met.
         output = self._reader.read(_MOST_AT_ONCE)
         if self._copy:
             self._copy(output)
@@ -216,10 +213,10 @@ class Process:
 
     def interrupt(self) -> bool:
         """False on Windows, where it shares our console, and hears only the user's own Ctrl-C."""
-        self.signal(signal.SIGINT)
+        self._signal(signal.SIGINT)
         return sys.platform != "win32"
 
-    def signal(self, number: int) -> None:
+    def _signal(self, number: int) -> None:
         """Signal it, and whatever shares its process group. Windows has neither."""
         self.family()  # A wrapper that dies of it can no longer be asked for its children.
         if sys.platform != "win32":
@@ -233,12 +230,12 @@ class Process:
         deadline = time.monotonic() + _GRACE
         try:
             for number in _ENDING:
-                self.signal(number)
+                self._signal(number)
             while sys.platform != "win32" and self.family() and time.monotonic() < deadline:
                 time.sleep(0.005)
         finally:
             if sys.platform != "win32":
-                self.signal(signal.SIGKILL)
+                self._signal(signal.SIGKILL)
             for member in self.family():
                 with suppress(psutil.Error):
                     member.kill()
@@ -262,10 +259,8 @@ def scratch_folder(root: Path | None = None, caffe: Caffe | None = None) -> Iter
     """
     try:
         is_hidden = (caffe and caffe.is_script) or not tempfile.gettempdir().isascii()
-        if is_hidden and root and os.access(root, os.W_OK):
-            folder = tempfile.TemporaryDirectory(prefix=".protofit-", dir=root)
-        else:
-            folder = tempfile.TemporaryDirectory(prefix="protofit-")
+        parent = root if is_hidden and root and os.access(root, os.W_OK) else None
+        folder = tempfile.TemporaryDirectory(prefix=".protofit-", dir=parent)
     except OSError as error:
         raise FileError(f"cannot make a temporary folder: {error}") from None
     with folder as name:
@@ -280,8 +275,8 @@ def caffe_path(path: Path, root: Path) -> str:
 def _within_reach(file: Path, root: Path, scratch: Path) -> str:
     """A name under which Caffe can open `file`. If its own will not do, it gets another."""
     name = caffe_path(file, root)
-    is_outside = short(file.resolve(), root).is_absolute()
-    if name.isascii() and (not is_outside or short(scratch, root).is_absolute()):
+    is_out_of_sight = root == scratch.parent and root not in file.resolve().parents
+    if scratch in file.parents or (name.isascii() and not is_out_of_sight):
         return name
     link = scratch / f"given{file.suffix}"  # Caffe tells HDF5 by the ending.
     try:
@@ -291,38 +286,12 @@ def _within_reach(file: Path, root: Path, scratch: Path) -> str:
     return caffe_path(link, root)
 
 
-def environment(
-    model: Model | None = None,
-    cards: Sequence[Gpu] = (),
-    program: Path | None = None,
-    probe: Path | None = None,
-) -> dict[str, str]:
-    """The user's environment, in which `cards` have their `device_numbers`.
-
-    Python finds the model's layers there, and the module in the folder `probe`.
-    """
+def environment(program: Path | None = None) -> dict[str, str]:
     variables = {**os.environ, **_ALWAYS}
-    if listed := _listed(cards):
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(listed)
     if program and shutil.which("python3", path=program.parent):
         # A binary's embedded Python takes its packages from the first Python on PATH.
         variables["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
-    if model or probe:
-        folders = _import_folders(model) + ([str(probe)] if probe else [])
-        variables["PYTHONPATH"] = os.pathsep.join(folders)
     return variables
-
-
-def device_numbers(cards: Sequence[Gpu]) -> tuple[int, ...]:
-    """What `cards` are called in their `environment`."""
-    listed = _listed(cards)
-    return tuple(listed.index(str(card.uuid)) if listed else card.number or 0 for card in cards)
-
-
-def _listed(cards: Sequence[Gpu]) -> list[str]:
-    """All in CUDA's own order, so that the numbers hold in a container, which gets no variable."""
-    uuids = [card.uuid for card in cards_up_to(cards)] if cards else []
-    return list(map(str, uuids)) if all(uuids) else []
 
 
 def module_folders(model: Model) -> list[Path]:
@@ -333,10 +302,3 @@ def module_folders(model: Model) -> list[Path]:
         if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):
             folders.append(folder)
     return list(dict.fromkeys(folders))
-
-
-def _import_folders(model: Model | None) -> list[str]:
-    """PYTHONPATH as seen from here and from the root, then where Python layers' modules lie."""
-    listed = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    folders = [*(Path(entry).absolute() for entry in listed), *map(Path, listed)]
-    return list(dict.fromkeys(map(str, [*folders, *(module_folders(model) if model else ())])))

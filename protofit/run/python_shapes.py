@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from math import inf, prod
-from typing import Callable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from protofit.errors import CaffeError, ProtofitError
 from protofit.layers import Rule, blob, learned, python_rules, show, unknown
@@ -15,8 +15,8 @@ from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Phase, Shape
 from protofit.notices import Notice
 from protofit.run.log import Idle
-from protofit.run.monitor import HostMeter, Watch, leaving_no_trace
-from protofit.run.process import Job, environment, scratch_folder
+from protofit.run.monitor import HostMeter, Watch
+from protofit.run.process import Job, module_folders, scratch_folder
 from protofit.run.trial_files import write_probing_solver
 from protofit.sizes import GIB, MIB, format_size
 
@@ -30,23 +30,19 @@ _PLENTY_OF_ZEROS, _MOST_ZEROS = 64 * MIB, GIB
 _OTHER_SIDES = (32, 64)  # Added to a map's height and width: unequal, and a multiple of any stride.
 
 
-def with_learned_shapes(
-    model: Model,
-    target: Target,
-    timeout: float | None = None,
-    progress: Callable[[str], None] | None = None,
-) -> Model:
+def with_learned_shapes(model: Model, target: Target) -> Model:
     """The model with what could be learned, and a warning for each layer that was tried."""
     if target.caffe is None or not any(map(_is_python_without_rule, python_rules(model))):
         return model
-    timeout, progress = timeout or target.options.timeout, progress or target.options.progress
     tried: set[tuple[str, str]] = set()
     warnings: list[Notice] = []
     while found := next((each for each in _unlearned(model) if each[0] not in tried), None):
         key, graph, rule = found
         tried.add(key)
-        progress(f"asking Caffe, on the CPU, for the shapes of {rule.layer}")
-        lesson = _Lesson(model, target.caffe, graph, rule, timeout or DEFAULT_TIMEOUT)
+        target.options.progress(f"asking Caffe, on the CPU, for the shapes of {rule.layer}")
+        lesson = _Lesson(
+            model, target.caffe, graph, rule, target.options.timeout or DEFAULT_TIMEOUT
+        )
         try:
             seen = lesson.with_bottoms() if rule.bottom else lesson.of_data()
             taught = replace(model, learned={**model.learned, key: learned.packed(seen)})
@@ -200,10 +196,9 @@ def _run_alone(
     passes = 1 if bottoms else _DATA_PASSES
     limit = min(_MOST_MEMORY, psutil.virtual_memory().available // 2)
     with scratch_folder(model.root, caffe) as folder:
-        job = Job(write_probing_solver(folder, model.root, layer, phase, bottoms, passes))
-        variables = environment(model, (), caffe.path, probe=folder)
-        variables.update(leaving_no_trace(folder), CUDA_VISIBLE_DEVICES="")
-        with job.start(caffe, model.root, folder, variables) as process:
+        solver = write_probing_solver(folder, model.root, layer, phase, bottoms, passes)
+        job = Job(solver, modules=module_folders(model), hides_cards=True)
+        with job.start(caffe, model.root, folder) as process:
             watch = Watch(process, HostMeter(Idle(0)))
             seen, enough = watch.log.shapes, inf
             for _ in watch.ticks(seconds):

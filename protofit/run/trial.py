@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Callable, Literal
+from typing import Literal
 
 from protofit.errors import FileError, ProtofitError
+from protofit.files.writing import write_to
 from protofit.machine import Target
 from protofit.memory import predict
 from protofit.model import Model
@@ -45,37 +44,26 @@ class Trial:
     budget_bytes: int | None = None
 
 
-def run_trial(
-    model: Model,
-    target: Target,
-    *,
-    weights: Path | None = None,
-    timeout: float | None = None,
-    progress: Callable[[str], None] | None = None,
-    one_step: bool = False,
-) -> Trial:
+def run_trial(model: Model, target: Target, *, one_step: bool = False) -> Trial:
     """Run `model` as it is in memory, from its root. On the CPU, its memory is really capped.
 
     `one_step` is for measuring alone: it ends before a build takes whatever memory is free.
     """
-    options = target.options
-    seconds = timeout or options.timeout or DEFAULT_TIMEOUT
-    run = partial(_run, target, weights or options.weights, seconds, progress or options.progress)
     model = target.running(model.filled())
     schedule = Schedule.of(model, target)
     if one_step:
-        return run(model, schedule._replace(steps=1))[0]
-    trial, shown = run(model, schedule)
+        return _run(target, model, schedule._replace(steps=1))[0]
+    trial, shown = _run(target, model, schedule)
     if shown and not model.fork and (trial.survived or trial.outcome == "error"):
         model = replace(model, fork=shown.name)
         planned, schedule = schedule, Schedule.of(model, target)
         if schedule != planned:
-            trial, _ = run(model, schedule)
+            trial, _ = _run(target, model, schedule)
     if not (trial.survived and schedule.steps > 1 and fork_of(model).takes_what_is_free):
         return trial
     taken = trial.peak_bytes
     if trial.outcome == "out_of_memory":  # With less memory free, it would have taken less.
-        trial, _ = run(model, schedule._replace(steps=1))
+        trial, _ = _run(target, model, schedule._replace(steps=1))
     return replace(trial, warnings=(*trial.warnings, takes_free_memory(taken, trial.peak_bytes)))
 
 
@@ -88,24 +76,21 @@ def takes_free_memory(taken: int | None = None, peak: int | None = None) -> Noti
     return Notice("takes_free_memory", message)
 
 
-def _run(
-    target: Target,
-    weights: Path | None,
-    seconds: float,
-    progress: Callable[[str], None],
-    model: Model,
-    schedule: Schedule,
-) -> tuple[Trial, Fork | None]:
+def _run(target: Target, model: Model, schedule: Schedule) -> tuple[Trial, Fork | None]:
     """One start of Caffe, and the fork that its log showed."""
     with scratch_folder(model.root, target.require_caffe()) as folder:
+        weights = target.options.weights
         try:
+            if model.reweighing and weights:  # A folded net cannot load the old ones.
+                model = write_to(replace(model, weights=weights), folder / "folded").model
+                weights = model.weights
             files = write_trial_files(model, target, folder, schedule)
         except OSError as error:
             raise FileError(f"cannot prepare the test-run: {error}") from None
         cap = target.memory_bytes if target.device == "cpu" else None
-        with running(Job(files.solver, weights, cap_bytes=cap), model, target, folder) as watch:
-            trial = _Follower(model, target, files, watch).follow(cap, seconds, progress)
-            return trial, watch.log.fork
+        job = Job(files.solver, weights, cap_bytes=cap)
+        with running(job, model, target, folder) as watch:
+            return _Follower(model, target, files, watch).follow(cap), watch.log.fork
 
 
 def judged(watch: Watch, target: Target, peak: int | None, buffers: int = 0) -> tuple[Outcome, str]:
@@ -120,19 +105,17 @@ def judged(watch: Watch, target: Target, peak: int | None, buffers: int = 0) -> 
 
 def _why_not_believed(watch: Watch, target: Target, peak: int | None, buffers: int) -> str | None:
     if target.device == "cpu":
-        if peak is None or (not watch.caffe_pid and peak < max(buffers, _NEXT_TO_NOTHING)):
+        is_unseen = watch.log.phase != "setup" and (peak is None or not watch.caffe_pid)
+        if is_unseen and (peak or 0) < max(buffers, _NEXT_TO_NOTHING):
             return "no process that protofit can see was Caffe, which may run in a container"
-    elif watch.meter.is_disturbed:
-        return "another program gave back memory on the card meanwhile. Try again"
-    elif watch.meter.may_have_spilled():
-        return "the card was full, and Windows may have lent it host memory"
-    elif not peak:
+        return None
+    if why := watch.meter.why_too_low():
+        return why
+    if not peak:
         return f"the driver showed none on {target.card}. Caffe may have used another card"
-    elif peak < buffers:
-        return (
-            f"the driver showed {format_size(peak)}, but the model's buffers alone take "
-            f"{format_size(buffers)}. Another program may have ended meanwhile"
-        )
+    if peak < buffers:
+        shown, least = format_size(peak), format_size(buffers)
+        return f"the driver showed {shown}, but the model's buffers alone take {least}"
     return None
 
 
@@ -145,8 +128,9 @@ class _Follower:
     files: TrialFiles
     watch: Watch
 
-    def follow(self, cap: int | None, seconds: float, progress: Callable[[str], None]) -> Trial:
-        watch, device = self.watch, self.target.device
+    def follow(self, cap: int | None) -> Trial:
+        watch, device, options = self.watch, self.target.device, self.target.options
+        seconds, progress = options.timeout or DEFAULT_TIMEOUT, options.progress
         first_over = None
         progress(self._news)  # It may be over by the first look.
         for _ in watch.ticks(seconds):
@@ -157,7 +141,8 @@ class _Follower:
                 first_over = self._phase
             if done:
                 outcome, message = judged(watch, self.target, self._peak, self._buffers())
-                return self._trial(outcome, message, first_over, survived=True)
+                needs_more = outcome == "out_of_memory" and watch.meter.why_too_low()
+                return self._trial(outcome, message, first_over, survived=not needs_more)
             if not watch.ended and cap and watch.exceeds(cap):
                 return self._failure(over_the_cap(cap))
             progress(self._news)
@@ -170,7 +155,7 @@ class _Follower:
         return self._trial("timeout", message, self._phase)
 
     def _buffers(self) -> int:
-        """The least that the run must have held, if it is not clear that it was Caffe's figure."""
+        """The least that the run must have held. On the CPU, untouched zeros take no memory."""
         target, watch = self.target, self.watch
         if target.device == "cpu" and watch.caffe_pid:
             return 0

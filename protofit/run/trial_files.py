@@ -109,8 +109,6 @@ def write_trial_files(
         for rule in rules_of(model, net):
             edits += _shadowed_sources(rule, here, shadows)
             edits += _diverted_outputs(rule, place)
-            if stand_ins:
-                edits += (Remove(node) for node in file_fields.label_fields(rule))
         path = place / "net.prototxt"
         text = _text_of(model.edited(edits).nets[index])
         if not trains:
@@ -230,14 +228,18 @@ def _given_sizes(model: Model) -> list[list[Edit]]:
 
 
 def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
-    readers = [
-        (index, place, rule)
-        for index, net in enumerate(model.nets)
-        for place, rule in enumerate(rules_of(model, net))
-        if isinstance(rule, DataRule) and rule.layer.tops
-    ]
-    _require_all_data_or_none(model, [rule for _, _, rule in readers])
-    lacks = [(*each, lack) for each in readers if (lack := _lack(each[2]))]
+    rules = [rules_of(model, net) for net in model.nets]
+    found = _some_samples(model, [it for own in rules for it in own if isinstance(it, DataRule)])
+    lacks = []
+    for index, own in enumerate(rules):
+        for place, rule in enumerate(own):
+            if isinstance(rule, DataRule):
+                if rule.layer.tops and (lack := _lack(rule, found)):
+                    lacks.append((index, place, rule, lack))
+            elif nodes := file_fields.label_fields(rule):
+                paths = [str(rule.layer.read(node)) for node in nodes]
+                if lack := _first_missing(rule, paths, found):
+                    yield _StandIn(index, [Remove(node) for node in nodes], lack, 0)
     if not lacks:
         return
     nets = predict(model, "caffe", target.device, profile=target.profile).nets
@@ -256,11 +258,11 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
         yield _StandIn(index, edits, lack, hidden)
 
 
-def _lack(rule: DataRule) -> str | None:
+def _lack(rule: DataRule, found: str | None) -> str | None:
     if rule.needs_script:
         return f"{rule.layer} is fed by a script"
-    if missing := _missing(rule):
-        return f"{missing[0]} is not here"
+    if lack := _first_missing(rule, rule.data_files(), found):
+        return lack
     try:
         with suppress(DataUnread):
             rule.count_source()
@@ -269,27 +271,25 @@ def _lack(rule: DataRule) -> str | None:
     return None
 
 
-def _missing(rule: DataRule) -> list[str]:
-    return [path for path in rule.data_files() if not exists(rule.context.data.path(path))]
+def _first_missing(rule: Rule, paths: Sequence[str], found: str | None) -> str | None:
+    """Stand-in data is for data that is elsewhere. It must not hide a mistyped path."""
+    path = next((it for it in paths if not exists(rule.context.data.path(it))), None)
+    if path and (other := _nearly(rule.context.data.path(path)) or found):
+        message = f"{path} is not here, but {other} is. Caffe would stop; check the path"
+        raise FileError(message, rule.layer.location)
+    return path and f"{path} is not here"
 
 
-def _require_all_data_or_none(model: Model, rules: Sequence[DataRule]) -> None:
-    """Stand-in data is for data that is elsewhere. It must not hide a slip that Caffe would meet.
-
-    A mean file or a list often comes with a model, so only samples show that the data is here.
-    """
-    samples = (rule.first_listed_files() or _sources(rule) for rule in rules)
-    found = next((path for paths in samples for path in paths if exists(model.path(path))), None)
+def _some_samples(model: Model, rules: Sequence[DataRule]) -> str | None:
+    """A path that shows that the data is here. A mean file or a list may come without it."""
     for rule in rules:
         rule.count_samples()  # Raises for a list that Caffe cannot read, whose paths seem missing.
-        for path in _missing(rule):
-            if other := _nearly(model.path(path)) or found:
-                message = f"{path} is not here, but {other} is. Caffe would stop; check the path"
-                raise FileError(message, rule.layer.location)
+    samples = (path for rule in rules for path in rule.first_listed_files() or _sources(rule))
+    return next((path for path in samples if path and exists(model.path(path))), None)
 
 
 def _sources(rule: Rule) -> list[str]:
-    return list(filter(None, (str(rule.layer.read(it)) for it in file_fields.source_fields(rule))))
+    return [str(rule.layer.read(node)) for node in file_fields.source_fields(rule)]
 
 
 def _nearly(path: Path) -> Path | None:

@@ -26,8 +26,10 @@ def weights(layer, outputs, has_values=True):
     return "w.caffemodel"
 
 
-@pytest.mark.parametrize("layer", ["score", "probe"])
-@pytest.mark.parametrize(("command", "status"), [("check", 3), ("train", 2)])
+@pytest.mark.parametrize(
+    ("layer", "command", "status"),
+    [("score", "check", 3), ("probe", "check", 3), ("score", "train", 2)],
+)
 def test_weights_that_do_not_match_start_nothing(fork, layer, command, status):
     file = simple(sample="dim: 4", layers=TEST_ONLY)
     result = cli(command, file, "--weights", weights(layer, 3), "--caffe", fork("ssd"))

@@ -76,7 +76,7 @@ def test_a_command_that_is_training_when_the_time_is_up_fits(caffe_binary, monke
 @pytest.mark.parametrize(
     ("script", "timeout", "outcome", "text"),
     [
-        ("pass", 100, "unmeasured", "could not be measured"),
+        ("pass", 100, "fits", "it peaked"),
         ("import time; time.sleep(600)", 0.2, "timeout", "no finished iteration"),
         ("raise SystemExit('no roidb')", 100, "error", "status 1; its last line was: no roidb"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from protofit import check, fit, load
+from protofit import check, check_command, fit, load
 from protofit.machine import find_caffe
 from protofit.run import monitor
 from protofit.run.monitor import running
@@ -82,6 +82,16 @@ def test_a_caffe_that_is_no_descendant_is_not_measured(behind):
     assert (result.status, result.json["outcome"]) == (3, "unmeasured")
     assert (result.json["survived"], result.json["peak_bytes"]) == (True, None)
     assert cli(*words).text.startswith("It is not known whether it fits")
+
+
+def test_nor_is_it_in_a_command(behind):
+    words = [behind("not-a-child"), "train", "-solver", simple(train=50, solver_mode="CPU")]
+    assert check_command(words, device="cpu", caffe=words[0]).outcome == "unmeasured"
+
+
+def test_fit_then_gives_its_prediction(behind):
+    plan = fit(simple(train=64), device="cpu", memory="100MiB", caffe=behind("not-a-child"))
+    assert plan.fits and plan.peak_bytes is None and "could not be measured" in plan.unverified
 
 
 def test_a_tiny_net_behind_a_shell_is_measured(behind):

@@ -61,6 +61,7 @@ def test_a_forks_outputs_are_diverted_and_its_inputs_are_not(tmp_path):
                 save_output_param { output_directory: "results" name_size_file: "sizes.txt" } } }
         layer { name: "mat" type: "MatWrite" bottom: "data"
                 mat_write_param { prefix: "features/" } }"""
+    write("sizes.txt", "")
     model = load(simple(layers=layers))
     folder = tmp_path / "scratch"
     folder.mkdir()

@@ -1,10 +1,13 @@
 """Caffe's lines, as forks and systems write them."""
 
 import math
+import os
+import sys
 
 import pytest
 
 from protofit.run.log import RunLog
+from protofit.run.process import Process
 
 
 def read(*lines, thread="1234"):
@@ -39,3 +42,13 @@ def test_a_display_has_the_losses_that_it_is_made_of():
 def test_a_loss_that_is_no_number(text):
     loss = read(f"Iteration 1, loss = {text}").loss
     assert math.isinf(loss) if "inf" in text.lower() else math.isnan(loss)
+
+
+def test_a_flood_of_output_is_read_in_pieces_and_none_is_lost(tmp_path):
+    command = [sys.executable, "-c", "print('a line\\n' * 10**6, end='last')"]
+    with Process(command, tmp_path, os.environ, tmp_path) as process:
+        process.wait(60)
+        lines = process.new_lines()
+        assert not process.is_over
+        lines += process.new_lines()
+        assert process.is_over and lines == ["a line"] * 10**6 + ["last"]

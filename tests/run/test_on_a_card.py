@@ -64,10 +64,12 @@ def test_a_neighbour_that_ends_spoils_the_figure_of_the_whole_card(
     assert trial.outcome == "unmeasured" and "gave back memory" in trial.message
 
 
-def test_a_full_card_on_windows_may_have_spilled(machine, pretend_caffe):
+def test_a_full_card_on_windows_is_not_believed(machine, pretend_caffe):
     machine.add_card(1010, no_process_memory=1)
     trial = check(load(simple()), headroom=0, caffe=pretend_caffe(200, 900, 1000))
-    assert trial.outcome == "unmeasured" and "may_have_spilled" in codes(trial.warnings)
+    assert trial.outcome == "unmeasured" and "lends host memory" in trial.message
+    trial = check(load(simple()), caffe=pretend_caffe(200, 900, 1000))
+    assert (trial.outcome, trial.survived) == ("out_of_memory", False)
 
 
 def test_a_larger_card_is_held_to_the_budget(machine, pretend_caffe):

@@ -96,6 +96,7 @@ def test_ssd_without_its_data_gets_no_boxes_and_no_lists(tmp_path):
     for net in load(files.solver).nets[:2]:
         assert [it.value for it in net.layers[0].param.dummy_data_param.data_filler] == [0, -1]
     assert "_file" not in Path("trial/net1/net.prototxt").read_text()
+    assert "labels is not here" in files.warnings[0].message
 
 
 def test_ssd_without_its_data_passes_in_its_own_caffe(any_caffe):

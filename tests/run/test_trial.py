@@ -85,7 +85,8 @@ def test_a_python_layers_exception_is_an_error(caffe_python):
 def test_a_forks_field_is_reported_on_its_line(caffe_binary):
     file = simple(layers='\n\nlayer { name: "x" type: "ReLU" hole: 2 }')
     line = Path("net.prototxt").read_text().split("hole")[0].count("\n") + 1
-    message = on_cpu(file, caffe_binary).message
+    write("start", f'#!/bin/sh\nexec {caffe_binary} "$@"').chmod(0o755)  # It hides the library.
+    message = on_cpu(file, "./start").message
     assert f"NetParameter: {line}:" in message and '"hole"' in message
 
 
