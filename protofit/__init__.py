@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from protofit.model import File, Layer, Model
     from protofit.notices import Notice
     from protofit.plan import Plan, estimate, fit, set_values
-    from protofit.run import Trial, check, check_command
+    from protofit.plan.checking import check, check_command
+    from protofit.run import Trial
     from protofit.text import Word
     from protofit.tools.calibrate import Calibration, calibrate
     from protofit.tools.diagnose import Diagnosis
@@ -53,7 +54,8 @@ else:
         "notices": "Notice",
         "tools.plot": "plot",
         "plan": "Plan estimate fit set set_values",
-        "run": "Trial check check_command",
+        "plan.checking": "check check_command",
+        "run": "Trial",
         "text": "Word",
         "tools.train": "Progress Score TrainingRun run_training",
     }

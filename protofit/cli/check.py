@@ -10,7 +10,8 @@ import click
 from protofit.cli import options, output
 from protofit.cli.output import Exit
 from protofit.model import Model
-from protofit.run import Trial, check, check_command
+from protofit.plan.checking import check, check_command
+from protofit.run import Trial
 from protofit.sizes import format_size
 
 _VERDICTS = {

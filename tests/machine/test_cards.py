@@ -9,10 +9,10 @@ import psutil
 import pynvml
 import pytest
 
+from protofit import check
 from protofit.errors import GpuError, OptionError
 from protofit.files import load
 from protofit.machine import GpuProcess, cards, gpus
-from protofit.run import check
 from protofit.sizes import GIB, MIB
 from tests.run import models
 from tests.run.models import codes, simple

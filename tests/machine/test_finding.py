@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from protofit import check
 from protofit.errors import OptionError
 from protofit.files import load
 from protofit.machine import find_caffe
-from protofit.run import check
 from tests.run.models import simple
 from tests.support import find_target, write
 

@@ -9,7 +9,7 @@ import pytest
 from protofit import check, check_command, fit, load
 from protofit.sizes import MIB
 from tests.run.models import codes, hook, simple, wait_until
-from tests.support import cli, write
+from tests.support import cli, pycaffe, write
 
 
 @pytest.mark.parametrize(
@@ -145,3 +145,15 @@ def test_a_size_that_cannot_be_written_confirms_nothing(caffe_binary):
     how = {"device": "cpu", "caffe": caffe_binary}
     assert codes(check(model, **how).warnings) == ["not_real_size"]
     assert fit(model, **how).trials == 0
+
+
+def test_a_given_size_runs_with_the_edits_that_it_needs(caffe_python):
+    net = """input: "x" input_shape { dim: [1, 3, 32, 32] }
+    layer { name: "p" type: "Pooling" bottom: "x" top: "p"
+            pooling_param { pool: AVE kernel_size: 32 } }
+    layer { name: "f" type: "InnerProduct" bottom: "p" top: "f"
+            inner_product_param { num_output: 2 } }"""
+    model = load(write("d.prototxt", net), data_shape="3,64,48")
+    pycaffe(caffe_python, "caffe.Net('d.prototxt', caffe.TEST).save('w')")
+    trial = check(model, weights="w", device="cpu", caffe=caffe_python)
+    assert trial.outcome == "fits" and "size_needs_edits" in codes(trial.warnings)

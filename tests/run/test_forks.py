@@ -6,10 +6,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from protofit import estimate, fit
+from protofit import check, check_command, estimate, fit
 from protofit.files import load
 from protofit.machine import cards
-from protofit.run import check, check_command
 from protofit.run.log import RunLog
 from protofit.sizes import MIB
 from tests.run.forks import events, fork  # noqa: F401

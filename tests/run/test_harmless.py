@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import pytest
 
+from protofit import check
 from protofit.files import load
-from protofit.run import check
 from protofit.run.trial_files import write_trial_files
 from tests.run import models
 from tests.run.forks import fork  # noqa: F401

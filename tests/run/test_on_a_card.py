@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from protofit import check, check_command
 from protofit.errors import GpuError
 from protofit.files import load
 from protofit.machine import find_caffe
-from protofit.run import check, check_command
 from protofit.sizes import MIB
 from tests.run.models import codes, simple
 from tests.support import find_target

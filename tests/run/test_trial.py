@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from protofit import check
 from protofit.errors import FileError, OptionError
 from protofit.files import load
-from protofit.run import check, run_trial
+from protofit.run import run_trial
 from protofit.sizes import MIB
 from tests.run import models
 from tests.run.models import HEAD, codes, hook, simple

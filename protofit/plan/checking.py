@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Callable, Iterable, Iterator, Sequence
 
+from protofit.edit.asked import with_asked_size
 from protofit.errors import EditError, FileError, OptionError, ProtofitError
 from protofit.files import Input, exists, load, short
 from protofit.machine import Target, find_target
@@ -50,6 +51,7 @@ def check(
     options = Options.of(locals(), model.root)
     target = find_target(options, model, "run")
     model = target.running(replace(model, tests=options.tests or model.tests))
+    model = with_asked_size(model, options).model
     try:
         if not model.reweighing:
             require_weights_to_match(model, options.weights)
