@@ -40,9 +40,9 @@ Danger = Literal[
     "solver_factors",  # No solver was given, so `iter_size` and `test_iter` could not follow
     "stand_in_size",  # The input's size in the file is only a stand-in
     "test_net_missing",  # The log lacks the test net, so it is taken to be like the training net
-    "unknown_layer",  # A layer has no rule, so the figures are lower bounds
+    "unknown_layer",  # A layer has no rule, so the figures are a guess, or lower bounds
     "unknown_shape",  # A blob's size is not known, so the figures are lower bounds
-    "unknown_solver",  # Stock Caffe has no such solver type, so it is counted as SGD
+    "unknown_solver",  # Stock Caffe has no such solver type, so it is counted as Adam
     "varying_size",  # Inputs differ in size, and the figures hold for one size
     "weights_missing",  # `--weights` has none of the net's layers, or lacks a frozen one
     "weights_reshaped",  # Some weights get another shape, so a `.caffemodel` will not load
@@ -64,8 +64,10 @@ Action = Literal[
     "crop_impossible",  # `--min-crop` or `--max-crop` cannot change the size of an input
     "crop_unchecked",  # The new size could not be followed through every layer
     "deploy_kept",  # A deploy net keeps a size of its own
+    "derived_rule",  # Some layers are counted from their source code, and not measured
     "file_per_batch",  # A layer writes one file for each batch, so the files change
     "folded",  # A folded net is right only with its new weights
+    "foreign_fields",  # Stock Caffe lacks some fields. They are assumed to take no memory
     "frozen",  # `--freeze-to` or `--freeze-norm` froze some layers, which changes training
     "gpu_order",  # Caffe may number the cards differently
     "idle_not_measured",  # No idle Caffe was measured, so the peak is all the command holds
@@ -81,6 +83,7 @@ Action = Literal[
     "needs_fork",  # The layer, as written, needs a fork or another setting
     "net_path",  # The solver's path leads nowhere, so a net beside the solver is used
     "no_model",  # The log is not enough to work out settings
+    "no_solver",  # There is no solver, so plain SGD is assumed
     "not_folded",  # Some layers could not be folded
     "old_dialect",  # The net is in an old format, so its Caffe may lack `iter_size`
     "output_size",  # An output no longer has the input's height and width
@@ -113,14 +116,11 @@ Action = Literal[
 ]
 Note = Literal[
     "assumed_bound",  # A number that depends on the data, such as of boxes, is assumed
-    "derived_rule",  # Some layers are counted from their source code, and not measured
     "desktop_not_counted",  # `--memory` does not count what other programs hold
-    "foreign_fields",  # Stock Caffe lacks some fields. They are assumed to take no memory
     "fork",  # The model is for a fork that uses memory in its own way
     "given_shape",  # `--data-shape` replaces the shape of an input
     "loss_weight",  # A loss is a sum over the batch, so its `loss_weight` was scaled
     "many_handles",  # cuDNN makes hundreds of handles, and each takes memory
-    "no_solver",  # There is no solver, so plain SGD is assumed
     "not_calibrated",  # `calibrate` took a term from a built-in profile
     "renamed",  # Two files have one name, so one is written under another
     "resumed",  # Training goes on from a snapshot. The data is read from its beginning

@@ -36,15 +36,17 @@ def register_layer(
     needs: Callable[[Layer, Sequence[Shape]], LayerNeeds],
     *,
     independent_samples: bool = False,
+    sound_in_place: bool = False,
     batch_field: str | None = None,
 ) -> None:
     """Teach protofit the layer type `name`, or the Python layer `module.Class` or `Class`.
 
     `needs` gets the layer and its bottoms' shapes. `independent_samples` promises that the layer
     treats each sample by itself (a loss: that it takes their mean), so a batch can be split.
+    `sound_in_place` promises the same where its top is its bottom.
     `batch_field` is the path of the field that holds a data layer's batch, as in `my_param.batch`.
     """
-    _check_arguments(name, needs, independent_samples, batch_field)
+    _check_arguments(name, needs, independent_samples, sound_in_place, batch_field)
     if name in BUILT_IN:
         message = f"register_layer replaces protofit's own rule for {name}"
         warnings.warn(message, stacklevel=2)
@@ -99,6 +101,7 @@ def register_layer(
         def batch_slots(self) -> list[Slot]:
             return super().batch_slots() if batch_field else self.unknown.batch_slots()
 
+    Custom.sound_in_place = sound_in_place
     RULES[name] = Custom
 
 
@@ -120,12 +123,15 @@ def _bytes(name: str, given: Any) -> int:
     return parse_size(size, f"the scratch_bytes of the rule for {name}")
 
 
-def _check_arguments(name: object, needs: object, independent: object, batch_field: object) -> None:
+def _check_arguments(
+    name: object, needs: object, independent: object, sound: object, batch_field: object
+) -> None:
     is_path = isinstance(batch_field, str) and _FIELD_PATH.fullmatch(batch_field)
     for argument, value, holds, wanted in (
         ("name", name, isinstance(name, str) and name, "the name of a layer type"),
         ("needs", needs, callable(needs), "a function"),
         ("independent_samples", independent, independent in (True, False), "True or False"),
+        ("sound_in_place", sound, sound in (True, False), "True or False"),
         ("batch_field", batch_field, batch_field is None or is_path, "a path like my_param.batch"),
     ):
         if not holds:

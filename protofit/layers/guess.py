@@ -8,10 +8,9 @@ from math import prod
 from typing import Mapping, Sequence
 
 from protofit.errors import FileError
-from protofit.layers.data_rule import DataRule
 from protofit.layers.forks.faster_rcnn import REGION, regions_read_by
 from protofit.layers.rule import Rule
-from protofit.layers.unknown import Unknown, count_in
+from protofit.layers.unknown import Unknown, UnknownData, count_in
 from protofit.model import Layer, Shape
 
 Trained = Mapping[str, Sequence[Shape]]
@@ -30,8 +29,8 @@ def first_guess(
     """A shape for each top, and the layer gets its weights. `first` is its first top, if known."""
     layer, net = rule.layer, rule.context.net
     readers = [each for each in later if not set(layer.tops).isdisjoint(each.bottoms)]
-    if isinstance(rule, DataRule):
-        first = first or _images(rule)
+    if not rule.bottom:
+        first = first or (_images(rule) if isinstance(rule, UnknownData) and rule.top else None)
         if not first:
             return None
         shapes = [first, *[first[:1]] * len(rule.top)]  # Most further tops are labels.
@@ -48,7 +47,8 @@ def first_guess(
             shape = _as_trained(shape, reader, trained.get(reader.name, ()))
         shapes = [shape] * len(rule.top)
     regions = set(map(regions_read_by, readers))
-    boxes = prod(shapes[0][:1]) * _REGIONS[net.phase], REGION
+    maps = (shape for shape in shapes if prod(shape[2:]) > 1)
+    boxes = next(maps, (1,))[0] * _REGIONS[net.phase], REGION
     return [boxes if name in regions else shape for name, shape in zip(layer.tops, shapes)]
 
 
@@ -80,7 +80,7 @@ class _Fields:
         return (sides[:2] if ends_in_channels else sides * 2)[-2:]
 
 
-def _images(rule: DataRule) -> Shape | None:
+def _images(rule: Rule) -> Shape | None:
     fields, clue = _Fields(rule.layer), rule.context.clues.get(rule.layer.tops[0])
     stored = clue.shape if clue else (3,)
     with suppress(FileError):
@@ -91,10 +91,10 @@ def _images(rule: DataRule) -> Shape | None:
         size = _IMAGE_FOR_REGIONS
     means = len(fields.all("mean"))
     colors = 3 if rule.layer.flag("image_data_param.is_color", True) else 1
-    channels = fields.first("channels$", means if means > 1 else min(stored[0], colors))
     frames = fields.first("(new|clip)_length|frames$", 1) * fields.first("segments$", 1)
+    channels = fields.first("channels$", means if means > 1 else min(stored[0], colors))
     batch = next((slot.value for slot in rule.batch_slots()), fields.first("batch", 1))
-    return (batch, channels * frames, *size) if size else None
+    return (batch, channels if means > 4 else channels * frames, *size) if size else None
 
 
 def _output(rule: Rule, known: Shape | None, trained: Sequence[Shape]) -> Shape:
@@ -129,6 +129,8 @@ def _output(rule: Rule, known: Shape | None, trained: Sequence[Shape]) -> Shape:
         )
         scaled = tuple(-(-side * up // fields.first("shrink|down", stride)) for side in sides)
         channels, sides = channels * stride**2, fields.sides("(?!pad|st|scale)", "^$") or scaled
+    if weights and not outputs:  # A normalisation keeps a copy for the backward pass.
+        rule.scratch(rule.count)
     rule.add_weights(*(trained or weights))
     return (rows, outputs or channels, *sides)
 

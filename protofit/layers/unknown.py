@@ -207,9 +207,8 @@ class UnknownData(Unknown, DataRule):
         return [self.slot(node) for node in fields] or self._slots_in_param_str()
 
     def size_slots(self) -> list[Slot]:
-        if self.seen:  # Caffe hands a Python layer its param_str and nothing else.
-            return []
-        return [self.slot(node) for node in self.layer.find_all("transform_param.crop_size")]
+        # Caffe hands a Python layer its param_str and nothing else.
+        return [] if self.seen else self.crop_slots()
 
     def _slots_in_param_str(self) -> list[Slot]:
         node = self.layer.find("python_param.param_str")

@@ -67,15 +67,16 @@ class Graph:
 
     @cached_property
     def data_rules(self) -> list[DataRule]:
-        """The data layers: those that read data, then inputs, constants, and mere vectors."""
-        return sorted(
-            (rule for rule in self.rules if isinstance(rule, DataRule) and rule.top),
-            key=lambda rule: (
-                rule.is_written_out,
-                _is_written_vector(rule),
-                rule.is_written_out and not rule.fed_by_script,
-            ),
-        )
+        """The data layers, with the one that most likely gives the images first."""
+        firsts = {name for layer in self.net.layers for name in layer.bottoms[:1]}
+
+        def rank(rule: DataRule) -> tuple[bool, ...]:
+            if not (rule.is_written_out or rule.written_shapes()):
+                return ()
+            is_label = firsts.isdisjoint(rule.layer.tops)
+            return _is_written_vector(rule), is_label, not rule.fed_by_script
+
+        return sorted((it for it in self.rules if isinstance(it, DataRule) and it.top), key=rank)
 
     @cached_property
     def read_blobs(self) -> set[Blob]:

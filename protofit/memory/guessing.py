@@ -11,12 +11,15 @@ from typing import Iterator, Mapping, Sequence
 from protofit.errors import NetError
 from protofit.layers import Blob, Context, Rule, rule_for, show
 from protofit.layers.forks.base import ForkRule
+from protofit.layers.forks.faster_rcnn import RoiData
 from protofit.layers.guess import Trained, first_guess
-from protofit.layers.unknown import Unknown
+from protofit.layers.unknown import Unknown, UnknownData
 from protofit.memory.graph import Graph
 from protofit.model import Layer, Shape
 
 _MOST_TRIES = 200
+_MOST_GROWTH = 4  # Times the largest blob so far.
+_ANY_STRIDE = 64
 _NEAREST = 4  # Of the guesses before a layer that refuses its bottoms, so many are doubted.
 
 
@@ -34,6 +37,26 @@ def with_guesses(facts: Graph, trained: Trained) -> Graph:
     for fact, rule in zip(facts.rules, best.graph.rules):
         rule.is_certain = fact.complete and fact in facts.ready
     return best.graph
+
+
+def without_python_data_rules(context: Context, refusal: NetError) -> Graph:
+    """The net, if it is refused only at the sizes that the rule of a Python data layer assumes.
+
+    Each fork edits that layer's code. A loss that refuses has more likely a wrong `num_output`.
+    """
+    net = context.net
+    doubted = frozenset(it for it in net.data_layers if isinstance(rule_for(it, context), RoiData))
+    inner = (
+        {layer.location for layer in net.layers if layer.bottoms and not layer.is_loss}
+        if doubted
+        else ()
+    )
+    if refusal.location in inner and not context.config:
+        with suppress(NetError):
+            graph = Graph(replace(context, ruleless=doubted))
+            if with_guesses(graph, {}).is_whole:
+                return graph
+    raise refusal
 
 
 class _Attempt:
@@ -76,9 +99,12 @@ class _Attempt:
         """Those in which the last layer that was reached may take its bottoms."""
         layer = self.layers[len(self.bottoms) - 1]
         rule = rule_for(layer, self.context, self.bottoms[-1])
-        for mend in self._mends(rule):
-            yield _Attempt(self.context, self.trained, {**self.mended, **mend})
-        if isinstance(rule, ForkRule):  # It may want a layout that no guess has.
+        is_forks = isinstance(rule, ForkRule)
+        is_read = any(top in each.bottoms for each in self.layers for top in layer.tops)
+        if rule.is_loss or is_read or not is_forks:
+            for mend in self._mends(rule):
+                yield _Attempt(self.context, self.trained, {**self.mended, **mend})
+        if is_forks:  # It may want a layout that no guess has.
             context = replace(self.context, ruleless=self.context.ruleless | {layer})
             yield _Attempt(context, self.trained, self.mended)
 
@@ -89,11 +115,13 @@ class _Attempt:
             label = refusing.label_shape() if shapes else None
         if label and (labels := self.guessed.keys() & layer.bottoms[1:]):
             yield dict.fromkeys(labels, label)
+        most = _MOST_GROWTH * max((blob.count for each in self.bottoms for blob in each), default=0)
         found = [
             (name, new)
             for bottom, has in zip(layer.bottoms, shapes)
             for name in islice(self._sources(bottom), _NEAREST)
             for new in self._shapes(name, has, [label or has, *shapes])
+            if prod(new) <= most
         ]
 
         def doubt(mend: tuple[str, Shape]) -> tuple[bool, bool]:
@@ -102,6 +130,8 @@ class _Attempt:
             return bool(rule.bottom) or mend[0] == rule.layer.tops[0], prod(mend[1]) < prod(old)
 
         yield from ({name: new} for name, new in sorted(dict.fromkeys(found), key=doubt))
+        if self.guessed.keys() >= set(layer.bottoms):  # Nothing that is known speaks for a size.
+            yield dict.fromkeys(layer.bottoms, min(shapes, key=prod, default=()))
 
     def _sources(self, bottom: str) -> Iterator[str]:
         """The guessed blobs that lead to it, nearest first."""
@@ -126,3 +156,5 @@ class _Attempt:
         elif name != rule.layer.tops[0]:
             first = rule.top[0].shape
             yield from (first, (*first[:1], 1, *first[2:]))
+        elif isinstance(rule, UnknownData) and not rule.size_slots():  # It may pad its images.
+            yield (*old[:2], *(side + -side % _ANY_STRIDE for side in old[2:]))

@@ -80,14 +80,14 @@ def estimate_notices(
     if model.mode == "train" and not model.solver:
         yield Notice(
             "no_solver",
-            "there is no solver, so plain SGD is assumed; Adam and AdaDelta keep one more copy "
-            "of the weights",
+            "there is no solver, so plain SGD is assumed. Adam and AdaDelta keep one more copy "
+            "of the weights: if you use them, give the solver in place of the net",
         )
     elif model.mode == "train" and model.solver and model.solver.type not in SOLVER_TYPES:
         yield Notice(
             "unknown_solver",
             f"stock Caffe has no solver type {model.solver.type!r}, only {listed(SOLVER_TYPES)}. "
-            "It is counted as SGD, but it may keep more copies of the weights",
+            "It is counted as Adam, which needs the most memory of those",
         )
 
 

@@ -11,7 +11,7 @@ from protofit.memory.graph import Graph
 from protofit.model import Shape, Solver
 from protofit.model.forks import NVCAFFE, TSN
 
-_TWO_HISTORIES = ("Adam", "AdaDelta")
+_ONE_HISTORY = ("SGD", "Nesterov", "AdaGrad", "RMSProp")  # A fork's solver counts as Adam.
 _REUSE = "mem_param.optimize_train"
 
 
@@ -124,7 +124,7 @@ def _leading_to_loss(graph: Graph, needed: set[Rule]) -> set[Rule]:
 
 def _update(graph: Graph, solver: Solver | None) -> None:
     """The solver clears, updates and keeps history for all weights, the frozen ones too."""
-    copies = 2 if solver and solver.type in _TWO_HISTORIES else 1
+    copies = 1 if not solver or solver.type in _ONE_HISTORY else 2
     l1 = bool(solver and solver.param.regularization_type == "L1" and solver.param.weight_decay)
     width = solver_width(solver)
     for rule, index in graph.learnable():

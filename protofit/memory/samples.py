@@ -22,7 +22,7 @@ from protofit.layers import (
     show,
 )
 from protofit.memory.graph import Adapt, Graph
-from protofit.memory.guessing import with_guesses
+from protofit.memory.guessing import with_guesses, without_python_data_rules
 from protofit.model import Model, Net, Shape
 from protofit.model.forks import INTEL
 
@@ -56,7 +56,11 @@ class Builder:
                 if of_net == learned.net_key(model, net)
             },
         )
-        graph = Graph(context, adapt)
+        try:
+            graph = Graph(context, adapt)
+        except NetError as refusal:
+            graph = without_python_data_rules(context, refusal)
+            context = graph.context
         # A data layer's label needs no shape from the user: the loss that reads it has only one.
         labels = {} if graph.complete else dict(_label_shapes(graph))
         if labels:

@@ -43,7 +43,7 @@ def test_labels_for_regions_are_not_guessed_from_the_batch_of_images():
     )
     net = Counted(text, data_shape=["x=3,8,8", "rois=16,5"])
     assert net.blobs["y"] == (16, 3, 1, 1)
-    assert "label" not in net.blobs
+    assert net.blobs["label"] == (16, 1, 1)
 
 
 def test_psroi_pooling_clears_a_gradient_for_its_regions():

@@ -219,3 +219,8 @@ def test_only_segnets_bn_is_live_in_testing():
 )
 def test_bad_input(text, complaint):
     assert complaint in rejection(text)
+
+
+def test_enets_labels_are_smaller_by_a_factor():
+    text = dense("new_height: 16 new_width: 32 label_divide_factor: 8")
+    assert [blob.shape[2:] for blob in Counted(text).rule.top] == [(16, 32), (2, 4)]

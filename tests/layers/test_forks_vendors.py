@@ -1,9 +1,11 @@
 """NVCaffe and Intel's Caffe, which change what stock layers allocate."""
 
+from dataclasses import replace
+
 import pytest
 
 import protofit
-from protofit.memory import predict
+from protofit.memory import build_nets, predict
 from protofit.model.forks import is_nvcaffe
 from tests.layers.fork_nets import BACKWARD, Counted, inputs, layer, rejection
 
@@ -134,3 +136,27 @@ def test_intel_drops_a_last_window_of_one_beyond_the_map():
     text += layer("Pooling", settings="pooling_param { kernel_size: 1 stride: 2 }")
     assert Counted(text).blobs["y"] == (1, 1, 3, 3)
     assert Counted('engine: "MKLDNN"\n' + text).blobs["y"] == (1, 1, 2, 2)
+
+
+def in_release(text, fork):
+    model = replace(protofit.load(text, mode="train"), fork=fork)
+    return build_nets(model)[0].rules[-1], predict(model, "caffe")
+
+
+def test_only_later_releases_share_the_buffers_of_a_sum():
+    text = BACKWARD + inputs(x=(2, 3), z=(2, 3)) + layer("Eltwise", "x z")
+    stock, early, late = (
+        in_release(text, fork)[1].parts["activations"]
+        for fork in (None, "NVIDIA/caffe 0.15", "NVIDIA/caffe")
+    )
+    assert stock == early > late
+
+
+def test_only_early_releases_let_batch_norm_stop_learning():
+    frozen = "param { lr_mult: 0 } " * 5 + 'batch_norm_param { scale_filler { type: "constant" } }'
+    text = MAP + layer("BatchNorm", settings=frozen)
+    early, late = (in_release(text, fork)[0] for fork in ("NVIDIA/caffe 0.15", "NVIDIA/caffe"))
+    assert [early.multipliers(place)[0] for place in range(5)] == [0] * 5
+    assert [late.multipliers(place)[0] for place in range(5)] == [0, 0, 0, 1, 1]
+    assert [blob.count for blob in early.weights] == [3, 3, 3, 3, 1]
+    assert (early.always_learns, late.always_learns) == (False, True)

@@ -127,14 +127,13 @@ MYSTERY = (
 )
 
 
-def test_an_unknown_layer_is_named_and_the_rest_is_a_lower_bound():
+def test_an_unknown_layer_is_named_and_its_top_can_be_given():
     found = estimate(MYSTERY)
     assert not found.complete
     assert "Mystery layer 'odd'" in message(found, "unknown_layer")
-    assert "score" not in found.nets[0].blobs
     more = estimate(MYSTERY, data_shape="odd=4,5,5")
     assert not more.complete
-    assert 0 < found.buffer_bytes < more.buffer_bytes
+    assert 0 < more.buffer_bytes < found.buffer_bytes
     assert protofit.fit(protofit.load(MYSTERY), memory="2GiB", verify=False).fits is None
 
 
@@ -172,3 +171,4 @@ def test_a_solver_type_that_is_not_known_is_named():
     )
     assert "unknown_solver" not in codes(known)
     assert "'adam'" in message(other, "unknown_solver")
+    assert other.parts["history"] == known.parts["history"] == 2 * known.parts["weights"]

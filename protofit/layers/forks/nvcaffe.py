@@ -25,6 +25,10 @@ def _in_nvcaffe(rule: Rule) -> bool:
     return rule.context.fork == NVCAFFE
 
 
+def _is_early(rule: Rule) -> bool:
+    return rule.context.caffe == f"{NVCAFFE} 0.15"
+
+
 class Queued(BuiltInPrefetch, Images):
     """The card has the top, the next batch, and the one after that on its way in.
 
@@ -110,7 +114,10 @@ class QueuedAnnotatedData(Queued, AnnotatedData):
 
 @variant(BatchNorm, when=_in_nvcaffe)
 class ScaledBatchNorm(ForkRule):
-    """May have a scale and a bias of its own. It is live in training, whatever the file says."""
+    """May have a scale and a bias of its own. It is live in training, whatever the file says.
+
+    Up to 0.15 it always has them, before its statistics. Only there does `lr_mult` count.
+    """
 
     fork = NVCAFFE
     block = "batch_norm_param"
@@ -120,17 +127,27 @@ class ScaledBatchNorm(ForkRule):
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")
         self.channels = self.shape[1]
-        self.scales = self.flag("scale_bias") or self.has("scale_filler") or self.has("bias_filler")
         engine = self.choice("engine", ("DEFAULT", "CAFFE", "CUDNN"), "DEFAULT")
         self.handles = int(self.context.cudnn and engine != "CAFFE")
-        self.add_weights((self.channels,), (self.channels,), (1,))
-        if self.scales:
-            self.add_weights((self.channels,), (self.channels,))
+        pair = [(self.channels,)] * 2
+        scales = pair if self.scales else []
+        self.add_weights(*([*scales, *pair, (1,)] if _is_early(self) else [*pair, (1,), *scales]))
         for blob in self.weights if self.handles else ():
             blob.reshape(blob.shape, FLOAT, FLOAT)  # cuDNN takes them in no less.
         return [self.shape]
 
+    @property
+    def scales(self) -> bool:
+        has_filler = self.has("scale_filler") or self.has("bias_filler")
+        return _is_early(self) or has_filler or self.flag("scale_bias")
+
+    @property
+    def always_learns(self) -> bool:
+        return self.scales and not _is_early(self)
+
     def multipliers(self, index: int) -> tuple[float, float]:
+        if _is_early(self):
+            return super().multipliers(index)
         return (0, 0) if index < 3 else (1, 1)
 
     def forward(self) -> None:
@@ -165,6 +182,7 @@ def _is_shared_sum(rule: Rule) -> bool:
     settings = rule.param.eltwise_param
     return (
         _in_nvcaffe(rule)
+        and not _is_early(rule)
         and settings.operation == settings.SUM
         and all(coefficient == 1 for coefficient in settings.coeff)
         and rule.context.net.definition.flag("eltwise_mem_sharing", True)

@@ -33,7 +33,9 @@ class DenseImageData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
             "takes no crop_size, because the labels would no longer match the image. Use "
             "crop_height and crop_width",
         )
-        return super().set_up()
+        images, labels = super().set_up()
+        factor = self.positive("label_divide_factor", 1)  # In TimoSaemann/caffe-enet.
+        return [images, labels and (*labels[:2], *(side // factor for side in labels[2:]))]
 
     def size_slots(self) -> list[Slot]:
         slots = super().size_slots()

@@ -109,7 +109,7 @@ class AnnotatedData(Resizing, Database):
         return image if self.encoded is False else sample
 
     def forward(self) -> None:
-        for label in self.top[1:]:
+        for label in self.top[1:2]:
             label.data.size *= self.batch * _BOXES_PER_IMAGE
         super().forward()
 
