@@ -10,7 +10,7 @@ from typing import Mapping, Sequence
 from protofit.errors import FileError
 from protofit.layers.forks.faster_rcnn import REGION, regions_read_by
 from protofit.layers.rule import Rule
-from protofit.layers.unknown import Unknown, UnknownData, count_in
+from protofit.layers.unknown import Classifier, Unknown, UnknownData, count_in
 from protofit.model import Layer, Shape
 
 Trained = Mapping[str, Sequence[Shape]]
@@ -30,7 +30,9 @@ def first_guess(
     layer, net = rule.layer, rule.context.net
     readers = [each for each in later if not set(layer.tops).isdisjoint(each.bottoms)]
     if not rule.bottom:
-        first = first or (_images(rule) if isinstance(rule, UnknownData) and rule.top else None)
+        if not first and isinstance(rule, UnknownData) and rule.top:
+            is_label = readers and all(each.bottoms[0] not in layer.tops for each in readers)
+            first = _images(rule) or (rule.batch() if is_label else None)
         if not first:
             return None
         shapes = [first, *[first[:1]] * len(rule.top)]  # Most further tops are labels.
@@ -108,7 +110,7 @@ def _output(rule: Rule, known: Shape | None, trained: Sequence[Shape]) -> Shape:
         return tuple(shape[axis] for axis in order)
     rows, channels, sides = shape[0], shape[1], shape[2:]
     outputs = fields.first("num_output|output_dim|out_channels")
-    if not outputs and rule.layer.type == "InnerProduct":  # DIGITS fills it in.
+    if isinstance(rule, Classifier):
         outputs = known[-1] if known else trained[0][0] if trained else _CLASSES
     kernel, stride = fields.first("kernel"), fields.first("^stride", 1)
     weights: Sequence[Shape] = [(channels,)] * len(rule.layer.specs)

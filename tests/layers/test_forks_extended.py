@@ -44,11 +44,11 @@ def test_a_loss_with_weights_is_counted_and_edited_but_promises_nothing():
 
 
 @pytest.mark.parametrize("kind", ["InnerProduct", "Convolution", "Reshape", "ReLU", "Pooling"])
-def test_a_further_bottom_hides_the_top(kind):
+def test_a_further_bottom_makes_the_top_a_guess(kind):
     text = SCORES + layer(kind, "ip w", "z") + layer("SoftmaxWithLoss", "z y", "loss", name="l")
     net = Counted(text)
     assert not net.estimate.complete
-    assert "z" not in net.blobs
+    assert net.estimate.guessed
     assert {"needs_fork", "unknown_layer"} <= net.codes
     assert halved(text).training == "unknown"
 
@@ -65,11 +65,11 @@ def test_further_tops_do_not_hide_statistics_off_the_way_to_a_loss():
     assert halved(text + layer("BatchNorm", "ip", "n mean spread")).training == "unknown"
 
 
-def test_a_further_top_alone_is_unknown():
+def test_a_further_top_alone_is_guessed():
     text = SCORES + layer("Dropout", "x", "z mask")
     net = Counted(text)
     assert (net.blobs["z"], net.estimate.complete) == ((8, 4), False)
-    assert "--data-shape mask=" in said(net, "unknown_shape")[0]
+    assert "--data-shape mask=" in said(net, "unknown_layer")[0]
     given = Counted(text, data_shape="mask=4")
     assert (given.blobs["mask"], given.estimate.complete) == ((8, 4), True)
 
@@ -134,12 +134,11 @@ def test_blobs_of_unknown_size_share_one_warning():
     data = layer("NovelData", "", "a b c d")
     (message,) = said(Counted(data), "unknown_shape")
     assert message.endswith("--data-shape a=C,H,W")  # The others often follow from the first.
-    (message,) = said(Counted(data, data_shape="a=4"), "unknown_shape")
-    assert message.endswith("--data-shape b=C,H,W. The same is true of 'c', 'd'")
+    assert Counted(data, data_shape="a=4").estimate.guessed
 
 
 def test_a_shared_warning_asks_for_the_next_shape_that_is_missing():
     text = SCORES + layer("Odd", "x", "a", name="a") + layer("Novel", "x", "b", name="b")
     (message,) = said(Counted(text, data_shape="a=4"), "unknown_layer")
     assert "--data-shape b=" in message
-    assert message.endswith("true of 'a'")
+    assert "and for 1 more layer" in message

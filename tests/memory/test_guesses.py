@@ -94,9 +94,16 @@ def test_data_with_no_size_anywhere_is_not_guessed():
     assert "--data-shape data=" in nets.message(found, "unknown_shape")
 
 
-def test_the_markers_of_sequences_take_their_shape_from_the_lstm():
+@pytest.mark.parametrize(
+    "data",
+    [
+        python("d", "", "batch_size: 6, crop: 4", "data cont"),
+        inputs("data", 6, 4) + layer("ContinuationIndicator", "cont"),
+    ],
+)
+def test_the_markers_of_sequences_take_their_shape_from_the_lstm(data):
     text = (
-        python("d", "", "batch_size: 6, crop: 4", "data cont")
+        data
         + layer("Reshape", "x", "data", f"reshape_param {{ {nets.shape(3, 2, -1)} }}")
         + layer("LSTM", "h", "x cont", "recurrent_param { num_output: 5 }")
     )
@@ -150,6 +157,10 @@ def test_a_loss_at_the_end_is_small_and_sends_gradients_back():
     )
     assert odd.nets[0].blobs["loss"] == ()
     assert odd.parts["activations"] == known.parts["activations"]
+
+
+def test_a_layer_may_have_no_top():
+    assert guessed(IMAGE + python("hook", "data", tops="")) == {"data": (4, 6, 16, 16)}
 
 
 def test_where_no_guess_is_consistent_no_shapes_follow():
