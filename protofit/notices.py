@@ -34,7 +34,6 @@ Danger = Literal[
     "recurrent",  # Another batch cuts or mixes the sequences of an LSTM or RNN
     "scale_batch_1",  # At a batch of 1, a bug in Caffe's Scale loses gradients
     "scales_differ",  # One net cuts its images and another resizes them
-    "sibling_solver",  # Another solver uses a net that was changed in place
     "snapshot_folder_missing",  # Caffe will abort when it saves
     "snapshot_folder_read_only",  # Caffe will abort when it saves
     "solver_factors",  # No solver was given, so `iter_size` and `test_iter` could not follow

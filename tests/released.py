@@ -209,7 +209,7 @@ WARNING_CODES = """
     many_handles matched_priors may_have_spilled mended mixes_samples needs_fork net_path
     no_iter_size no_model no_solver old_dialect output_size overwritten_gradient
     parameter_layer placeholder recurrent refitted renamed resized results_depend_on_batch resumed
-    scale_batch_1 scales_differ several_cards shuffle sibling_solver
+    scale_batch_1 scales_differ several_cards shuffle
     snapshot_folder_missing snapshot_folder_read_only snapshot_skipped
     solver_factors squeezed_engine squeezed_prefetch stand_in_data started_over stopped stopping
     survived test_net_missing trial_failed try_squeeze unknown_gpu unknown_layer unknown_shape

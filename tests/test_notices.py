@@ -91,11 +91,6 @@ def ambiguous_net():
     return protofit.load(write("models/solver.prototxt", classifier().read_text()))
 
 
-def sibling_solver():
-    write("other.prototxt", classifier().read_text())
-    return edit("solver.prototxt", batch_size=8).write_in_place()
-
-
 def renamed():
     deploy = write("deploy/net.prototxt", IMAGE + conv("conv", "data"))
     return edit(classifier(), [deploy], batch_size=8).write("out")
@@ -162,7 +157,6 @@ def stopping(machine, pretend_caffe):
 # or needs much setting up is the name of the test that provokes it.
 PROVOCATIONS = {
     "ambiguous_net": ambiguous_net,
-    "sibling_solver": sibling_solver,
     "mended": lambda: protofit.load(write("net.prototxt", IMAGE.encode("utf-8-sig"))),
     "net_path": net_path,
     "renamed": renamed,

@@ -110,8 +110,6 @@ def items(sentences: Iterable[str]) -> None:
 def warnings(notices: Iterable[Notice], verbose: bool = True) -> None:
     """The gravest first. Those that ask nothing of the user are only for `verbose`."""
     for notice in gravest_first(notices):
-        if notice.code == "assumed_profile":  # It is part of the answer, and stands there.
-            continue
         if notice.gravity != "note":
             _with_its_command(notice.message, "yellow", "warning: ")
         elif verbose:

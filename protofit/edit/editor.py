@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Hashable, Iterator, Mapping, Sequence
 
 from protofit.edit.asked import make_asked_edits
-from protofit.edit.batches import find_batches, linked_groups
+from protofit.edit.batches import Sharing, find_batches, linked_groups
 from protofit.edit.crop import Cropping
 from protofit.edit.savings import SAVINGS, Saving, Step
 from protofit.edit.savings.engine import OffCudnn
 from protofit.edit.savings.prefetch import Prefetch
 from protofit.edit.sensitivity import Sensitivity, scaled
-from protofit.edit.sharing import Sharing
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import INT_MAX
 from protofit.memory import build_nets, lacks_loss

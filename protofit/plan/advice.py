@@ -56,7 +56,7 @@ def advise(search: Search, chosen: Settings | None) -> Advice:
         remarks += _after_a_light_run(search, chosen)
         notices += (*_gain_if_known(search, chosen), *_try_squeeze(search, chosen))
     else:
-        helping = [*rcnn_hints.hints(search, would), *helping][:MOST_HINTS]
+        helping = [*rcnn_hints.hints(predictor, would), *helping][:MOST_HINTS]
         notices += _where_it_fits(search)
         smallest = search.smallest()
         least = predictor.estimate(smallest) if smallest else predictor.before

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Iterator
 
 from protofit.edit import Editor, make_asked_edits
-from protofit.edit.sharing import Sharing
+from protofit.edit.batches import Sharing
 from protofit.files import Input, load
 from protofit.layers import data_rules_of
 from protofit.machine import Target, find_target

@@ -6,6 +6,7 @@ import re
 import sys
 from bisect import bisect_left
 from collections import defaultdict
+from functools import lru_cache
 from typing import Iterable, Iterator, NamedTuple, Sequence, Union
 
 from protofit.text.nodes import Node, Source
@@ -44,11 +45,15 @@ class Add(NamedTuple):
 
     def parsed(self) -> tuple[Node, ...]:
         """The new field, as it scans by itself."""
-        root, _ = scan(Source(self.node.source.name, b"%s: %s" % (self.name.encode(), self.raw)))
-        return root.children
+        return _scanned(self.node.source.name, b"%s: %s" % (self.name.encode(), self.raw))
 
 
 Edit = Union[Replace, Remove, Add]
+
+
+@lru_cache(maxsize=64)  # Hundreds of layers may get the same field.
+def _scanned(file: str, text: bytes) -> tuple[Node, ...]:
+    return scan(Source(file, text))[0].children
 
 
 def apply_to_tree(root: Node, edits: Sequence[Edit]) -> Node:

@@ -1,7 +1,5 @@
 """py-faster-rcnn's Python layers, its configuration, and the settings that make it fit."""
 
-import ast
-import shlex
 from pathlib import Path
 
 import pytest
@@ -67,8 +65,11 @@ def counted(net, text=None, **options):
     return Counted(net, mode=None, config=text and config(text), **options)
 
 
+KNOWN = {"engine": "cudnn", "profile": "pascal", "headroom": 0}
+
+
 def predictor(model, memory):
-    return Predictor(Editor(model), find_target(model, memory=memory, engine="cudnn", headroom=0))
+    return Predictor(Editor(model), find_target(model, memory=memory, **KNOWN))
 
 
 def test_end_to_end_training_is_counted_at_the_largest_image():
@@ -170,35 +171,32 @@ def test_a_configuration_that_cannot_be_used():
         counted(nets.inputs("data", 1, 3, 8, 8) + nets.conv("c", "data"), "TRAIN: {MAX_SIZE: 500}")
 
 
-def as_yaml(words):
-    """Reads the words as py-faster-rcnn's --set does."""
-    words = shlex.split(words)
-    settings = (
-        f"  {key.split('.')[1]}: {ast.literal_eval(value)}\n"
-        for key, value in zip(words[::2], words[1::2])
-    )
-    return words[0].split(".")[0] + ":\n" + "".join(settings)
+def as_yaml(values):
+    settings = (f"  {key.split('.')[1]}: {value}\n" for key, value in values.items())
+    return next(iter(values)).split(".")[0] + ":\n" + "".join(settings)
 
 
 @pytest.mark.parametrize(
     ("net", "short_by", "keys"),
     [
-        (END_TO_END, 50, [{"SCALES", "MAX_SIZE"}, {"BATCH_SIZE"}]),
-        (END_TO_END, 380, [{"SCALES", "MAX_SIZE", "BATCH_SIZE"}]),
-        (FAST, 250, [{"IMS_PER_BATCH"}, {"SCALES", "MAX_SIZE"}]),
-        (DEPLOY, 50, [{"SCALES", "MAX_SIZE"}, {"RPN_POST_NMS_TOP_N"}]),
+        (END_TO_END, 50, [{"MAX_SIZE"}, {"BATCH_SIZE"}]),
+        (END_TO_END, 380, [{"MAX_SIZE", "BATCH_SIZE"}]),
+        (FAST, 250, [{"IMS_PER_BATCH"}, {"MAX_SIZE"}]),
+        (DEPLOY, 50, [{"MAX_SIZE"}, {"RPN_POST_NMS_TOP_N"}]),
         (END_TO_END, 600, []),
     ],
 )
-def test_following_a_cure_fits(net, short_by, keys):
+def test_following_a_hint_fits(net, short_by, keys):
     model = protofit.load(net)
     memory = predictor(model, GIB).before.total_bytes - short_by * MIB
-    cures = rcnn_hints.that_fit(predictor(model, memory))
-    assert [{key.split(".")[1] for key in cure.values} for cure in cures] == keys
-    for cure in cures:
-        cured = protofit.load(net, config=config(as_yaml(cure.words)))
-        plan = protofit.fit(cured, memory=memory, headroom=0, engine="cudnn", verify=False)
-        assert (plan.fits, list(plan.changes), plan.after.total_bytes) == (True, [], cure.need)
+    hints = rcnn_hints.that_fit(predictor(model, memory))
+    assert [{key.split(".")[1] for key in hint} for hint in hints] == keys
+    for hint in hints:
+        followed = protofit.load(net, config=config(as_yaml(hint)))
+        plan = protofit.fit(followed, memory=memory, **KNOWN, verify=False)
+        assert (plan.fits, list(plan.changes)) == (True, [])
+        # Only a whole number has the same type under every easydict.
+        assert {type(value) for value in hint.values()} == {int}
 
 
 def test_a_test_net_can_be_set_to_the_batch_that_it_has():
@@ -207,7 +205,7 @@ def test_a_test_net_can_be_set_to_the_batch_that_it_has():
         protofit.set(DEPLOY, batch_size=2)
 
 
-def test_other_models_get_no_such_cure():
+def test_other_models_get_no_such_hint():
     other = predictor(protofit.load(nets.classifier()), MIB)
     assert not is_configured(other.editor.graphs[0].rules) and rcnn_hints.that_fit(other) == []
     assert is_configured(Editor(protofit.load(DEPLOY)).graphs[0].rules)

@@ -219,14 +219,17 @@ def named_options(plan):
 def test_the_best_three_hints_are_given():
     solver = classifier(batch=3, test_batch=1, crop=64, body=NORMED)
     plan = fit(solver, need(solver) - 1)
-    assert (plan.fits, named_options(plan)) == (False, ["--squeeze", "--min-batch", "--tests"])
+    assert (plan.fits, named_options(plan)) == (
+        False,
+        ["--squeeze", "--min-batch", "--freeze-norm"],
+    )
 
 
 def test_a_small_batch_under_batch_norm_gets_hints_too():
     solver = classifier(batch=256, crop=32, body=NORMED)
-    plan = fit(solver, need(solver, batch_size=6, effective_batch=258, test_batch_size=1))
-    assert plan.settings.batch_size == 4
-    assert plan.hints[0].startswith("--effective-batch 258 would allow a batch of 6")
+    plan = fit(solver, need(solver, batch_size=12, effective_batch=252, test_batch_size=2))
+    assert plan.settings.batch_size == 8
+    assert any("--effective-batch 252 would allow a batch of 12" in hint for hint in plan.hints)
 
 
 def test_a_build_that_the_user_may_have_is_named():

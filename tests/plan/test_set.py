@@ -229,7 +229,10 @@ def test_a_smaller_effective_batch_takes_the_batch_down_with_it():
 def test_live_statistics_in_a_test_net_make_its_score_depend_on_its_batch(frozen, warned):
     body = layer("BatchNorm", "norm", "data", f"batch_norm_param {{ {frozen} }}", "data") + BODY
     plan = set_(classifier(body=body), test_batch_size=2)
-    assert (plan.training, "results_depend_on_batch" in codes(plan)) == ("identical", warned)
+    assert (plan.training, "results_depend_on_batch" in codes(plan)) == (
+        "approximate" if warned else "identical",
+        warned,
+    )
 
 
 def reshape(name, bottom, *dims):
