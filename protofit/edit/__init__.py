@@ -4,5 +4,3 @@ from protofit.edit.asked import make_asked_edits
 from protofit.edit.consequences import consequences
 from protofit.edit.editor import Editor, Settings
 from protofit.edit.savings import Offer, Step
-
-__all__ = ["Editor", "Offer", "Settings", "Step", "consequences", "make_asked_edits"]

@@ -5,21 +5,3 @@ from protofit.files.data_files import DataFiles, DataMissing, DataRefused, DataU
 from protofit.files.loading import load
 from protofit.files.reading import Input, Locator, exists, read_file, short
 from protofit.files.writing import Contents, Written, replace_files, replaced_notices
-
-__all__ = [
-    "Change",
-    "Contents",
-    "DataFiles",
-    "DataMissing",
-    "DataRefused",
-    "DataUnread",
-    "Input",
-    "Locator",
-    "Written",
-    "exists",
-    "load",
-    "read_file",
-    "replace_files",
-    "replaced_notices",
-    "short",
-]

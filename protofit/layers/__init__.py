@@ -3,7 +3,7 @@
 The modules that only a test-run needs are left for it to import.
 """
 
-from protofit.layers import (  # noqa: F401
+from protofit.layers import (
     convolution,
     data,
     dense,
@@ -48,46 +48,3 @@ from protofit.layers.rule import (
 )
 from protofit.layers.savings import frozen_at_zero, needs_trained_weights
 from protofit.layers.unknown import data_rules_of, python_rules, rule_for, rules_of
-
-__all__ = [
-    "CUDNN_3D",
-    "INT_MAX",
-    "LIVE_STATISTICS",
-    "MIXES_SAMPLES",
-    "NO_RULE",
-    "Blob",
-    "Buffer",
-    "Context",
-    "Convolved",
-    "DataRule",
-    "Dependence",
-    "EngineSlot",
-    "Flow",
-    "Guess",
-    "Kind",
-    "LayerNeeds",
-    "LayerNotice",
-    "Layout",
-    "Rule",
-    "Samples",
-    "ShapeClue",
-    "Sizes",
-    "Slot",
-    "Total",
-    "data_rules_of",
-    "fork_reading",
-    "frozen_at_zero",
-    "implicit_split",
-    "needs_trained_weights",
-    "python_rules",
-    "register_layer",
-    "rule_for",
-    "rules_of",
-    "savings",
-    "show",
-    "solver_width",
-    "staged_deploys",
-    "touch",
-    "with_3d_cudnn",
-    "writes_its_shapes",
-]

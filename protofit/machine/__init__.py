@@ -3,13 +3,3 @@
 from protofit.machine.cards import Gpu, GpuProcess, gpus
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.target import Target, find_target
-
-__all__ = [
-    "Caffe",
-    "Gpu",
-    "GpuProcess",
-    "Target",
-    "find_caffe",
-    "find_target",
-    "gpus",
-]

@@ -6,22 +6,3 @@ from protofit.memory.graph import Graph
 from protofit.memory.profile import PROFILES, Algorithm, Basis, Profile, Workspace
 from protofit.memory.samples import build_deploy, build_net, build_nets
 from protofit.memory.schedule import is_idle, lacks_loss
-
-__all__ = [
-    "BUILDS",
-    "PROFILES",
-    "Algorithm",
-    "Basis",
-    "Estimate",
-    "Graph",
-    "LayerEstimate",
-    "NetEstimate",
-    "Profile",
-    "Workspace",
-    "build_deploy",
-    "build_net",
-    "build_nets",
-    "is_idle",
-    "lacks_loss",
-    "predict",
-]

@@ -4,5 +4,3 @@ from protofit.model.model import File, Model, Shape, portable_path
 from protofit.model.net import Layer, Net, Phase
 from protofit.model.section import Section
 from protofit.model.solver import Solver
-
-__all__ = ["File", "Layer", "Model", "Net", "Phase", "Section", "Shape", "Solver", "portable_path"]

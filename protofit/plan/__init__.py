@@ -5,5 +5,3 @@ from protofit.plan.estimating import estimate, estimate_on
 from protofit.plan.fitting import fit, fit_on
 from protofit.plan.plan import Plan
 from protofit.plan.setting import set_values
-
-__all__ = ["Caps", "Plan", "estimate", "estimate_on", "fit", "fit_on", "set_values"]

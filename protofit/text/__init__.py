@@ -4,20 +4,3 @@ from protofit.text.document import Document
 from protofit.text.edits import Add, Edit, Remove, Replace, distinct
 from protofit.text.nodes import Node, Source
 from protofit.text.values import Value, Word, decode, encode, text_of, texts_of
-
-__all__ = [
-    "Add",
-    "Document",
-    "Edit",
-    "Node",
-    "Remove",
-    "Replace",
-    "Source",
-    "Value",
-    "Word",
-    "decode",
-    "distinct",
-    "encode",
-    "text_of",
-    "texts_of",
-]

@@ -20,5 +20,3 @@ SAVINGS: tuple[type[Saving], ...] = (
     Fold,
 )
 """Those that are asked for are made in this order."""
-
-__all__ = ["SAVINGS", "Offer", "Saving", "Step"]

@@ -1,6 +1,6 @@
 """Rules read from the source of Caffe's forks, like ones in one module."""
 
-from protofit.layers.forks import (  # noqa: F401
+from protofit.layers.forks import (
     batch_norm,
     deeplab,
     faces,
@@ -16,5 +16,3 @@ from protofit.layers.forks import (  # noqa: F401
 )
 from protofit.layers.forks.extended import fork_reading
 from protofit.layers.forks.volumes import CUDNN_3D, with_3d_cudnn
-
-__all__ = ["CUDNN_3D", "fork_reading", "with_3d_cudnn"]

@@ -2,5 +2,3 @@
 
 from protofit.tools.calibrate.bench import SIZES
 from protofit.tools.calibrate.calibrating import Calibration, calibrate
-
-__all__ = ["SIZES", "Calibration", "calibrate"]

@@ -1,5 +1,3 @@
 """From an error log to its cause and what to try."""
 
 from protofit.tools.diagnose.diagnosis import Diagnosis, diagnose
-
-__all__ = ["Diagnosis", "diagnose"]

@@ -2,5 +2,3 @@
 
 from protofit.tools.hdf5.parts import Part
 from protofit.tools.hdf5.splitting import Split, split_hdf5
-
-__all__ = ["Part", "Split", "split_hdf5"]

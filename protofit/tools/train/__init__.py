@@ -3,5 +3,3 @@
 from protofit.run.log import Score
 from protofit.tools.train.progress import Progress
 from protofit.tools.train.supervisor import TrainingRun, train
-
-__all__ = ["Progress", "Score", "TrainingRun", "train"]
