@@ -2,8 +2,8 @@
 
     PROTOFIT_CAFFE=/path/to/python python scripts/benchmark.py [TABLE ...]
 
-Prints the tables of docs/speed.md, or those that are named. Needs Linux, and an otherwise idle
-machine.
+Prints the tables of docs/architecture.md and docs/memory.md, or those that are named. Needs Linux,
+and an otherwise idle machine.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from typing import Iterator, NamedTuple
 
 PROJECT = Path(__file__).resolve().parent.parent
 RESNET_50, RESNET_152 = (3, 4, 6, 3), (3, 8, 36, 3)
-REPEATS = 15
-REPEATS_BESIDE_PYCAFFE = 45  # A busy spell can last for fifteen short runs, and so move a median.
+REPEATS = 7
+OLD_CARD = ("--profile", "pascal")
 CAFFE = os.environ.pop("PROTOFIT_CAFFE", "")
 
 
@@ -137,48 +137,23 @@ def with_layers(scale: int) -> tuple[str, str]:
     return written_input("data", 64, 3, 224, 224) + "".join(resnet(blocks, ())), f"{11 * scale}GiB"
 
 
+def with_layers_and_no_room(scale: int) -> tuple[str, str]:
+    return with_layers(scale)[0], "200MiB"
+
+
 def with_test_nets(scale: int) -> tuple[str, str]:
     """A stage for each. There is room for only some of them to keep their batch."""
-    stages = [f'stage: "s{number}"' for number in range(40 * scale)]
+    stages = [f'stage: "s{number}"' for number in range(2 * scale)]
     net = labelled_data(1_000_000, "include { phase: TRAIN }")
     net += "".join(labelled_data(100_000, f"include {{ phase: TEST {each} }}") for each in stages)
     net += layer("Reduction", "sum", "data", "sum", block("reduction_param", "axis: 1"))
     net += layer("Reshape", "column", "sum", "column", block("reshape_param", shape(0, 1)))
     tests = (f"test_iter: 10 test_state {{ {stage} }}" for stage in stages)
     solver = solver_for(net + classifier("column"), "test_interval: 5", *tests)
-    return solver, f"{600 + 400 * scale}MiB"
+    return solver, f"{290 + 25 * scale}MiB"
 
 
-def with_inputs(scale: int) -> tuple[str, str]:
-    """Each has the batch as its first dim, but one that a layer lays against its outputs."""
-    net = labelled_data(1_000_000) + classifier("data")
-    for name in (f"in{number}" for number in range(200 * scale)):
-        net += written_input(name, 64, 10)
-        net += layer(
-            "Bias", f"{name}_sum", f"score {name}", f"{name}_sum", "bias_param { axis: 0 }"
-        )
-    net += layer("InnerProduct", "wide", "data", "wide", "inner_product_param { num_output: 64 }")
-    net += written_input("factors", 64) + layer("Scale", "scaled", "wide factors", "scaled")
-    return solver_for(net), "1GiB"
-
-
-def with_batch(scale: int) -> tuple[str, str]:
-    """The net takes the whole batch or half of it, and no other."""
-    batch, width = 10_000 * scale, 100_000 // scale
-    halves = block("reshape_param", shape(-1, batch * width // 2))
-    net = written_input("data", batch, width) + layer("Reshape", "halves", "data", "halves", halves)
-    return net + layer("ReLU", "out", "halves", "out"), "1GiB"
-
-
-def with_time_steps(scale: int) -> tuple[str, str]:
-    steps, hidden = 10_000 * scale, block("recurrent_param", "num_output: 64")
-    net = written_input("h0", steps, 4, 8) + written_input("cont", steps, 4)
-    for depth in range(1, 11):
-        net += layer("LSTM", f"h{depth}", f"h{depth - 1} cont", f"h{depth}", hidden)
-    return net, "1GiB"
-
-
-def run(*command: object, status: int = 0) -> Cost:
+def run(*command: object) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)),
@@ -186,60 +161,95 @@ def run(*command: object, status: int = 0) -> Cost:
         env={**os.environ, "GLOG_minloglevel": "2"},
     )
     _, ending, usage = os.wait4(process.pid, 0)
-    if not os.WIFEXITED(ending) or os.WEXITSTATUS(ending) != status:
+    if not os.WIFEXITED(ending) or os.WEXITSTATUS(ending) > 1:
         sys.exit(f"failed: {command}")
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-def medians(*commands: tuple[object, ...], status: int = 0, repeats: int = REPEATS) -> list[Cost]:
+def medians(*commands: tuple[object, ...]) -> list[Cost]:
     """The commands take turns, so a busy moment falls on all alike. The first turn warms up."""
-    turns = [[run(*command, status=status) for command in commands] for _ in range(repeats + 1)][1:]
+    turns = [[run(*command) for command in commands] for _ in range(REPEATS + 1)][1:]
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*turns)]
 
 
-def fit(file: str, memory: str) -> tuple[object, ...]:
-    return (sys.executable, "-m", "protofit", "fit", file, "--memory", memory, "--no-verify")
+def fit(file: str, memory: str, *options: str) -> tuple[object, ...]:
+    words = ("fit", file, "--memory", memory, "--no-verify", *options)
+    return (sys.executable, "-m", "protofit", *words)
+
+
+def fits(file: str, memory: str) -> str:
+    return "yes" if protofit(*fit(file, memory)[3:])["fits"] else "no"
 
 
 def beside_pycaffe() -> None:
-    print(
-        "| ResNet-152 | `fit --no-verify` | pycaffe starts and builds it | ratio "
-        "|\n|---|---|---|---|"
-    )
-    for label, file, build in (
-        ("solver, batches 32 and 25, into 11 GiB", write_solver(), "get_solver(sys.argv[1])"),
-        ("deploy net, batch 1, which fits", write_deploy("one", 1), "Net(sys.argv[1], 1)"),
-        ("deploy net, batch 64, into 11 GiB", write_deploy("many", 64), "Net(sys.argv[1], 1)"),
+    print("| ResNet-152 | fits | pycaffe | `--profile pascal` | ratio | unknown card | ratio |")
+    print("|---|---|---|---|---|---|---|")
+    solver, one, many = write_solver(), write_deploy("one", 1), write_deploy("many", 64)
+    for label, file, memory in (
+        ("deploy net, batch 1", one, "11GiB"),
+        ("deploy net, batch 64", many, "11GiB"),
+        ("solver, batch 32", solver, "24GiB"),
+        ("solver, batch 32", solver, "11GiB"),
+        ("deploy net, batch 64", many, "400MiB"),
+        ("solver, batch 32", solver, "1GiB"),
     ):
-        ours, theirs = medians(
-            fit(file, "11GiB"),
+        build = "get_solver(sys.argv[1])" if file == solver else "Net(sys.argv[1], 1)"
+        theirs, *ours = medians(
             (CAFFE, "-c", f"import caffe, sys; caffe.{build}", file),
-            repeats=REPEATS_BESIDE_PYCAFFE,
+            fit(file, memory, *OLD_CARD),
+            fit(file, memory),
         )
-        print(f"| {label} | {ours} | {theirs} | {ours.seconds / theirs.seconds:.2f} |", flush=True)
+        cells = [f"{label}, into {memory}", fits(file, memory), f"{theirs.seconds:.2f} s"]
+        for each in ours:
+            cells += f"{each.seconds:.2f} s", f"{each.seconds / theirs.seconds:.2f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def as_files_grow() -> None:
-    print("| what grows | fits | smaller | ten times as large | time | memory |")
-    print("|---|---|---|---|---|---|")
-    for label, write, fits in (
-        ("layers: 670 to 6,520", with_layers, True),
-        ("test nets: 40 to 400", with_test_nets, True),
-        ("inputs: 200 to 2,000", with_inputs, False),
-        ("batch: 10,000 to 100,000", with_batch, False),
-        ("time steps: 10,000 to 100,000", with_time_steps, False),
+    print("| what grows | fits | smaller | ten times as large | time |\n|---|---|---|---|---|")
+    for label, write in (
+        ("layers: 670 to 6,520", with_layers),
+        ("layers: 670 to 6,520", with_layers_and_no_room),
+        ("test nets: 2 to 20", with_test_nets),
     ):
         commands = []
         for scale in (1, 10):
             text, memory = write(scale)
             Path(f"x{scale}.prototxt").write_text(text)
-            commands.append(fit(f"x{scale}.prototxt", memory))
-        small, large = medians(*commands, status=0 if fits else 1)
+            commands.append(
+                fit(
+                    f"x{scale}.prototxt",
+                    memory,
+                    *(["--overhead=0"] if write is with_test_nets else []),
+                )
+            )
+        small, large = medians(*commands)
+        answer = "yes" if protofit(*commands[0][3:])["fits"] else "no"
         print(
-            f"| {label} | {'yes' if fits else 'no'} | {small} | {large} | "
-            f"×{large.seconds / small.seconds:.1f} | ×{large.mib / small.mib:.1f} |",
+            f"| {label} | {answer} | {small} | {large} | ×{large.seconds / small.seconds:.1f} |",
             flush=True,
         )
+
+
+def cost_of_caution() -> None:
+    """The batch for an unknown card, and for those that can be named."""
+    machines = {
+        "unknown": (),
+        "`hopper`": ("--profile=hopper",),
+        "`volta`": ("--profile=volta",),
+        "`pascal`": OLD_CARD,
+    }
+    caffenet = copy_of(PROJECT / "sample_models/caffenet/solver.prototxt")
+    resnet = copy_of(Path(write_solver(RESNET_50)))
+    print(f"| training batch | {' | '.join(machines)} |\n|---|{'---|' * len(machines)}")
+    for name, solver, sizes in (
+        ("CaffeNet", caffenet, (2, 4, 8)),
+        ("ResNet-50", resnet, (4, 6, 11)),
+    ):
+        for gib in sizes:
+            plans = (protofit(*fit(solver, f"{gib}GiB", *it)[3:]) for it in machines.values())
+            batches = (str(it["settings"]["batch_size"]) if it["fits"] else "none" for it in plans)
+            print(f"| {name} in {gib} GiB | {' | '.join(batches)} |", flush=True)
 
 
 def protofit(*arguments: object) -> dict:
@@ -324,7 +334,7 @@ def copy_of(solver: Path) -> Path:
 
 TABLES = {
     table.__name__: table
-    for table in (beside_pycaffe, as_files_grow, beside_halving, on_a_pretend_card)
+    for table in (beside_pycaffe, as_files_grow, cost_of_caution, beside_halving, on_a_pretend_card)
 }
 
 
