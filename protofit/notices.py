@@ -143,11 +143,13 @@ class Notice:
     """A warning. Scripts may rely on `code`; `message` is for people.
 
     Where it tells of an edit, `training` is the best that can be said of training in its light.
+    `command` is one that the message ends with, in backticks.
     """
 
     code: Code
     message: str
     training: Training = field(default="identical", repr=False, compare=False)
+    command: str = field(default="", repr=False, compare=False)
 
     @property
     def gravity(self) -> Gravity:

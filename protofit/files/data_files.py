@@ -77,6 +77,13 @@ class Hdf5File(NamedTuple):
     shapes: Mapping[str, Shape]
 
 
+class ImageSizes(NamedTuple):
+    """The least height and width that were seen. `mixed` is None if the rest might differ."""
+
+    least: Shape = ()
+    mixed: bool | None = None
+
+
 class Sizes(NamedTuple):
     """The first sample's size, and the first other size with the sample that has it."""
 
@@ -150,6 +157,24 @@ class DataFiles:
         self._require_listed(source, folder, names[0], names)
         with self.path(folder + names[0]).open("rb") as image:
             return _image_shape(image)
+
+    @_reader
+    def image_sizes(
+        self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
+    ) -> ImageSizes:
+        """Of the images of a list or the records of a database, as many as there is time for."""
+        deadline, is_whole = time.monotonic() + _PATIENCE_SECONDS, False
+        seen: set[Shape] = set()
+        sizes = self._sizes(source, folder, paired, annotated)
+        with closing(sizes), suppress(FileError):
+            for _, size in sizes:
+                seen.add(size)
+                if time.monotonic() > deadline:
+                    break
+            else:
+                is_whole = True
+        least = tuple(map(min, zip(*seen)))
+        return ImageSizes(least, True if len(seen) > 1 else False if is_whole else None)
 
     @_reader
     def listed_sizes(
