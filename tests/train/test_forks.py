@@ -10,7 +10,7 @@ from protofit.files import load
 from protofit.tools.train import train
 from tests.run.forks import events, fork  # noqa: F401
 from tests.run.models import codes, simple, wait_until
-from tests.support import cli
+from tests.support import cli, write
 
 # ruff: noqa: F811
 
@@ -56,6 +56,7 @@ def test_ssds_plateau_is_never_stepped(fork):
     ("name", "how"),
     [
         ("nvcaffe-0.15", {}),
+        ("nvcaffe-0.16", {}),
         ("nvcaffe-0.17", {}),
         ("fast-rcnn", {}),
         ("ssd", {"python": True}),
@@ -99,6 +100,14 @@ def test_one_of_the_solvers_own_snapshots_is_not_claimed(fork, how):
     solver = simple(**{**LONG, "snapshot": 1})
     run = train(solver, caffe=fork("segnet", **how), progress=progress)
     assert run.snapshot.exists() and "no snapshot was taken" in run.message
+
+
+def test_nvcaffe_that_someone_else_interrupts_has_not_finished(machine):
+    machine.add_card()
+    lines = ["Solver scaffolding done.", " Optimization stopped early.", "Optimization Done in 3s"]
+    log = "\n".join(f"I0102 03:04:05.678901  1234 solver.cpp:1] {line}" for line in lines)
+    write("caffe", f"#!/bin/sh\necho '{log}'\n").chmod(0o755)
+    assert train(simple(), caffe="./caffe").outcome == "stopped"
 
 
 def test_none_is_claimed_of_an_unknown_caffe_that_takes_none(fork):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from protofit.errors import NetError
+from protofit.errors import NetError, OptionError
 from protofit.files import load
 from protofit.model.schema import message_class
 from protofit.tools.train.preflight import require_useful_weights
@@ -38,7 +38,6 @@ def weights_of(*names):
         ({}, ["--gpu", "0"], "contradicts"),
         ({}, ["--caffe=gone"], "--caffe names"),
         ({}, ["--weights", "w.caffemodel"], "would load nothing"),
-        ({"weights": '"w.caffemodel"'}, [], "the names there are: fc8"),
         ({"snapshot_prefix": '"net.prototxt/snap"'}, [], "cannot make the snapshot folder"),
         ({"max_iter": "${STEPS}"}, [], "--define STEPS="),
         ({"layers": models.stored_data("gone_db")}, [], "gone_db is not here; give --root"),
@@ -105,3 +104,6 @@ def test_frozen_weights_that_would_stay_zero(layers, loaded, refused):
 def test_the_solvers_own_weights_count():
     model = load(simple(layers=upsample(), weights=f'"{weights_of("up")}"'))
     require_useful_weights(model, model.solver, None)
+    weights_of("fc8")
+    with pytest.raises(OptionError, match="the names there are: fc8"):
+        require_useful_weights(model, model.solver, None)

@@ -78,6 +78,7 @@ def test_a_caffe_for_the_cpu_is_not_named_for_a_gpu(caffe_python):
 def test_with_pycaffe_alone(caffe_python, name):
     script = write(f"env/{name}", f'#!/bin/sh\nexec "{caffe_python}" "$@"\n')
     script.chmod(0o755)
+    write("env/caffe", "#!/bin/sh\nexit 1  # Another Caffe's binary.\n").chmod(0o755)
     run(printed(simple(solver_mode="CPU", **TINY), "--device=cpu", "--caffe", script))
     assert Path("snap_iter_2.caffemodel").exists()
 
@@ -146,11 +147,23 @@ def test_snapshots_that_exist_are_kept(caffe_binary, prefix):
     assert len(list(Path().rglob("*_iter_2.caffemodel"))) == 2
 
 
+def test_solvers_with_one_prefix_save_apart(caffe_binary):
+    first = simple(solver_mode="CPU", **TINY)
+    second = write("second.prototxt", first.read_text())
+    lines = cli("set", first, second, "--batch-size=1", "--caffe", caffe_binary, "-o", "out").out
+    for line in lines.splitlines():
+        if " train " in line and line[0] == " ":
+            run(line)
+    assert len(list(Path().glob("*_iter_2.caffemodel"))) == 2
+
+
 def test_an_mpi_recipe_gets_no_command_that_would_replace_a_snapshot(fork):
     write("snap_iter_2.caffemodel", "")
     file = simple(device_id="[0, 1]", richness=200, **TINY)
     result = cli("set", file, "--batch-size=1", "--caffe", fork("tsn"), "-o", "new")
-    assert result.status == 0 and "mpirun" not in result.out
+    assert (
+        result.status == 0 and "mpirun" not in result.out and "new snapshot_prefix" in result.text
+    )
 
 
 @pytest.mark.parametrize("mode", ["CPU", "GPU"], ids=["binary", "protofit"])

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from protofit.files import load
+from protofit.run.process import Process
 from protofit.sizes import MIB
-from protofit.tools.train import train
+from protofit.tools.train import attempt, train
 from tests.run import models
 from tests.run.models import codes, hook, is_gone, simple, wait_until
 from tests.support import cli, find_target, pycaffe, write
@@ -191,6 +193,23 @@ def test_an_interrupt_snapshots_and_stops(any_caffe, temp_folder, number, after_
         assert f"Finished at iteration {reached + 2}, on the CPU." in result.text
 
 
+def test_where_caffe_hears_ctrl_c_itself_as_on_windows_it_gets_time_to_save(
+    caffe_binary, monkeypatch
+):
+    def press_ctrl_c(progress):
+        if progress.loss is not None:
+            os.kill(int(Path("pid").read_text()), signal.SIGINT)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(attempt, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(Process, "interrupt", lambda _process: False)
+    layers = hook("n == 1 and open('pid', 'w').write(str(os.getpid())); n == 2 and time.sleep(1)")
+    run = on_cpu(
+        simple(sample=TINY, layers=layers, max_iter=10**6), caffe_binary, progress=press_ctrl_c
+    )
+    assert run.outcome == "stopped" and run.snapshot and "a snapshot was taken" in run.message
+
+
 def test_a_closed_terminal_gives_a_snapshot_and_training_goes_on(any_caffe):
     wait = "n == 3 and open('running', 'w'); glob('snap_iter_*.solverstate') or time.sleep(0.05)"
     file = simple(sample=TINY, layers=hook(f"from glob import glob; {wait}"), max_iter=900)
@@ -209,7 +228,7 @@ def test_a_closed_terminal_gives_a_snapshot_and_training_goes_on(any_caffe):
 def test_on_a_real_card_it_survives_a_kill(gpu_caffe):
     layers = hook(f"n == 13 and first_time('killed') and {DIE}")
     run = train(load(simple(layers=layers, snapshot=5)), caffe=gpu_caffe)
-    assert (run.outcome, run.restarts) == ("finished", 1)
+    assert (run.outcome, run.restarts) == ("finished", 1), run.message
 
 
 @pytest.mark.gpu

@@ -42,11 +42,11 @@ def test_what_fit_refuses_is_refused(batch, middle):
 
 def test_it_stops_rather_than_harm_batch_norm(caffe_binary):
     data = dummy_data(64, "TRAIN", "dim: 3 dim: 224 dim: 224")
-    body = conv("c", "data", 64) + layer("BatchNorm", "bn", "c")
+    body = conv("c", "data", 64) + 'layer { type: "BatchNorm" bottom: "c" top: "c" }'
     file = solver(
         data
         + body
-        + pool("p", "bn", "pool: AVE global_pooling: true")
+        + pool("p", "c", "pool: AVE global_pooling: true")
         + dense("score", "p")
         + softmax_loss()
     )
