@@ -49,7 +49,10 @@ def test_training_test_and_deploy_change_together_and_keep_their_differences():
 def test_a_deploy_net_with_a_size_of_its_own_keeps_it():
     write("deploy.prototxt", inputs("data", 1, 3, 256, 256) + STRIDED)
     assert "deploy_kept" in codes(crop(classifier(), 10, deploy="deploy.prototxt"))
-    assert "deploy.prototxt" in message(crop(classifier(), 10), "deploy_not_given")
+    assert "deploy_not_given" not in codes(crop(classifier(), 10))
+    write("deploy.prototxt", inputs("data", 1, 3, 12, 12) + STRIDED)
+    for size in (10, "10x10"):
+        assert "--deploy deploy.prototxt" in message(crop(classifier(), size), "deploy_not_given")
 
 
 def test_the_deploy_stage_of_an_all_in_one_net_follows():
@@ -147,6 +150,85 @@ def test_real_caffe_runs_the_cropped_net(case, caffe_python):
         print(json.dumps({name: blob.shape for name, blob in outputs.items()}))
     """
     assert pycaffe(caffe_python, script, path) == expected
+
+
+def constant(*dims):
+    return layer("DummyData", "c", settings=f"dummy_data_param {{ {shape(*dims)} }}")
+
+
+IMAGE = inputs("data", 2, 3, 64, 64)
+VALID = IMAGE + conv("map", "data", 3, 5)
+QUARTER = IMAGE + conv("map", "data", 3, 3, "pad: 1 stride: 4")
+JOINED = layer("Concat", "out", "map near")
+WRITTEN_OUT = {
+    "label": (VALID + inputs("c", 2, 1, 60, 60) + nets.softmax_loss("map", label="c"), [33, 46]),
+    "three axes": (VALID + inputs("c", 2, 60, 60) + nets.softmax_loss("map", label="c"), [33, 46]),
+    "label and weights": (
+        VALID
+        + inputs("label", 2, 3, 60, 60)
+        + constant(2, 3, 60, 60)
+        + layer("Eltwise", "weighted", "label c")
+        + layer("EuclideanLoss", "loss", "map weighted"),
+        [33, 46],
+    ),
+    "both flattened": (
+        VALID
+        + constant(2, 3, 60, 60)
+        + layer("Flatten", "a", "map")
+        + layer("Flatten", "b", "c")
+        + layer("EuclideanLoss", "loss", "a b"),
+        [33, 46],
+    ),
+    "written first": (constant(2, 3, 16, 16) + QUARTER + layer("Eltwise", "e", "c map"), [10, 13]),
+    "Scale": (
+        QUARTER + constant(16, 16) + layer("Scale", "out", "map c", "scale_param { axis: 2 }"),
+        [10, 13],
+    ),
+    "behind a convolution": (
+        QUARTER + constant(2, 1, 40, 40) + conv("near", "c", 1, 25) + JOINED,
+        [34, 37],
+    ),
+    "behind a pool": (
+        QUARTER + constant(2, 1, 32, 32) + pool("near", "c", "kernel_size: 2 stride: 2") + JOINED,
+        [20, 26],
+    ),
+    "a border to trim": (VALID + constant(2, 1, 56, 56) + layer("Crop", "cut", "map c"), [29, 42]),
+    "a U-Net's skip": (
+        QUARTER + constant(2, 1, 16, 16) + layer("Crop", "near", "data c") + JOINED,
+        [10, 13],
+    ),
+    "a fixed window": (VALID + constant(2, 1, 8, 8) + layer("Crop", "cut", "map c"), [8, 8]),
+    "of its own": (VALID + constant(2, 1, 60, 60) + conv("other", "c"), [60, 60]),
+}
+
+
+def test_a_written_out_input_takes_the_size_that_its_reader_needs(caffe_python):
+    plans = {name: crop(net, "37x50") for name, (net, _) in WRITTEN_OUT.items()}
+    paths = [plan.write(name).paths[0] for name, plan in plans.items()]
+    script = """
+        nets = (caffe.Net(path, caffe.TEST) for path in sys.argv[1:])
+        print(json.dumps([net.blobs["c"].data.shape[-2:] for net in nets if net.forward()]))
+    """
+    found = dict(zip(plans, pycaffe(caffe_python, script, *paths)))
+    assert found == {name: sides for name, (_, sides) in WRITTEN_OUT.items()}
+
+
+def test_a_constant_follows_the_crop_that_fit_chooses():
+    net = database(None, 1, 64) + conv("map", "data", 8, 3, "pad: 1 stride: 2")
+    net += constant(1, 2, 32, 32) + layer("Concat", "out", "map c")
+    need = protofit.set(net, crop_size=40, overhead=0).after.total_bytes
+    plan = protofit.fit(net, memory=need, headroom=0, overhead=0, min_crop=8, verify=False)
+    assert changed(plan) == [("crop_size", 64, 40), ("dim", 32, 20), ("dim", 32, 20)]
+
+
+@pytest.mark.parametrize("names", [("crop_height", "crop_width"), ("crop_h", "crop_w")])
+def test_a_forks_crop_of_two_sides_counts_and_is_set(names):
+    height, width = names
+    net = database(None, 2, 12).replace("crop_size: 12", f"{height}: 24 {width}: 12") + BODY
+    found = protofit.estimate(protofit.load(net, data_shape="3,64,32"))
+    assert found.nets[0].blobs["data"] == (2, 3, 24, 12) and "foreign_fields" not in codes(found)
+    assert changed(crop(net, "20x16")) == [(height, 24, 20), (width, 12, 16)]
+    assert "16×8 of each image" in message(crop(net, 8), "crop_cuts")
 
 
 def image_list(more="", after=""):

@@ -1,5 +1,7 @@
 """Caffe stops at a batch of images of several sizes, and at an image smaller than the crop."""
 
+import sys
+
 import lmdb
 import pytest
 from PIL import Image
@@ -86,3 +88,12 @@ def test_only_a_list_is_told_of_new_height():
 def test_a_crop_of_the_first_images_size_is_added_if_it_cuts_anything(sides, added):
     plan = protofit.set(images(sides, 1) + BODY, crop_size=8)
     assert changed(plan) == [("crop_size", None, 8)] * added
+
+
+def test_data_that_is_here_but_unread_makes_the_answer_a_guess(monkeypatch):
+    write("db/CURRENT", "MANIFEST-000002\n")
+    monkeypatch.setitem(sys.modules, "plyvel", None)
+    net = nets.database(None, 4, 12, source="db").replace("LMDB", "LEVELDB") + BODY
+    plan = protofit.fit(net, memory="4GiB", verify=False)
+    assert plan.fits is None and "protofit[leveldb]" in nets.message(plan, "unknown_shape")
+    assert protofit.fit(protofit.load(net, data_shape="40,16,16"), memory="4GiB", verify=False).fits

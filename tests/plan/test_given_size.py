@@ -28,8 +28,19 @@ def test_a_given_size_is_written_with_the_edits_that_keep_the_weights(caffe_pyth
     assert plan.diff() == protofit.set(old, crop_size=64).diff()
     script = "print(len(caffe.Net(sys.argv[1], 'w.caffemodel', caffe.TEST).forward()))"
     assert pycaffe(caffe_python, script, *plan.write("out").paths) == 1
-    with pytest.raises(protofit.ProtofitError, match="set --crop-size 64x64"):
-        fit(given(old, "3,64,64"), "1GiB", weights="w.caffemodel")
+    assert fit(given(old, "3,64,64"), "1GiB", weights="w.caffemodel").diff() == plan.diff()
+    flat = write("flat.prototxt", AVERAGED.replace("AVE", "MAX"))
+    with pytest.raises(EditError, match="inputs of 3×32×32, and leave out --data-shape"):
+        fit(given(flat, "3,64,64"), "1GiB", weights="w.caffemodel")
+
+
+def test_a_given_size_is_judged_with_its_linked_edits():
+    model, written = given(AVERAGED, "3,480,640"), protofit.set(AVERAGED, crop_size="480x640")
+    plan = fit(model, need(AVERAGED, crop_size="480x640"))
+    assert plan.fits and plan.diff() == written.diff() == protofit.set(model, batch_size=1).diff()
+    found = protofit.estimate(model)
+    assert found.total_bytes == written.after.total_bytes
+    assert "480×640" in message(found, "size_needs_edits")
 
 
 def test_a_pool_does_not_turn_global_because_it_covers_a_stand_in():
@@ -38,11 +49,11 @@ def test_a_pool_does_not_turn_global_because_it_covers_a_stand_in():
 
 
 def test_a_given_size_alone_says_that_the_weights_would_not_load():
-    model = given(AVERAGED, "3,64,48")
-    for result in (fit(model, "1GiB", max_batch=8), protofit.estimate(model)):
-        assert "set --crop-size 64x48" in message(result, "weights_reshaped")
     flat = given(SHARPENER + dense("score", "out"), "1,64,64")
-    assert "resize the images to 32×32" in message(fit(flat, "1GiB"), "weights_reshaped")
+    for result in (fit(flat, "1GiB", max_batch=8), protofit.estimate(flat)):
+        assert "inputs of 1×32×32" in message(result, "weights_reshaped")
+    with pytest.raises(EditError, match="'flat' would not load"):
+        fit(given(AVERAGED + dense("flat", "conv"), "3,64,64"), "1GiB")
     assert "weights_reshaped" not in codes(fit(given(SHARPENER, "1,64,64"), "1GiB"))
 
 
@@ -84,6 +95,14 @@ def test_two_sides_leave_the_given_size_of_another_input():
     assert blobs(protofit.set(given(WITH_HALF, "half=2,5,6"), crop_size="10x12"))["both"][3] == 6
     with pytest.raises(NetError):
         protofit.set(given(WITH_HALF, "half=2,7,7"), crop_size="10x12")
+
+
+def test_a_target_follows_a_given_size():
+    settings = "memory_data_param { batch_size: 1 channels: 3 height: 28 width: 28 }"
+    net = inputs("data", 1, 3, 30, 30) + conv("out", "data", 3)
+    net += layer("MemoryData", "target", settings=settings, tops="target unused")
+    plan = fit(given(net + layer("EuclideanLoss", "loss", "out target"), "3,48,64"), "1GiB")
+    assert plan.fits and blobs(plan)["target"] == (1, 3, 46, 62)
 
 
 def test_every_stand_in_needs_a_real_size():
@@ -156,7 +175,7 @@ def test_learned_shapes_are_not_left_for_settings_at_which_they_count_as_nothing
 
     plan = protofit.fit(net, memory="1GiB", max_crop=100, max_batch=100, **how)
     assert not plan.changes and "crop_impossible" in codes(plan)
-    with pytest.raises(EditError, match="'p' are not known there"):
+    with pytest.raises(EditError, match="'p' are not known"):
         protofit.fit(net, memory="1GiB", max_crop=20, **how)
 
 

@@ -73,6 +73,23 @@ def test_a_stand_in_size_is_called_one():
     assert "--data-shape" in fit(SHARPENER, "1GiB").advice[0]
 
 
+@pytest.mark.parametrize(
+    ("net", "is_one"),
+    [
+        (inputs("data", 1, 3, 8, 8) + ANY_SIZE, True),
+        (inputs("raw", 1, 1, 10, 16) + layer("Power", "data", "raw") + ANY_SIZE, True),
+        (inputs("data", 1, 1, 28, 28) + ANY_SIZE, False),
+        (inputs("data", 1, 13, 8, 8) + ANY_SIZE, False),
+        (inputs("data", 1, 1, 8, 8) + ANY_SIZE + pool("m", "out", "global_pooling: true"), False),
+        (inputs("data", 1, 1, 8, 8) + ANY_SIZE + layer("EuclideanLoss", "l", "out data"), False),
+    ],
+    ids=["8×8", "behind a layer", "MNIST", "a board", "a classifier", "a training patch"],
+)
+def test_an_image_far_smaller_than_a_photo_is_a_stand_in(net, is_one):
+    plan = fit(net, "1GiB")
+    assert (plan.fits is None) == ("stand_in_size" in codes(plan)) == is_one
+
+
 PYRAMID = "".join(
     pool(f"p{bins}", "data", f"pool: AVE kernel_size: {48 // bins} stride: {48 // bins}")
     for bins in (1, 2, 3, 6)
@@ -160,21 +177,34 @@ def test_not_every_pair_of_sides_is_tried(monkeypatch, net, most):
     assert len(built) < most
 
 
+def test_the_least_size_is_found_without_trying_each_that_is_refused(monkeypatch):
+    net = inputs("data", 1, 1, 224, 224) + pool("all", "data", "kernel_size: 200")
+    built, build = [], Graph.__init__
+    monkeypatch.setattr(Graph, "__init__", lambda *all: built.append(build(*all)))
+    advice = " ".join(fit(net, 100, min_crop=16).advice)
+    assert "The size stops at 200: past it, Pooling layer 'all'" in advice and len(built) < 50
+
+
+@pytest.mark.parametrize("stride", [3, 5, 48])
+def test_a_stride_need_not_be_a_power_of_two(stride):
+    net = inputs("data", 1, 1, 480, 480) + rejoined(stride)
+    assert sides(fit(net, need(net, crop_size=240), min_crop=7))[2:] == (240, 240)
+
+
 def test_a_size_that_the_net_refuses_is_answered_with_what_would_work():
     model = given(BY_16, "1,1080,1920")
-    with pytest.raises(NetError, match=r"--data-shape 1,1072,1904, or .* --min-crop of 1072"):
+    with pytest.raises(NetError, match="--data-shape 1,1072,1904"):
         fit(model, "1GiB")
     with pytest.raises(NetError, match="--data-shape 1,1072,1904"):
         protofit.estimate(model)
-    with pytest.raises(EditError, match="--min-crop of 1072 or less"):
+    with pytest.raises(EditError, match="--data-shape 1,1072,1904 --min-crop 1072"):
         fit(model, "1GiB", min_crop=1080)
+    assert fit(given(BY_16, "1,1072,1904"), "1GiB", min_crop=1072).fits
     assert sides(fit(model, "1GiB", min_crop=1072))[2:] == (1072, 1904)
     assert sides(protofit.set(model, crop_size="32x48"))[2:] == (32, 48)
 
     folded = SHARPENER + layer("Reshape", "r", "out", f"reshape_param {{ {shape(1, 1, 1024)} }}")
-    with pytest.raises(NetError, match=r"--crop-size 40x60.*--min-crop"):
-        fit(given(folded, "1,40,60"), "1GiB")
-    assert sides(fit(given(folded, "1,40,60"), "1GiB", min_crop=8))[2:] == (40, 60)
+    assert sides(fit(given(folded, "1,40,60"), "1GiB"))[2:] == (40, 60)
 
 
 def test_the_size_in_the_file_need_not_be_one_that_the_net_accepts():
@@ -274,7 +304,7 @@ def test_in_inference_the_size_stays_where_the_trained_weights_load():
     assert "weights_reshaped" in codes(protofit.set(net, crop_size=30))
     with pytest.raises(EditError, match=r"'score' would not load.* is 31"):
         fit(net, "1GiB", max_crop=20)
-    with pytest.raises(EditError, match=r"'score' would not load.* 32×32"):
+    with pytest.raises(EditError, match=r"'score' would not load.* 1×32×32"):
         fit(given(net, "1,64,64"), "1GiB", min_crop=8)
 
 
