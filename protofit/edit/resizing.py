@@ -7,6 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from itertools import chain, cycle, permutations
+from operator import gt
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from protofit.edit.other_phases import IdleNet, idle_nets
@@ -31,11 +32,8 @@ _USUAL_DENOMINATOR = 9  # As in 16:9.
 
 
 class _Outcome(NamedTuple):
-    """`cutting` has the data layers that cut a larger window than before, or none before."""
-
     edits: list[Edit]
     first: Graph
-    cutting: list[DataRule]
 
 
 class Resizing:
@@ -59,12 +57,7 @@ class Resizing:
 
     def edits(self, size: NewSize) -> list[Edit]:
         """Raises NetError if a net does not accept the size."""
-        if size == self.size:
-            return []
-        edits, _, cutting = self._outcome(size)
-        for rule in cutting:
-            _require_room_in_every_image(rule)
-        return edits
+        return [] if size == self.size else self._outcome(size).edits
 
     def accepts(self, size: NewSize) -> bool:
         return self.refusal(size) is None
@@ -177,9 +170,8 @@ class Resizing:
     def _resize_with(self, size: NewSize, idle: Sequence[tuple[IdleNet, Graph]]) -> _Outcome:
         def net_after(place: int, more: list[Edit]) -> Net:
             model = self.model.previewed(distinct([*edits, *more]))
-            return (*model.nets, *(net.select(model) for net, _ in idle), *_deploy_nets(model))[
-                place
-            ]
+            nets = *model.nets, *(net.select(model) for net, _ in idle), *_deploy_nets(model)
+            return nets[place]
 
         olds = [*self.graphs, *(graph for _, graph in idle)]
         edits = [
@@ -203,13 +195,10 @@ class Resizing:
         # No estimate builds these, so nothing else would see them under the other nets' edits.
         resized = self.model.previewed(distinct(edits)) if idle else resized
         tests += (self._rebuilt(other, old, resized, first) for other, old in idle)
-        cutting = [
-            now
-            for old, new in zip(olds, (first, *tests))
-            for was, now in zip(old.data_rules, new.data_rules)
-            if _cuts_more(was, now)
-        ]
-        return _Outcome(distinct(edits), first, cutting)
+        for old, new in zip(olds, (first, *tests)):
+            for was, now in zip(old.data_rules, new.data_rules):
+                _require_room_in_every_image(was, now)
+        return _Outcome(distinct(edits), first)
 
     def _input_edits(self, graph: Graph, size: NewSize) -> Iterator[Edit]:
         """Every net keeps the difference between its own size and the first net's."""
@@ -292,18 +281,12 @@ def _reductions(graph: Graph) -> dict[str, set[tuple[int, int]]]:
     }
 
 
-def _cuts_more(old: DataRule, new: DataRule) -> bool:
-    return new.crops and any(
-        now.written and (now.value > was.value or not was.written)
-        for was, now in zip(cycle(old.size_slots()), new.size_slots())
-    )
-
-
-def _require_room_in_every_image(rule: DataRule) -> None:
-    if smallest := rule.smallest_image():
-        crop = rule.top[0].shape[2:]
-        rule.require(
-            all(side <= room for side, room in zip(crop, smallest)),
+def _require_room_in_every_image(old: DataRule, new: DataRule) -> None:
+    """That takes a look through all the images, so it is only done for a window that grows."""
+    before, crop = old.crop(), new.crop()
+    if crop and (not before or any(map(gt, crop, before))) and (smallest := new.smallest_image()):
+        new.require(
+            not any(map(gt, crop, smallest)),
             f"cannot cut {show(crop)} out of all its images: some have a side of {min(smallest)}",
         )
 

@@ -113,8 +113,13 @@ class DataRule(Rule):
         return []
 
     def size_slots(self) -> list[Slot]:
-        """Its crop, or its height and width."""
-        return []
+        """Its crop, or its height and width. There are none that `--data-shape` overrides."""
+        if any(name in self.context.given for name in self.layer.tops[:1]):
+            return []
+        maps = [dims[-2:] for dims in self.written_shapes() if len(dims) >= 4]
+        sizes = [list(map(self.layer.read, sides)) for sides in maps]
+        alike = (sides for sides, size in zip(maps, sizes) if size == sizes[0])
+        return [self.slot(node) for node in chain(*alike)]
 
     def prefetch_slot(self) -> Slot | None:
         """The number of batches kept waiting. None where it is built in, or cannot be written."""

@@ -18,13 +18,9 @@ from protofit.text import Node
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
 _LARGEST_STAND_IN = 16
+_LEAST_PATCH = 12  # MTCNN's.
 _MOST_COLOURS = 4
 _DEEP = 20  # Convolutions: more than any image that small could use.
-
-
-def _is_given(rule: Rule) -> bool:
-    """Whether `--data-shape` overrides the size in the file, so that editing that does nothing."""
-    return any(name in rule.context.given for name in rule.layer.tops[:1])
 
 
 def _as_given(rule: Rule, name: str, written: Shape | None) -> Shape | None:
@@ -60,19 +56,6 @@ class Literal(DataRule):
     def batch_slots(self) -> list[Slot]:
         firsts = {dims[0].value_start: dims[0] for dims in self.written_shapes() if dims}
         return [self.slot(node) for node in firsts.values()]
-
-    def size_slots(self) -> list[Slot]:
-        if _is_given(self):
-            return []
-        maps = [dims[-2:] for dims in self.written_shapes() if len(dims) >= 4]
-        sizes = [[self.layer.read(node) for node in sides] for sides in maps]
-        nodes = {
-            node.value_start: node
-            for sides, size in zip(maps, sizes)
-            if size == sizes[0]
-            for node in sides
-        }
-        return [self.slot(node) for node in nodes.values()]
 
 
 @rule("Input")
@@ -116,7 +99,9 @@ class Input(Literal):
         # A patch to train on, a game's board and a classifier's tiny image are real sizes.
         is_an_image = shape[1] <= _MOST_COLOURS and name == net.data_layers[0].tops[0]
         keeps_maps = not any(it.is_loss or it.param.pooling_param.global_pooling for it in layers)
-        return bool(wide) and is_an_image and keeps_maps and not self.training
+        is_padded = any(any(each.param.convolution_param.pad) for each in wide)
+        is_a_patch = self.training or (min(shape[2:]) >= _LEAST_PATCH and not is_padded)
+        return bool(wide) and is_an_image and keeps_maps and not is_a_patch
 
 
 @rule("DummyData")
@@ -161,15 +146,6 @@ class MemoryData(Batched):
         fields = ("batch_size", *_LEGACY_DIMS[1:])
         dims = [node for name in fields for node in self.layer.find_all(f"{self.block}.{name}")]
         return [dims, dims[:1]]
-
-    def size_slots(self) -> list[Slot]:
-        if _is_given(self):
-            return []
-        return [
-            self.slot(node)
-            for side in ("height", "width")
-            for node in self.layer.find_all(f"{self.block}.{side}")
-        ]
 
     def derived_from(self) -> str:
         return "BVLC Caffe"

@@ -59,9 +59,6 @@ class CropRange:
         if list(self.sizes[:2]) != [self._current] and (why := self._why_it_stops(chosen)):
             yield f"The size stops at {self.sizes[-1 if chosen else 0]}: past it, {why}."
 
-    def stopped_by_weights(self, chosen: Settings | None) -> tuple[int, list[str]] | None:
-        return None
-
     def _what_holds_it(self, chosen: Settings | None) -> str | None:
         crop = self._crop
         if crop.obstacle:

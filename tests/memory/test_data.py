@@ -98,11 +98,11 @@ def test_the_mean_file_stands_in_for_absent_data():
 
 
 def test_the_crop_stands_in_and_the_assumption_is_said():
+    found = estimate(database(None, 4, 12) + BODY)
+    assert found.complete and "3 channels" in message(found, "assumed_shape")
     write("absent_lmdb/data.mdb", "damaged")
     found = estimate(database(None, 4, 12) + BODY)
-    assert found.complete
-    assert "3 channels" in message(found, "assumed_shape")
-    assert "cannot be read" in message(found, "assumed_shape")
+    assert found.guessed and "cannot be read" in message(found, "unknown_shape")
 
 
 def test_a_deploy_net_gives_the_size_only_where_its_weights_pin_it():

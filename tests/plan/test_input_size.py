@@ -79,11 +79,12 @@ def test_a_stand_in_size_is_called_one():
         (inputs("data", 1, 3, 8, 8) + ANY_SIZE, True),
         (inputs("raw", 1, 1, 10, 16) + layer("Power", "data", "raw") + ANY_SIZE, True),
         (inputs("data", 1, 1, 28, 28) + ANY_SIZE, False),
+        (inputs("data", 1, 3, 12, 12) + conv("a", "data"), False),
         (inputs("data", 1, 13, 8, 8) + ANY_SIZE, False),
         (inputs("data", 1, 1, 8, 8) + ANY_SIZE + pool("m", "out", "global_pooling: true"), False),
         (inputs("data", 1, 1, 8, 8) + ANY_SIZE + layer("EuclideanLoss", "l", "out data"), False),
     ],
-    ids=["8×8", "behind a layer", "MNIST", "a board", "a classifier", "a training patch"],
+    ids=["8×8", "behind a layer", "MNIST", "MTCNN", "a board", "a classifier", "a training patch"],
 )
 def test_an_image_far_smaller_than_a_photo_is_a_stand_in(net, is_one):
     plan = fit(net, "1GiB")
