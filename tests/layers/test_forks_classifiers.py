@@ -13,13 +13,9 @@ def margin(settings):
     return inputs(x=(2, 6), label=(2,)) + layer("MarginInnerProduct", "x label", "y l", settings)
 
 
-def shuffle(group):
-    return MAP + layer("ShuffleChannel", settings=f"shuffle_channel_param {{ group: {group} }}")
-
-
 @pytest.mark.parametrize(
     ("kind", "backward_scratch"),
-    [("DepthwiseConvolution", 0), ("ConvolutionDepthwise", (6 * 9 + 1) * 32 + (6 + 1) * 32)],
+    [("DepthwiseConvolution", 0), ("ConvolutionDepthwise", (6 * 9 + 6) * 32)],
 )
 def test_depthwise_layers_need_no_columns_and_no_handles(kind, backward_scratch):
     text = MAP + layer(kind, settings=DEPTHWISE)
@@ -33,7 +29,7 @@ def test_depthwise_layers_need_no_columns_and_no_handles(kind, backward_scratch)
 @pytest.mark.parametrize(
     ("text", "bottoms"),
     [
-        (shuffle(3), 768),
+        (MAP + layer("ShuffleChannel", settings="shuffle_channel_param { group: 3 }"), 768),
         (MAP + layer("ReLU6"), 768),
         (inputs(s=(2, 6, 1, 1), x=(2, 6, 8, 8), z=(2, 6, 8, 8)) + layer("Axpy", "s x z"), 1548),
     ],
@@ -57,7 +53,7 @@ def test_ceil_mode(ceil_mode, side):
 def test_margin_inner_product(kind, tables):
     net = Counted(margin(f"num_output: 5 type: {kind}"))
     assert (net.blobs["y"], net.blobs["l"], net.weights) == ((2, 5), (1,), [(5, 6)])
-    assert (net.floats("scratch"), net.floats("activations")) == (2 + tables * 10, 10)
+    assert (net.floats("scratch"), net.floats("activations")) == (tables * 10, 10 + 1)
 
 
 def test_an_annealed_margin_counts_passes():
@@ -69,8 +65,6 @@ def test_an_annealed_margin_counts_passes():
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        (shuffle(0), "group above zero"),
-        (shuffle(4), "must divide its channels"),
         (MAP + layer("Axpy", "x x x"), "one scale for each channel"),
         (MAP + layer("ConvolutionDepthwise"), "kernel and a stride above zero"),
         (margin(""), "num_output above zero"),

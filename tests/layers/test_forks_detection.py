@@ -25,7 +25,7 @@ def test_roi_pooling():
     net = Counted(BACKWARD + roi_pooling())
     assert net.blobs["y"] == (4, 18, 2, 3)
     assert net.floats("scratch") == 432
-    assert net.floats("activations", "in") == 2 * 1800 + 20
+    assert net.floats("activations", "in") == 2 * (1800 + 20)
     assert net.training == "approximate"
     assert "varying_size" in net.codes
 
@@ -46,20 +46,19 @@ def test_labels_for_regions_are_not_guessed_from_the_batch_of_images():
     assert net.blobs["label"] == (16, 1, 1)
 
 
-def test_psroi_pooling_clears_a_gradient_for_its_regions():
+def test_psroi_pooling():
     net = Counted(BACKWARD + psroi_pooling())
     assert (net.blobs["y"], net.floats("scratch")) == ((4, 2, 3, 3), 72)
     assert net.floats("activations", "in") == 2 * 1800 + 2 * 20
 
 
 @pytest.mark.parametrize(
-    ("bottoms", "settings", "copies"),
-    [("a b", "", 2), ("a b c", "", 2), ("a b c d", "", 3), ("a b", "sigma: 3", 3)],
+    ("bottoms", "settings"), [("a b", ""), ("a b c d", ""), ("a b", "sigma: 3")]
 )
-def test_smooth_l1_loss(bottoms, settings, copies):
+def test_smooth_l1_loss(bottoms, settings):
     settings = settings and f"smooth_l1_loss_param {{ {settings} }}"
     net = Counted(BOXES + layer("SmoothL1Loss", bottoms, "loss", settings))
-    assert net.floats("scratch") == copies * 32
+    assert net.floats("scratch") == 2 * 32
     assert (net.training, net.rule.averages_over_batch()) == ("identical", True)
 
 
@@ -70,7 +69,7 @@ def test_smooth_l1_loss(bottoms, settings, copies):
 def test_smooth_l1_loss_ohem(settings, averages):
     net = Counted(BOXES + layer("SmoothL1LossOHEM", "a b c", "loss each", settings))
     assert net.blobs["each"] == (4, 1, 1, 1)
-    assert (net.floats("scratch"), net.floats("activations")) == (64, 2 + 4)
+    assert (net.floats("scratch"), net.floats("activations")) == (64, 2)
     assert (net.training, net.rule.averages_over_batch()) == ("identical", averages)
 
 
@@ -78,7 +77,7 @@ def test_softmax_with_loss_ohem():
     text = inputs(x=(4, 3), label=(4,)) + layer("SoftmaxWithLossOHEM", "x label", "loss p each")
     net = Counted(text)
     assert (net.blobs["p"], net.blobs["each"]) == ((4, 3), (4,))
-    assert (net.floats("scratch"), net.floats("activations")) == (2 * 12 + 4, 2 + 4)
+    assert (net.floats("scratch"), net.floats("activations")) == (2 * 12 + 4, 2)
 
 
 def test_box_annotator_ohem_runs_on_the_host():

@@ -90,7 +90,7 @@ def test_what_no_fork_could_mean_is_refused():
 def test_normalize_with_its_norms(settings):
     net = Counted(BACKWARD + inputs(x=(2, 3, 4, 5)) + layer("Normalize", "x", "y n", settings))
     assert (net.blobs["y"], net.blobs["n"], net.weights) == ((2, 3, 4, 5), (2, 1, 4, 5), [])
-    assert net.floats("scratch") == 120 + 40
+    assert net.floats("scratch") == 120
 
 
 def test_3d_convolution_on_cudnn_has_handles_in_place_of_columns():

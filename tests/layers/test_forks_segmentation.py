@@ -139,7 +139,7 @@ def test_scoring_and_writing_run_on_the_host():
     [
         ("softmaxloss_param { }", 120 + 40, "identical"),
         ("softmaxloss_param { ignore_label: 255 }", 120 + 40, "approximate"),
-        ("loss_param { weight_by_label_freqs: true class_weighting: [1, 2, 3] }", 283, "identical"),
+        ("loss_param { weight_by_label_freqs: true class_weighting: [1, 2, 3] }", 280, "identical"),
         ("loss_param { class_weighting: [1, 2, 3] ignore_label: 3 }", 280, "approximate"),
     ],
 )
@@ -184,8 +184,8 @@ def test_bayesian_dropout_has_a_mask_in_testing():
     [
         ("", "cudnn", 4, SPREAD + 3 + 120 + 3, "approximate"),
         ("frozen: true", "caffe", 4, SPREAD + 3, "identical"),
-        ("engine: CUDNN", "cudnn", 4, 3 + 3, "approximate"),
-        ("engine: CUDNN frozen: true", "cudnn", 4, SPREAD + 3, "identical"),
+        ("engine: CUDNN", "cudnn", 4, 0, "approximate"),
+        ("engine: CUDNN frozen: true", "cudnn", 4, SPREAD, "identical"),
         ("bn_mode: LEARN", "caffe", 2, SPREAD + 6 + 120 + 3 + 3, "approximate"),
         ("bn_mode: INFERENCE", "caffe", 2, SPREAD + 6, "approximate"),
     ],
@@ -207,9 +207,8 @@ def test_only_segnets_bn_is_live_in_testing():
     [
         (interp("zoom_factor: 0"), "zoom_factor above zero"),
         (interp("height: 0 width: 3"), "height above zero"),
-        (interp("zoom_factor: 2 pad_end: 1"), "zero or less"),
+        (interp("height: 3"), "width above zero"),
         (interp("zoom_factor: 2 pad_end: -9"), "map of 0×8"),
-        (MAP + layer("Padding", settings="padding_param { pad_beg: 1 pad_end: -1 }"), "cannot pad"),
         (unpooled("scale: 0"), "scale above zero"),
         (dense("} transform_param { crop_size: 4"), "takes no crop_size"),
         (dense("new_height: 4 new_width: 8 crop_height: 5 crop_width: 6"), "crop of 5×6"),

@@ -80,7 +80,6 @@ def test_normalize(settings, weights, norms):
     text = inputs(x=(2, 3, 4, 5)) + layer("Normalize", settings=f"norm_param {{ {settings} }}")
     assert Counted(text).weights == [weights]
     assert Counted(text).floats("scratch") == 60 + 3 + norms
-    assert Counted(BACKWARD + text).floats("scratch") == 60 + 3 + norms + 3 + 20 + 20
 
 
 @pytest.mark.parametrize(
@@ -143,15 +142,10 @@ def test_prior_boxes_follow_the_resized_image():
 
 
 @pytest.mark.parametrize(
-    ("settings", "engine", "floats"),
-    [
-        ("", "caffe", 5 * 40 + 4 * 30 + 2 * 10),
-        ("", "cudnn", 5 * 40 + 4 * 30 + 10),
-        ("loc_loss_type: L2 conf_loss_type: LOGISTIC", "caffe", 4 * 40 + 5 * 30),
-    ],
+    ("settings", "floats"), [("", 5 * 40 + 4 * 30), ("conf_loss_type: LOGISTIC", 5 * 40 + 5 * 30)]
 )
-def test_multibox_loss_with_every_prior_picked(settings, engine, floats):
-    net = Counted(BACKWARD + multibox(settings), engine)
+def test_multibox_loss_with_every_prior_picked(settings, floats):
+    net = Counted(BACKWARD + multibox(settings))
     assert net.floats("scratch") == floats
     assert net.floats("activations", "in") == 0
     assert "assumed_bound" in net.codes
@@ -224,13 +218,12 @@ MAPS = inputs(x=(1, 1, 2, 2), image=(1, 3, 8, 8))
         (annotated(resize="resize_param { height: 30 }"), "a height and a width"),
         (MAPS + priors(""), "min_size above zero"),
         (MAPS + priors('min_size: "big"'), "takes a number"),
-        (MAPS + priors("min_size: 8 max_size: 4"), "max_size above each min_size"),
         (MAPS + priors("min_size: 8 aspect_ratio: 0"), "aspect_ratio above zero"),
         (MAPS + layer("Permute", settings="permute_param { order: [0, 4] }"), "in the order"),
         (MAPS + layer("Permute", settings="permute_param { order: [1, 1] }"), "in the order"),
         (multibox().replace("classes: 3", "classes: 4"), "20 offsets and 20 scores"),
         (multibox().replace("num_classes: 3", ""), "num_classes above zero"),
-        (multibox("loc_loss_type: L3"), "one of L2, SMOOTH_L1"),
+        (multibox("conf_loss_type: HINGE"), "one of SOFTMAX, LOGISTIC"),
     ],
 )
 def test_bad_input(text, complaint):

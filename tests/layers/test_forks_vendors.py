@@ -68,9 +68,9 @@ def test_batch_norm_may_have_a_scale_and_a_bias(settings, weights):
 @pytest.mark.parametrize(
     ("engine", "top", "testing", "training"),
     [
-        ("cudnn", "y", 0, 6),
-        ("cudnn", "x", 240, 360 + 6),
-        ("caffe", "y", 120 + 6 + 28, 480 + 15 + 28),
+        ("cudnn", "y", 0, 0),
+        ("cudnn", "x", 240, 360),
+        ("caffe", "y", 120, 480),
     ],
 )
 def test_batch_norm_buffers(engine, top, testing, training):

@@ -138,7 +138,7 @@ def test_in_tsn_bn_is_on_cudnn_unless_told_otherwise():
         (CLIP + layer("Convolution3D"), "kernel_depth above zero"),
         (on_clip("Convolution3D", "convolution3d", KERNEL.replace("2", "6")), "output of -1×4×4"),
         (inputs(x=(1, 1, 4, 4)) + layer("Pooling3D"), "five axes"),
-        (on_clip("NdPooling", "pooling", "kernel_shape { dim: [2, 2] }"), "for each axis"),
+        (on_clip("NdPooling", "pooling", "kernel_shape { dim: [2, 2] }"), "dim for 3 axes"),
         (on_clip("NdConvolution", "convolution", "num_output: 1"), "kernel and a stride above"),
         (on_clip("Pooling", "pooling", "kernel_size_3d: [2, 2]"), "2 values of kernel_size"),
     ],

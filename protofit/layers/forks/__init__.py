@@ -2,17 +2,14 @@
 
 from protofit.layers.forks import (
     batch_norm,
-    deeplab,
-    faces,
-    intel,
+    kernels,
     mobile,
     nvcaffe,
     regions,
-    segnet,
+    segmentation,
     ssd,
     ssd_data,
     video_data,
-    volumes,
 )
 from protofit.layers.forks.extended import fork_reading
-from protofit.layers.forks.volumes import CUDNN_3D, with_3d_cudnn
+from protofit.layers.forks.kernels import CUDNN_3D, with_3d_cudnn

@@ -71,11 +71,11 @@ class ForkRule(Rule):
     def numbers(self, name: str) -> list[float]:
         return [self.number(node) for node in self.layer.find_all(self.path(name))]
 
-    def choice(self, name: str, options: Sequence[str], default: str) -> str:
-        """An enum's value, written as its name or as its place in `options`."""
+    def choice(self, name: str, options: Sequence[str], default: int = 0) -> str:
+        """An enum's value, written as its name or, as `default` is, as its place in `options`."""
         node = self.layer.find(self.path(name))
         if node is None:
-            return default
+            return options[default]
         value = self.layer.read(node)
         for place, option in enumerate(options):
             if value in (place, option):
@@ -109,7 +109,7 @@ class WithLabelMap(Images):
     def set_up(self) -> Sequence[Shape | None]:
         sample = self.sample()
         if sample is None:
-            return [None] * len(self.top)
+            return [None, None]
         return [(self.batch, *sample), (self.batch, 1, *sample[1:])]
 
     def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:

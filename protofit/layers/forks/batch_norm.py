@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from protofit.layers.blob import touch
 from protofit.layers.dependence import LAST_PASS, LIVE_STATISTICS, Dependence
 from protofit.layers.forks.base import ForkRule
-from protofit.layers.forks.deeplab import PSPNET
-from protofit.layers.forks.segnet import SEGNET
+from protofit.layers.forks.segmentation import PSPNET, SEGNET
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import TSN
@@ -71,15 +69,11 @@ class CudnnBn(RunningBn):
 
     def forward(self) -> None:
         Rule.forward(self)
-        if self.training and not self.flag("frozen"):
-            self.scratch(self.channels, self.channels)  # The batch's mean and variance.
 
     def backward(self) -> None:
-        if self.propagates[0] or not self.flag("frozen"):
-            touch(self.top[0].diff, self.bottom[0].diff)
+        super().backward()
         if self.propagates[0] and self.flag("frozen"):  # cuDNN cannot, so Caffe's own code does.
             self.spread()
-            self.scratch(self.channels)
 
 
 def _has_segnet_fields(rule: Rule) -> bool:
@@ -99,7 +93,7 @@ class SegNetBn(Bn):
     @property
     def live(self) -> bool:
         """In either phase."""
-        return self.choice("bn_mode", ("LEARN", "INFERENCE"), "LEARN") == "LEARN"
+        return self.choice("bn_mode", ("LEARN", "INFERENCE")) == "LEARN"
 
     def set_up(self) -> list[Shape]:
         self.set_up_weights(2)

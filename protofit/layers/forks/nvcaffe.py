@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from protofit.layers.blob import FLOAT, touch
+from protofit.layers.blob import touch
 from protofit.layers.data import Database, ImageList, Images
 from protofit.layers.dependence import LIVE_STATISTICS, Dependence
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
@@ -126,14 +126,11 @@ class ScaledBatchNorm(ForkRule):
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")
-        self.channels = self.shape[1]
-        engine = self.choice("engine", ("DEFAULT", "CAFFE", "CUDNN"), "DEFAULT")
+        engine = self.choice("engine", ("DEFAULT", "CAFFE", "CUDNN"))
         self.handles = int(self.context.cudnn and engine != "CAFFE")
-        pair = [(self.channels,)] * 2
+        pair = [self.shape[1:2]] * 2
         scales = pair if self.scales else []
         self.add_weights(*([*scales, *pair, (1,)] if _is_early(self) else [*pair, (1,), *scales]))
-        for blob in self.weights if self.handles else ():
-            blob.reshape(blob.shape, FLOAT, FLOAT)  # cuDNN takes them in no less.
         return [self.shape]
 
     @property
@@ -152,27 +149,17 @@ class ScaledBatchNorm(ForkRule):
 
     def forward(self) -> None:
         super().forward()
-        if self.handles:
-            if self.in_place:  # cuDNN cannot, so it gets a copy of the input and of the output.
-                self.scratch(self.count, self.count)
-            if self.training:
-                self.scratch(self.channels, self.channels)
-            if not self.scales:
-                self.scratch(self.channels, self.channels)
-        else:
-            batch = self.shape[0]
-            self.scratch(*[self.count, self.channels, self.channels] * (2 if self.training else 1))
-            self.scratch(batch * self.channels, batch, prod(self.shape[2:]))
+        if not self.handles:
+            self.scratch(*[self.count] * (2 if self.training else 1))
+        elif self.in_place:  # cuDNN cannot, so it gets a copy of the input and of the output.
+            self.scratch(self.count, self.count)
 
     def backward(self) -> None:
         super().backward()
-        if self.handles:
-            if self.in_place:
-                self.scratch(self.count)
-            if not self.scales:
-                self.scratch(self.channels, self.channels)
-        else:
-            self.scratch(self.count, self.count, self.channels)
+        if not self.handles:
+            self.scratch(self.count, self.count)
+        elif self.in_place:
+            self.scratch(self.count)
 
     def dependence(self) -> Dependence | None:
         return LIVE_STATISTICS if self.training else None
@@ -223,7 +210,6 @@ class DetectNetTransformation(ForkRule):
 
     def set_up(self) -> list[Shape]:
         batch, channels = self.nchw(self.bottom[0])[:2]
-        self.require(channels == 3, "needs images with three channels")
         sides = self.positive("image_size_y", 384), self.positive("image_size_x", 1248)
         grid = (round(side / self.positive("stride", 4)) for side in sides)
         classes = 1 + max([0, *self.layer.integers(self.path("object_class.dst"))])

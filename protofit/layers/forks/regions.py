@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from protofit.layers.blob import touch
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.faster_rcnn import REGION, counts_regions
-from protofit.layers.losses import Loss, NormalizedLoss, SoftmaxWithLoss
+from protofit.layers.losses import EuclideanLoss, NormalizedLoss, SoftmaxWithLoss
 from protofit.layers.rule import OnHost, rule
 from protofit.model import Shape
 
@@ -39,10 +38,6 @@ class RegionPooling(ForkRule):
         super().forward()
         self.scratch(self.top[0].count)  # Where each value came from.
 
-    def backward(self) -> None:
-        if self.propagates[0]:
-            touch(self.top[0].diff, self.bottom[0].diff)
-
     def dependence(self) -> Dependence:
         reason = "gives a varying number of regions, and the loss is averaged over each batch's own"
         return Dependence("approximate", "mixes_samples", reason)
@@ -71,16 +66,15 @@ class PositionSensitivePooling(RegionPooling):
         )
         return outputs, side, side
 
-    def backward(self) -> None:
-        super().backward()
-        if self.propagates[0]:
-            touch(self.bottom[1].diff)  # Only to clear it.
 
-
-class Smooth(ForkRule, Loss):
+@rule("SmoothL1Loss")
+class SmoothL1Loss(ForkRule, EuclideanLoss):
     """Any bottoms after the second are weights, one for each value."""
 
-    label_bottom: ClassVar[int | None] = None
+    fork = _FASTER_RCNN
+    block = "smooth_l1_loss_param"
+    bottom_range = (2, 4)
+    fork_fields: ClassVar[tuple[str, ...]] = (block,)
 
     def set_up(self) -> list[Shape]:
         self.require(
@@ -88,31 +82,13 @@ class Smooth(ForkRule, Loss):
         )
         return super().set_up()
 
-    def label_shape(self) -> Shape:
-        return self.shape
-
     def forward(self) -> None:
         super().forward()
-        self.scratch(self.count, self.count)  # The differences, and their errors.
-
-
-@rule("SmoothL1Loss")
-class SmoothL1Loss(Smooth):
-    """Faster R-CNN's has a sigma and two kinds of weights. SSD's has no sigma, and one kind."""
-
-    fork = _FASTER_RCNN
-    block = "smooth_l1_loss_param"
-    bottom_range = (2, 4)
-    fork_fields = (block,)
-
-    def forward(self) -> None:
-        super().forward()
-        if len(self.bottom) == 4 or self.has("sigma"):
-            self.scratch(self.count)  # Ones, to sum with.
+        self.scratch(self.count)  # The differences' errors.
 
 
 @rule("SmoothL1LossOHEM")
-class SmoothL1LossOhem(Smooth, NormalizedLoss):
+class SmoothL1LossOhem(SmoothL1Loss, NormalizedLoss):
     """Its second top is each region's own loss."""
 
     fork = _RFCN
@@ -123,10 +99,6 @@ class SmoothL1LossOhem(Smooth, NormalizedLoss):
     def set_up(self) -> list[Shape]:
         regions, _, *sides = self.nchw(self.bottom[0])
         return [*super().set_up(), (regions, 1, *sides)]
-
-    def forward(self) -> None:
-        super().forward()
-        touch(*(top.data for top in self.top[1:]))
 
     def normalization(self) -> str:
         # A fixed divisor does not shrink with the batch, any more than none does.
@@ -144,10 +116,6 @@ class SoftmaxWithLossOhem(ForkRule, SoftmaxWithLoss):
     def set_up(self) -> list[Shape]:
         return [*super().set_up(), self.bottom[1].shape]
 
-    def forward(self) -> None:
-        super().forward()
-        touch(*(top.data for top in self.top[2:]))
-
 
 @rule("BoxAnnotatorOHEM")
 class BoxAnnotatorOhem(ForkRule, OnHost):
@@ -159,12 +127,7 @@ class BoxAnnotatorOhem(ForkRule, OnHost):
     top_range = (2, 2)
 
     def set_up(self) -> list[Shape]:
-        self.positive("roi_per_img")
-        shapes = [self.nchw(blob) for blob in self.bottom]
-        self.require(
-            len({shape[0] for shape in shapes}) == 1, "needs one row for each region in each bottom"
-        )
-        return shapes[2:]
+        return [self.nchw(blob) for blob in self.bottom[2:]]
 
     def dependence(self) -> Dependence:
         reason = "keeps the hardest of the regions that come together, and ignores the rest"

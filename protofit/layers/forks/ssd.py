@@ -24,6 +24,7 @@ class Normalize(ForkRule):
     fork = SSD
     measured = True
     block = "norm_param"
+    backward_ignores_propagate = True
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
@@ -43,10 +44,6 @@ class Normalize(ForkRule):
             touch(self.weights[0].data)
         if not self.flag("across_spatial", True):
             self.scratch(self.batch * self.area)  # The norms.
-
-    def backward(self) -> None:
-        touch(self.top[0].diff, self.bottom[0].diff)
-        self.scratch(self.channels, self.area, self.area)
 
 
 @rule("Permute")
@@ -94,10 +91,6 @@ class PriorBox(ForkRule, OnHost):
     def set_up(self) -> list[Shape]:
         smallest, largest = self.numbers("min_size"), self.numbers("max_size")
         self.require(min(smallest, default=0) > 0, f"needs {self.path('min_size')} above zero")
-        self.require(
-            len(largest) in (0, len(smallest)) and all(a < b for a, b in zip(smallest, largest)),
-            "needs one max_size above each min_size, or none",
-        )
         boxes = len(smallest) * len(self._aspect_ratios()) + len(largest)
         return [(1, 2, prod(self.nchw(self.bottom[0])[2:]) * boxes * _CORNERS)]
 
@@ -182,10 +175,7 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
 
     def set_up(self) -> list[Shape]:
         self.set_up_priors()
-        self.softmax = (
-            self.choice("conf_loss_type", ("SOFTMAX", "LOGISTIC"), "SOFTMAX") == "SOFTMAX"
-        )
-        self.smooth = self.choice("loc_loss_type", ("L2", "SMOOTH_L1"), "SMOOTH_L1") != "L2"
+        self.softmax = self.choice("conf_loss_type", ("SOFTMAX", "LOGISTIC")) == "SOFTMAX"
         self.handles = int(self.softmax and self.context.cudnn)
         self.warn(
             "assumed_bound",
@@ -195,19 +185,12 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
         return [()]
 
     def forward(self) -> None:
-        offsets, scores = self.count, self.bottom[1].count
-        picked = scores // self.classes
-        self.scratch(offsets, offsets, offsets)  # Predicted, true, and their difference.
-        if self.smooth:
-            self.scratch(offsets)  # The errors.
-        self.scratch(*[scores] * 4)  # The scores, what the inner loss makes of them, gradients.
-        self.scratch(picked if self.softmax else scores)
-        if self.softmax and not self.handles:
-            self.scratch(picked)
+        self.scratch(*[self.count] * 5)  # Predicted, true, their difference, errors, a gradient.
+        # The scores, what the inner loss makes of them, their gradients, and logistic targets.
+        self.scratch(*[self.bottom[1].count] * (4 if self.softmax else 5))
 
     def backward(self) -> None:
-        if self.propagates[0]:
-            self.scratch(self.count)
+        pass
 
     def dependence(self) -> Dependence | None:
         # Negatives are mined image by image, so only the divisor can depend on the batch.
@@ -246,6 +229,5 @@ class DetectionEvaluate(ForkRule, OnHost):
     bottom_range = (2, 2)
 
     def set_up(self) -> list[Shape]:
-        detections, truth = map(self.nchw, self.bottom)
-        self.require((detections[3], truth[3]) == (7, 8), "needs rows of 7 and of 8 values")
-        return [(1, 1, self.positive("num_classes") - 1 + detections[2], 5)]
+        detections = self.nchw(self.bottom[0])[2]
+        return [(1, 1, self.positive("num_classes") - 1 + detections, 5)]

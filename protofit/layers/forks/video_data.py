@@ -7,8 +7,8 @@ from typing import Sequence
 from protofit.files import DataUnread
 from protofit.layers.data import Images
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
+from protofit.layers.forks.kernels import C3D
 from protofit.layers.forks.ssd_data import Camera
-from protofit.layers.forks.volumes import C3D
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import TSN
@@ -89,7 +89,7 @@ class Segments(BuiltInPrefetch, Frames):
     batches_on_card = 1
 
     def channels(self) -> int:
-        if self.choice("modality", ("RGB", "FLOW"), "FLOW") == "FLOW":
+        if self.choice("modality", ("RGB", "FLOW"), default=1) == "FLOW":
             return 2
         return 1 if self.flag("grayscale") else 3
 

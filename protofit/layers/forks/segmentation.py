@@ -1,4 +1,4 @@
-"""Segmentation and edges: DeepLab, PSPNet, which took over its layers, and HED."""
+"""Segmentation and edges: DeepLab, PSPNet, SegNet and HED. Their BN is with the other forks'."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from protofit.layers.data import ImageList
 from protofit.layers.dependence import Dependence
 from protofit.layers.forks.base import BuiltInPrefetch, ForkRule, WithLabelMap, has_field
 from protofit.layers.losses import SoftmaxWithLoss
-from protofit.layers.rule import MANY, OnHost, Sizes, rule, variant
+from protofit.layers.neurons import Dropout
+from protofit.layers.rule import MANY, OnHost, Sizes, Slot, rule, variant
 from protofit.model import Shape
 from protofit.text import Edit
 
 DEEPLAB = "TheLegendAli/DeepLab-Context"
 PSPNET = "hszhao/PSPNet"
+SEGNET = "alexgkendall/caffe-segnet"
 
 
 @rule("ImageSegData")
@@ -68,18 +70,22 @@ class Atrous(ForkRule, Convolution):
         ]
 
 
-class Bordered(ForkRule):
-    """A layer that adds `pad_beg` and `pad_end` to each side of its map, or cuts them off."""
+@rule("Padding")
+class Padding(ForkRule):
+    """Adds `pad_beg` and `pad_end` to each side of its map, or cuts them off."""
 
-    def padded_map(self) -> Shape:
-        border = self.integer("pad_beg") + self.integer("pad_end")
-        padded = tuple(side + border for side in self.nchw(self.bottom[0])[2:])
+    fork = DEEPLAB
+    block = "padding_param"
+
+    def set_up(self) -> list[Shape]:
+        shape, border = self.nchw(self.bottom[0]), self.integer("pad_beg") + self.integer("pad_end")
+        padded = tuple(side + border for side in shape[2:])
         self.require(min(padded) > 0, f"would be left with a map of {show(padded)}")
-        return padded
+        return [shape[:2] + padded]
 
 
 @rule("Interp")
-class Interp(Bordered):
+class Interp(Padding):
     fork = PSPNET
     measured = True
     block = "interp_param"
@@ -89,40 +95,17 @@ class Interp(Bordered):
     def has_literal_size(self) -> bool:
         """A factor comes before a size, but a size comes before two factors."""
         by_one_factor = self.has("shrink_factor") != self.has("zoom_factor")
-        return self.has("height") and self.has("width") and not by_one_factor
+        return (self.has("height") or self.has("width")) and not by_one_factor
 
     def set_up(self) -> list[Shape]:
-        self.require(
-            max(self.integer("pad_beg"), self.integer("pad_end")) <= 0,
-            "can only cut, so its pads must be zero or less",
-        )
-        sides = self.padded_map()
+        (cut,) = super().set_up()
         if self.has_literal_size:
-            sides = (self.positive("height"), self.positive("width"))
-        else:
-            self.require(
-                self.has("shrink_factor") or self.has("zoom_factor"),
-                "needs a zoom_factor, a shrink_factor, or a height and a width",
-            )
-            shrink, zoom = self.positive("shrink_factor", 1), self.positive("zoom_factor", 1)
-            sides = tuple((side - 1) // shrink * zoom + 1 for side in sides)
-        return [self.nchw(self.bottom[0])[:2] + sides]
+            return [(*cut[:2], self.positive("height"), self.positive("width"))]
+        shrink, zoom = self.positive("shrink_factor", 1), self.positive("zoom_factor", 1)
+        return [(*cut[:2], *((side - 1) // shrink * zoom + 1 for side in cut[2:]))]
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         return self.follow_literal("height", "width", sizes) if self.has_literal_size else []
-
-
-@rule("Padding")
-class Padding(Bordered):
-    fork = DEEPLAB
-    block = "padding_param"
-
-    def set_up(self) -> list[Shape]:
-        self.require(
-            self.integer("pad_beg") * self.integer("pad_end") >= 0,
-            "cannot pad one end and cut the other",
-        )
-        return [self.nchw(self.bottom[0])[:2] + self.padded_map()]
 
 
 @variant(SoftmaxWithLoss, when=has_field("softmaxloss_param"))
@@ -196,3 +179,101 @@ class ImageLabelmapData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
     top_range = (2, 2)
     batches_on_card = 4
     paired = True
+
+
+@rule("DenseImageData")
+class DenseImageData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
+    fork = SEGNET
+    measured = True
+    block = "dense_image_data_param"
+    top_range = (2, 2)
+    default_batch = 0
+    batches_on_card = 1
+    crop_sides = (f"{block}.crop_height", f"{block}.crop_width")
+    paired = True
+
+    def set_up(self) -> Sequence[Shape | None]:
+        self.require(
+            not self.param.transform_param.crop_size,
+            "takes no crop_size, because the labels would no longer match the image. Use "
+            "crop_height and crop_width",
+        )
+        images, labels = super().set_up()
+        factor = self.positive("label_divide_factor", 1)  # In TimoSaemann/caffe-enet.
+        return [images, labels and (*labels[:2], *(side // factor for side in labels[2:]))]
+
+    def size_slots(self) -> list[Slot]:
+        slots = super().size_slots()
+        return slots if slots[0].written else [slots[0]._replace(write=self._add_crop)]
+
+    def _add_crop(self, size: int) -> list[Edit]:
+        return [edit for side in self.crop_sides for edit in self.layer.assign(side, size)]
+
+
+@rule("Upsample")
+class Unpooling(ForkRule):
+    """Puts each value back where a max pool's mask, the second bottom, says that it was."""
+
+    fork = SEGNET
+    measured = True
+    block = "upsample_param"
+    bottom_range = (2, 2)
+
+    def set_up(self) -> list[Shape]:
+        self.require(
+            len(self.shape) == 4 and self.bottom[1].shape == self.shape,
+            f"needs four axes, and a mask of {show(self.shape)} too",
+        )
+        if self.has("upsample_h") and self.has("upsample_w"):
+            return [(*self.shape[:2], self.positive("upsample_h"), self.positive("upsample_w"))]
+        sides = (
+            size * self.positive(f"scale_{side}", self.positive("scale", 2))
+            - self.flag(f"pad_out_{side}")
+            for size, side in zip(self.shape[2:], "hw")
+        )
+        return [(*self.shape[:2], *sides)]
+
+    def backward(self) -> None:
+        if self.propagates[0]:
+            touch(self.top[0].diff, self.bottom[0].diff)
+
+    def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
+        """It must give back the map that was pooled, which a scale cannot if that is now odd."""
+        if self.has("upsample_h") and self.has("upsample_w"):
+            return self.follow_literal("upsample_h", "upsample_w", sizes)
+        old = self.top[0].shape[2:]
+        by_scale = tuple(
+            side + (now - was) * self.integer(f"scale_{name}", self.integer("scale", 2))
+            for side, was, now, name in zip(old, self.shape[2:], bottom[2:], "hw")
+        )
+        wanted = sizes.get(old, by_scale)
+        self.require(
+            wanted == by_scale or self.layer.find(self.block),
+            f"would need an upsample_param to give back a map of {show(wanted)}",
+        )
+        return [
+            edit
+            for name, side in zip("hw", wanted if wanted != by_scale else ())
+            for edit in self.layer.assign(self.path(f"upsample_{name}"), side)
+        ]
+
+
+@variant(SoftmaxWithLoss, when=has_field("weight_by_label_freqs", "class_weighting"))
+class ClassWeightedLoss(ForkRule, SoftmaxWithLoss):
+    """The weights scale each label's loss, and leave the divisor as it is."""
+
+    fork = SEGNET
+    block = "loss_param"
+    fork_fields = ("weight_by_label_freqs", "class_weighting")
+
+
+@variant(Dropout, when=has_field("sample_weights_test"))
+class BayesianDropout(ForkRule):
+    fork = SEGNET
+    block = "dropout_param"
+    sound_in_place = True
+
+    def forward(self) -> None:
+        super().forward()
+        if self.training or self.flag("sample_weights_test"):
+            self.scratch(self.count)  # The mask.

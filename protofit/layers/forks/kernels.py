@@ -1,4 +1,4 @@
-"""Convolution and pooling over time as well: C3D's two versions, video-caffe and 3D-Caffe."""
+"""Convolution and pooling over time as well, as in C3D, and pooling that rounds in other ways."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from dataclasses import replace
 from math import prod
 
 from protofit.layers.blob import show, touch
-from protofit.layers.convolution import Convolution, Deconvolution, Window, Windowed
+from protofit.layers.convolution import Convolution, Deconvolution, Window
 from protofit.layers.dependence import LAST_PASS, Dependence
-from protofit.layers.forks.base import ForkRule
+from protofit.layers.forks.base import ForkRule, has_field
 from protofit.layers.inputs import Input
 from protofit.layers.pooling import Pooling
 from protofit.layers.rule import Context, Rule, Sizes, rule, variant
 from protofit.model import Shape
+from protofit.model.forks import INTEL
 from protofit.text import Edit, Node
 
 C3D = "facebookarchive/C3D"
@@ -120,74 +121,70 @@ class Pooling3d(C3d, WithoutIndex):
         return False
 
 
-class Nd(ForkRule):
-    """video-caffe's layers exist for cuDNN alone."""
+class PerAxis(ForkRule):
+    """Its kernel, stride and pad are each one number, or one for each axis after the channels."""
 
-    fork = VIDEO_CAFFE
-    engine_block = ""
+    def windows_from(self, kernel: str, stride: str, pad: str) -> list[Window]:
+        self.require(len(self.shape) > 2, "needs an axis after the channels")
+        if self.flag("global_pooling"):
+            return [Window(size, 1, 0) for size in self.shape[2:]]
+        return list(map(Window, self._each(kernel, 0), self._each(stride, 1), self._each(pad, 0)))
 
-    def windows_from_shapes(self) -> list[Window]:
-        axes = len(self.shape) - 2
-        kernel, stride, pad = (
-            self.layer.integers(self.path(f"{name}_shape.dim")) or [default] * axes
-            for name, default in (("kernel", 0), ("stride", 1), ("pad", 0))
-        )
+    def _each(self, name: str, default: int) -> list[int]:
+        axes, values = len(self.shape) - 2, self.layer.integers(self.path(name)) or [default]
         self.require(
-            len(kernel) == len(stride) == len(pad) == axes > 0,
-            "needs one dim in its kernel_shape, stride_shape and pad_shape for each axis after "
-            "the channels",
+            len(values) in (1, axes), f"has {len(values)} values of {name} for {axes} axes"
         )
-        self.require(min(*kernel, *stride, *pad) >= 0, "has a negative dim")
-        return list(map(Window, kernel, stride, pad))
+        self.require(min(values) >= 0, f"has a negative {name}")
+        return values if len(values) == axes else values * axes
 
 
-@rule("NdConvolution")
-class NdConvolution(Nd, Windowed):
-    block = "convolution_param"
-
-    def read_windows(self) -> list[Window]:
-        return self.windows_from_shapes()
-
-    def set_up(self) -> list[Shape]:
-        self.set_up_windows()
-        outputs, group = self.positive("num_output"), self.positive("group", 1)
-        self.require(
-            self.channels % group == 0 and outputs % group == 0,
-            f"has a group of {group}, which must divide its inputs and outputs",
-        )
-        depth = self.channels // group
-        self.add_weights((outputs, depth, *self.kernel))
-        if self.flag("bias_term", True):
-            self.add_weights((outputs,))
-        self.set_up_cudnn(outputs, group)
-        return [(self.shape[0], outputs, *(side for side in self.output_map if side > 1))]
+def _is_a_volume(rule: Rule) -> bool:
+    return bool(rule.bottom) and len(rule.shape) == 5
 
 
-@rule("NdPooling")
-class NdPooling(Nd, WithoutIndex):
+@variant(Pooling, when=_is_a_volume)
+class VolumePooling(PerAxis, Pooling):
+    """Intel's adds `_3d` to the fields' names. The OpenCL branch repeats the stock fields."""
+
+    fork = INTEL
     block = "pooling_param"
 
     def read_windows(self) -> list[Window]:
-        if self.flag("global_pooling") and len(self.shape) > 2:
-            return [Window(size, 1, 0) for size in self.shape[2:]]
-        return self.windows_from_shapes()
+        if not self.has("kernel_size_3d"):
+            self.warn("needs_fork", "pools in 3D, which stock Caffe cannot")
+        names = ("kernel_size", "stride", "pad")
+        return self.windows_from(*(f"{it}_3d" if self.has(f"{it}_3d") else it for it in names))
 
     def runs_on_cudnn(self) -> bool:
-        return True
+        return False
 
 
-class _With3dCudnn(Context):
-    pass
+@variant(Pooling, when=lambda rule: rule.context.fork == INTEL)
+class IntelPooling(ForkRule, Pooling):
+    fork = INTEL
+    block = "pooling_param"
+
+    def drops_empty_window(self) -> bool:
+        return any(window.pad or window.kernel == 1 for window in self.windows)
+
+
+@variant(Pooling, when=has_field("ceil_mode"))
+class CeilModePooling(ForkRule, Pooling):
+    fork = "BVLC/caffe pull request 3057"
+    block = "pooling_param"
+
+    def rounds_up(self) -> bool:
+        return self.flag("ceil_mode")
 
 
 def with_3d_cudnn(context: Context) -> Context:
     """For counting a net as if its build's cuDNN convolved in 3D."""
-    return _With3dCudnn(**vars(replace(context, cudnn=True, fork=None)))
+    return replace(context, cudnn=True, fork=CUDNN_3D)
 
 
 def _has_3d_cudnn(rule: Rule) -> bool:
-    able = isinstance(rule.context, _With3dCudnn) or rule.context.fork == CUDNN_3D
-    return able and bool(rule.bottom) and len(rule.shape) == 5
+    return rule.context.fork == CUDNN_3D and _is_a_volume(rule)
 
 
 @variant(Convolution, when=_has_3d_cudnn)
@@ -200,7 +197,7 @@ class VolumeConvolution(ForkRule, Convolution):
         return self.uses_cudnn() and all(window.dilation <= 1 for window in self.windows)
 
     def filter_layout(self, outputs: int) -> tuple[int, int, int]:
-        """This fork lets a blob pass INT_MAX, so columns that are never used set no limit."""
+        """Columns that are never used set no limit: this fork lets a blob pass INT_MAX."""
         filters, depth, positions = super().filter_layout(outputs)
         return filters, depth, 0 if self.runs_on_cudnn() else positions
 
@@ -211,6 +208,32 @@ class VolumeDeconvolution(ForkRule, Deconvolution):
 
     def runs_on_cudnn(self) -> bool:
         return False
+
+
+class Nd(PerAxis):
+    """video-caffe's layers exist for cuDNN alone."""
+
+    fork = VIDEO_CAFFE
+    engine_block = ""
+
+    def read_windows(self) -> list[Window]:
+        return self.windows_from("kernel_shape.dim", "stride_shape.dim", "pad_shape.dim")
+
+    def runs_on_cudnn(self) -> bool:
+        return True
+
+
+@rule("NdConvolution")
+class NdConvolution(Nd, VolumeConvolution):
+    block = "convolution_param"
+
+    def set_up(self) -> list[Shape]:
+        return [(*top[:2], *(side for side in top[2:] if side > 1)) for top in super().set_up()]
+
+
+@rule("NdPooling")
+class NdPooling(Nd, WithoutIndex):
+    block = "pooling_param"
 
 
 def _input_dims(rule: Rule) -> list[Node]:
