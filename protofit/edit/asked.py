@@ -110,7 +110,7 @@ def with_asked_size(model: Model, options: Options) -> AskedEdits:
         places = listed(str(edit.node.location) for edit in sized.linked)
         message = (
             f"a size of {show(sized.sides)} needs other edits too ({places}). This answer is for "
-            "the net with those edits, which `fit` and `set` make"
+            "the net with those edits, which `protofit fit` writes"
         )
         warnings += (Notice("size_needs_edits", message),)
     resized = Notice("resized", f"the input's size is now {show(sized.sides)}", "changed")
