@@ -9,9 +9,7 @@ from math import prod
 from typing import Iterator, Mapping, Sequence
 
 from protofit.errors import NetError
-from protofit.layers import Blob, Context, Rule, rule_for, show
-from protofit.layers.forks.base import ForkRule
-from protofit.layers.forks.faster_rcnn import RoiData
+from protofit.layers import Blob, Context, Rule, forks, rule_for, show
 from protofit.layers.guess import Trained, first_guess
 from protofit.layers.unknown import Unknown, UnknownData
 from protofit.memory.graph import Graph
@@ -45,7 +43,9 @@ def without_python_data_rules(context: Context, refusal: NetError) -> Graph:
     Each fork edits that layer's code. A loss that refuses has more likely a wrong `num_output`.
     """
     net = context.net
-    doubted = frozenset(it for it in net.data_layers if isinstance(rule_for(it, context), RoiData))
+    doubted = frozenset(
+        it for it in net.data_layers if isinstance(rule_for(it, context), forks.faster_rcnn.RoiData)
+    )
     inner = (
         {layer.location for layer in net.layers if layer.bottoms and not layer.is_loss}
         if doubted
@@ -100,7 +100,7 @@ class _Attempt:
         """Those in which the last layer that was reached may take its bottoms."""
         layer = self.layers[len(self.bottoms) - 1]
         rule = rule_for(layer, self.context, self.bottoms[-1])
-        is_forks = isinstance(rule, ForkRule)
+        is_forks = isinstance(rule, forks.base.ForkRule)
         is_read = any(top in each.bottoms for each in self.layers for top in layer.tops)
         if rule.is_loss or is_read or not is_forks:
             for mend in self._mends(rule):

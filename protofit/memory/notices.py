@@ -80,8 +80,8 @@ def estimate_notices(
     if model.mode == "train" and not model.solver:
         yield Notice(
             "no_solver",
-            "there is no solver, so plain SGD is assumed. Adam and AdaDelta keep one more copy "
-            "of the weights: if you use them, give the solver in place of the net",
+            "there is no solver, so the prediction is for Adam. SGD, which a test-run uses, keeps "
+            "one copy of the weights less. Give your solver in place of the net",
         )
     elif model.mode == "train" and model.solver and model.solver.type not in SOLVER_TYPES:
         yield Notice(

@@ -11,12 +11,12 @@ from protofit.memory.graph import Graph
 from protofit.model import Shape, Solver
 from protofit.model.forks import NVCAFFE, TSN
 
-_ONE_HISTORY = ("SGD", "Nesterov", "AdaGrad", "RMSProp")  # A fork's solver counts as Adam.
+_ONE_HISTORY = ("SGD", "Nesterov", "AdaGrad", "RMSProp")
 _REUSE = "mem_param.optimize_train"
 
 
 def train_step(graph: Graph, solver: Solver | None) -> None:
-    """One step. Without a solver, it is one of SGD."""
+    """One step. A solver that is not given, or is a fork's, counts as Adam."""
     forward(graph)
     for rule in reversed(plan_backward(graph)):
         if rule in graph.ready:
@@ -124,7 +124,7 @@ def _leading_to_loss(graph: Graph, needed: set[Rule]) -> set[Rule]:
 
 def _update(graph: Graph, solver: Solver | None) -> None:
     """The solver clears, updates and keeps history for all weights, the frozen ones too."""
-    copies = 1 if not solver or solver.type in _ONE_HISTORY else 2
+    copies = 1 if solver and solver.type in _ONE_HISTORY else 2
     l1 = bool(solver and solver.param.regularization_type == "L1" and solver.param.weight_decay)
     width = solver_width(solver)
     for rule, index in graph.learnable():

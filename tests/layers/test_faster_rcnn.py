@@ -85,7 +85,9 @@ def test_end_to_end_training_is_counted_at_the_largest_image():
     ]
     assert net.floats("scratch", "ProposalLayer") * 4 == 12000 * (20 + 188 * 8)
     assert [each.code for each in net.estimate.warnings if each.gravity != "note"] == [
-        "batch_elsewhere"
+        "batch_elsewhere",
+        "derived_rule",
+        "no_solver",
     ]
 
 

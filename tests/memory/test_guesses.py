@@ -238,3 +238,12 @@ def test_digits_fills_in_the_number_of_classes():
 def test_a_net_whose_layers_all_have_rules_is_not_guessed_at(monkeypatch):
     monkeypatch.setattr(guessing, "_Attempt", None)
     assert all(it.is_whole for it in build_nets(protofit.load(nets.classifier()), guess=True))
+
+
+def test_a_net_without_a_solver_counts_as_adam():
+    net = nets.database(None, 4, 12) + nets.BODY
+    alone, adam, sgd = map(
+        protofit.estimate,
+        (net, write("adam", f'net_param {{ {net} }} type: "Adam"'), nets.solver(net)),
+    )
+    assert alone.buffer_bytes == adam.buffer_bytes > sgd.buffer_bytes
