@@ -5,16 +5,16 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from fractions import Fraction
 from functools import partial
 from math import prod
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 from protofit.errors import EditError, ParseError
 from protofit.layers.blob import Blob, Buffer, touch
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dense import InnerProduct
 from protofit.layers.dependence import NO_RULE, Dependence
-from protofit.layers.learned import layer_key, tops_for, unpacked
 from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot, variant
 from protofit.model import Layer, Model, Net, Shape
 from protofit.text import Edit, Node, Replace, decode
@@ -222,6 +222,65 @@ class UnknownData(Unknown, DataRule):
                     )
                 return [Slot(batch, partial(_write_setting, node, key, batch))]
         return []
+
+
+class Seen(NamedTuple):
+    """What Caffe gave a Python layer.
+
+    `inputs` has a data layer's batch, or else the dims of all the bottoms in a row.
+    """
+
+    inputs: tuple[int, ...]
+    tops: tuple[Shape, ...]
+
+
+def net_key(model: Model, net: Net) -> str:
+    """Its phase. The test nets after the first get their number too."""
+    place = model.nets.index(net)
+    return f"{net.phase}{place}" if place > 1 else net.phase
+
+
+def layer_key(layer: Layer) -> str:
+    """Caffe lets two layers have one name."""
+    return " ".join((layer.name, *layer.tops))
+
+
+def packed(seen: Sequence[Seen]) -> tuple[Shape, ...]:
+    """As `Model.learned` holds it: each run's inputs, then its tops."""
+    return tuple(shape for each in seen for shape in (each.inputs, *each.tops))
+
+
+def unpacked(shapes: Sequence[Shape], tops: int) -> list[Seen]:
+    starts = range(0, len(shapes), tops + 1)
+    return [Seen(shapes[at], tuple(shapes[at + 1 : at + 1 + tops])) for at in starts]
+
+
+def tops_for(inputs: Shape, seen: Sequence[Seen]) -> list[Shape] | None:
+    """None unless each dim was seen to stay as it is, or to keep its ratio to one input."""
+    first = seen[0]
+    ranks = {(len(each.inputs), *map(len, each.tops)) for each in seen}
+    if len(ranks) > 1 or len(inputs) != len(first.inputs):
+        return None
+    histories = list(zip(*(each.inputs for each in seen)))
+    if any(len(set(history)) == 1 and now != history[0] for now, history in zip(inputs, histories)):
+        return None
+    tops = []
+    for shapes in zip(*(each.tops for each in seen)):
+        dims = [_dim_for(inputs, histories, history) for history in zip(*shapes)]
+        if None in dims:
+            return None
+        tops.append(tuple(dim or 0 for dim in dims))
+    return tops
+
+
+def _dim_for(inputs: Shape, histories: Sequence[Shape], history: Shape) -> int | None:
+    if len(set(history)) == 1:
+        return history[0]
+    for now, cause in zip(inputs, histories):
+        ratios = set(map(Fraction, history, cause)) if all(cause) else set()
+        if len(ratios) == 1:
+            return -(-now * history[0] // cause[0])
+    return None
 
 
 def _write_setting(node: Node, key: str, old: int, new: int) -> list[Edit]:

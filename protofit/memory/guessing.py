@@ -46,12 +46,8 @@ def without_python_data_rules(context: Context, refusal: NetError) -> Graph:
     doubted = frozenset(
         it for it in net.data_layers if isinstance(rule_for(it, context), forks.faster_rcnn.RoiData)
     )
-    inner = (
-        {layer.location for layer in net.layers if layer.bottoms and not layer.is_loss}
-        if doubted
-        else ()
-    )
-    if refusal.location in inner and not context.config:
+    inner = (layer.location for layer in net.layers if layer.bottoms and not layer.is_loss)
+    if doubted and not context.config and refusal.location in inner:
         with suppress(NetError):
             graph = Graph(replace(context, ruleless=doubted))
             if with_guesses(graph, {}).is_whole:
@@ -145,6 +141,8 @@ class _Attempt:
     def _shapes(self, name: str, has: Shape, wanted: Sequence[Shape]) -> Iterator[Shape]:
         """For a guessed blob that leads to a bottom which `has` a shape unlike those `wanted`."""
         rule, old = self.guessed[name]
+        if isinstance(rule, UnknownData) and name == rule.layer.tops[0] and rule.size_slots():
+            return  # Its crop is written.
         for shape in (each for each in wanted if each != has):
             if len(shape) == len(has) == len(old) and all(has):
                 scaled = tuple(max(dim * to // now, 1) for dim, to, now in zip(old, shape, has))
@@ -157,5 +155,5 @@ class _Attempt:
         elif name != rule.layer.tops[0]:
             first = rule.top[0].shape
             yield from (first, (*first[:1], 1, *first[2:]))
-        elif isinstance(rule, UnknownData) and not rule.size_slots():  # It may pad its images.
+        else:  # It may pad its images.
             yield (*old[:2], *(side + -side % _ANY_STRIDE for side in old[2:]))

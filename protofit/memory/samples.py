@@ -18,8 +18,8 @@ from protofit.layers import (
     ShapeClue,
     data_rules_of,
     forks,
-    learned,
     show,
+    unknown,
 )
 from protofit.memory.graph import Adapt, Graph
 from protofit.memory.guessing import with_guesses, without_python_data_rules
@@ -53,7 +53,7 @@ class Builder:
             learned={
                 layer: shapes
                 for (of_net, layer), shapes in model.learned.items()
-                if of_net == learned.net_key(model, net)
+                if of_net == unknown.net_key(model, net)
             },
         )
         try:
@@ -206,7 +206,7 @@ def _deploy_clues(model: Model, net: Net) -> Iterator[tuple[str, ShapeClue]]:
 
 
 def _label_shapes(graph: Graph) -> Iterator[tuple[str, Shape]]:
-    unknown = {
+    missing = {
         name
         for rule in graph.data_rules
         for name, top in zip(rule.layer.tops, rule.top)
@@ -215,7 +215,7 @@ def _label_shapes(graph: Graph) -> Iterator[tuple[str, Shape]]:
     images = {rule.layer.tops[0] for rule in graph.data_rules if rule.reads_images}
     for rule in graph.rules:
         name = rule.layer.bottoms[rule.label_bottom or -1] if len(rule.bottom) > 1 else ""
-        shape = rule.label_shape() if name in unknown and rule.bottom[0].known else None
+        shape = rule.label_shape() if name in missing and rule.bottom[0].known else None
         if shape and shape[0] == (graph.batch_size or 1):  # Not so where each row is a region.
             sample = shape[1:]
             yield name, (1,) * (3 - len(sample)) + sample if name in images else sample

@@ -247,3 +247,14 @@ def test_a_net_without_a_solver_counts_as_adam():
         (net, write("adam", f'net_param {{ {net} }} type: "Adam"'), nets.solver(net)),
     )
     assert alone.buffer_bytes == adam.buffer_bytes > sgd.buffer_bytes
+
+
+def test_a_written_crop_is_not_bent_to_suit_the_net():
+    def net(crop):
+        data = layer("Odd", "data", settings=f"transform_param {{ crop_size: {crop} }}")
+        return data + conv("c", "data", 3, 1, "stride: 2") + inputs("map", 1, 3, 8, 8)
+
+    right, wrong = (
+        protofit.estimate(net(it) + layer("Eltwise", "sum", "c map")) for it in (16, 20)
+    )
+    assert (right.is_whole, wrong.is_whole) == (True, False)
