@@ -9,9 +9,7 @@ from math import prod
 from typing import Iterator, Mapping, Sequence
 
 from protofit.errors import NetError
-from protofit.layers import Blob, Context, Rule, forks, rule_for, show
-from protofit.layers.guess import Trained, first_guess
-from protofit.layers.unknown import Unknown, UnknownData
+from protofit.layers import Blob, Context, Rule, forks, guess, rule_for, show, unknown
 from protofit.memory.graph import Graph
 from protofit.model import Layer, Shape
 
@@ -21,7 +19,7 @@ _ANY_STRIDE = 64
 _NEAREST = 4  # Of the guesses before a layer that refuses its bottoms, so many are doubted.
 
 
-def with_guesses(facts: Graph, trained: Trained) -> Graph:
+def with_guesses(facts: Graph, trained: guess.Trained) -> Graph:
     """The net with a shape for every blob, or `facts` if no guess suits all its layers."""
     best = _Attempt(facts.context, trained, {})
     others = best.others()
@@ -46,7 +44,7 @@ def without_python_data_rules(context: Context, refusal: NetError) -> Graph:
     doubted = frozenset(
         it for it in net.data_layers if isinstance(rule_for(it, context), forks.faster_rcnn.RoiData)
     )
-    inner = (layer.location for layer in net.layers if layer.bottoms and not layer.is_loss)
+    inner = [layer.location for layer in net.layers if layer.bottoms and not layer.is_loss]
     if doubted and not context.config and refusal.location in inner:
         with suppress(NetError):
             graph = Graph(replace(context, ruleless=doubted))
@@ -58,7 +56,9 @@ def without_python_data_rules(context: Context, refusal: NetError) -> Graph:
 class _Attempt:
     """One build, in which `mended` shapes go before the first guess. It may end at a refusal."""
 
-    def __init__(self, context: Context, trained: Trained, mended: Mapping[str, Shape]) -> None:
+    def __init__(
+        self, context: Context, trained: guess.Trained, mended: Mapping[str, Shape]
+    ) -> None:
         self.context, self.trained, self.mended = context, trained, mended
         self.layers = context.net.layers
         self.bottoms: list[list[Blob]] = []  # Of each layer that was reached.
@@ -73,13 +73,13 @@ class _Attempt:
 
     def _guess(self, rule: Rule, known: Sequence[Shape | None]) -> Sequence[Shape | None]:
         layer, later = rule.layer, self.layers[len(self.bottoms) :]
-        if isinstance(rule, Unknown) and rule.seen and None in known:
+        if isinstance(rule, unknown.Unknown) and rule.seen and None in known:
             return known  # Caffe has shown that no proportion holds.
-        usual = first_guess(rule, next(iter(known), None), later, self.trained)
+        usual = guess.first_guess(rule, next(iter(known), None), later, self.trained)
         if usual is None:
             return known
         shapes = [*known, *[None] * len(usual)][: len(usual)]
-        batch = rule.batch() if isinstance(rule, Unknown) else usual[0][:1] if usual else ()
+        batch = rule.batch() if isinstance(rule, unknown.Unknown) else usual[0][:1] if usual else ()
         what, cure = f"what {layer} holds", ""
         for place, name in reversed(list(enumerate(layer.tops))):
             if shapes[place] is None:
@@ -141,7 +141,11 @@ class _Attempt:
     def _shapes(self, name: str, has: Shape, wanted: Sequence[Shape]) -> Iterator[Shape]:
         """For a guessed blob that leads to a bottom which `has` a shape unlike those `wanted`."""
         rule, old = self.guessed[name]
-        if isinstance(rule, UnknownData) and name == rule.layer.tops[0] and rule.size_slots():
+        if (
+            isinstance(rule, unknown.UnknownData)
+            and name == rule.layer.tops[0]
+            and rule.size_slots()
+        ):
             return  # Its crop is written.
         for shape in (each for each in wanted if each != has):
             if len(shape) == len(has) == len(old) and all(has):
