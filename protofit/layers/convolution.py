@@ -34,26 +34,38 @@ class Window(NamedTuple):
         return self.stride * (size - 1) + self.extent - 2 * self.pad
 
 
-class Windowed(Rule):
-    """A layer that slides the kernel of `convolution_param` over every axis after the channels."""
+class Sliding(Rule):
+    """A layer that slides a window over a map."""
 
-    axis_field = "convolution_param.axis"
+    def read_windows(self) -> list[Window]:
+        raise NotImplementedError
 
-    def set_up_windows(self) -> None:
-        self.channel_axis = self.axis(self.param.convolution_param.axis)
-        self.channels, self.map = self.shape[self.channel_axis], self.shape[self.channel_axis + 1 :]
+    def slide(self) -> Shape:
+        return tuple(map(Window.output, self.windows, self.map))
+
+    def set_up_map(self, channel_axis: int) -> None:
+        self.map = self.shape[channel_axis + 1 :]
         self.windows = self.read_windows()
         self.kernel = tuple(window.kernel for window in self.windows)
-        self.require(
-            all(window.kernel and window.stride for window in self.windows),
-            "needs a kernel and a stride above zero",
-        )
-        self.output_map = self.slide(self.windows)
+        for window in self.windows:
+            self.require(window.kernel and window.stride, "needs a kernel and a stride above zero")
+        self.output_map = self.slide()
         if min(self.output_map, default=1) < 1:
             self.reject(
                 f"would have an output of {show(self.output_map)} from its {show(self.kernel)} "
                 "kernel"
             )
+
+
+class Windowed(Sliding):
+    """Its window is in `convolution_param`, and its map is every axis after the channels."""
+
+    axis_field = "convolution_param.axis"
+
+    def set_up_windows(self) -> None:
+        self.channel_axis = self.axis(self.param.convolution_param.axis)
+        self.channels = self.shape[self.channel_axis]
+        self.set_up_map(self.channel_axis)
 
     def read_windows(self) -> list[Window]:
         settings = self.param.convolution_param
@@ -78,9 +90,6 @@ class Windowed(Rule):
         self.require(len(values) == axes, f"has {len(values)} values of {name} for {axes} axes")
         return list(values)
 
-    def slide(self, windows: list[Window]) -> Shape:
-        return tuple(window.output(size) for window, size in zip(windows, self.map))
-
     @property
     def unrolls_any_rank(self) -> bool:
         return len(self.map) != 2 or bool(self.param.convolution_param.force_nd_im2col)
@@ -88,14 +97,6 @@ class Windowed(Rule):
     def upload_geometry(self, shape_rank: int) -> None:
         """The N-dimensional kernels read two shapes and the window's four settings on the GPU."""
         self.scratch(shape_rank, shape_rank, *[len(self.map)] * 4)
-
-    def set_up_cudnn(self, outputs: int, group: int) -> None:
-        self.handles = STREAMS_PER_GROUP * group
-        output = prod((*self.shape[: self.channel_axis], outputs, *self.output_map))
-        values = self.count + output + self.weights[0].count
-        winograd = [(window.kernel, window.stride) for window in self.windows] == [(3, 1)] * 2
-        pairs = self.channels * outputs // group**2 if winograd else 0
-        self.convolved = Convolved(self.handles, values * self.widths[0] // group, pairs)
 
 
 @rule("Im2col")
@@ -121,27 +122,35 @@ class Convolution(Windowed):
     engine_block = filler_block = "convolution_param"
 
     def set_up(self) -> list[Shape]:
-        settings = self.param.convolution_param
         shape = self.shape
         self.require(len(self.bottom) == len(self.top), "needs one top for each bottom")
         for blob in self.bottom[1:]:
             self.require(blob.shape == shape, "needs bottoms of one shape")
         self.set_up_windows()
-        outputs, self.group = settings.num_output, settings.group
+        outputs, group, has_bias = self.read_filters()
         self.require(outputs > 0, "needs a num_output")
-        if self.group <= 0 or self.channels % self.group or outputs % self.group:
+        if group <= 0 or self.channels % group or outputs % group:
             self.reject(
-                f"has a group of {self.group}, which must divide its {self.channels} inputs and "
+                f"has a group of {group}, which must divide its {self.channels} inputs and "
                 f"{outputs} outputs"
             )
         filters, depth, positions = self.filter_layout(outputs)
-        self.add_weights((filters, depth // self.group, *self.kernel))
-        if settings.bias_term:
+        self.add_weights((filters, depth // group, *self.kernel))
+        if has_bias:
             self.add_weights((outputs,))
         self.columns = self.internal(depth * prod(self.kernel) * positions)  # For one sample.
+        top = (*shape[: self.channel_axis], outputs, *self.output_map)
         if self.runs_on_cudnn():
-            self.set_up_cudnn(outputs, self.group)
-        return [(*shape[: self.channel_axis], outputs, *self.output_map)] * len(self.top)
+            self.handles = STREAMS_PER_GROUP * group
+            values = self.count + prod(top) + self.weights[0].count
+            winograd = self.kernel == (3, 3) and all(it.stride == 1 for it in self.windows)
+            pairs = self.channels * outputs // group**2 if winograd else 0
+            self.convolved = Convolved(self.handles, values * self.widths[0] // group, pairs)
+        return [top] * len(self.top)
+
+    def read_filters(self) -> tuple[int, int, bool]:
+        settings = self.param.convolution_param
+        return settings.num_output, settings.group, settings.bias_term
 
     def filter_layout(self, outputs: int) -> tuple[int, int, int]:
         """How many filters there are, the channels they read, and the places they are applied."""
@@ -188,8 +197,8 @@ class Convolution(Windowed):
 class Deconvolution(Convolution):
     usual_filler = "bilinear"
 
-    def slide(self, windows: list[Window]) -> Shape:
-        return tuple(window.reverse_output(size) for window, size in zip(windows, self.map))
+    def slide(self) -> Shape:
+        return tuple(map(Window.reverse_output, self.windows, self.map))
 
     def filter_layout(self, outputs: int) -> tuple[int, int, int]:
         return self.channels, outputs, prod(self.map)

@@ -8,7 +8,7 @@ from typing import ClassVar, Sequence
 
 from protofit.errors import FileError
 from protofit.files import DataMissing, DataUnread
-from protofit.files.data_files import Sizes
+from protofit.files.data_files import ImageSizes
 from protofit.layers.blob import FLOAT, Buffer, show, touch
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import Dependence
@@ -55,14 +55,18 @@ class Prefetching(Batched):
     """Keeps several batches on the card. One of them is the top."""
 
     prefetches = True
+    # In a Caffe from before `data_param.prefetch`. Its top is a copy, which is counted among them.
+    batches_on_card: ClassVar[int] = 0
 
     @property
     def prefetch(self) -> int:
-        return int(self.param.data_param.prefetch)  # Whichever block holds the other settings.
+        """It is in `data_param`, whichever block holds the other settings."""
+        return self.batches_on_card or int(self.param.data_param.prefetch)
 
     def prefetch_slot(self) -> Slot | None:
         write = partial(self.layer.assign, "data_param.prefetch", after="batch_size")
-        return None if self.layer.dialect == "V0" else Slot(self.prefetch, write)
+        is_fixed = self.batches_on_card or self.layer.dialect == "V0"
+        return None if is_fixed else Slot(self.prefetch, write)
 
     def forward(self) -> None:
         touch(*(top.data for top in self.top))
@@ -87,30 +91,24 @@ class Images(Prefetching):
         """C, H and W of the first stored sample. Raises FileError."""
         raise NotImplementedError
 
-    def stored_sizes(self) -> Sizes:
+    def read_sizes(self) -> ImageSizes:
         """Raises FileError."""
-        raise DataUnread(f"{self.source} is not read")
+        return ImageSizes()
+
+    def stored_sizes(self) -> ImageSizes:
+        try:
+            return self.read_sizes()
+        except (DataMissing, DataUnread):
+            return ImageSizes()
 
     def mixes_sizes(self) -> bool | None:
-        if self.crop() or self.resized():
-            return False
-        try:
-            return not self.stored_sizes().same
-        except (DataMissing, DataUnread):
-            return None
+        return False if self.crop() or self.resized() else self.stored_sizes().mixed
 
     def smallest_image(self) -> Shape | None:
         if self.resized() or self.enlarges_to_crop() or self.layer.tops[0] in self.context.given:
             return None
-        try:
-            least = self.least_sides()
-        except (DataMissing, DataUnread):
-            return None
+        least = self.stored_sizes().least
         return self.resize(least) if least else None
-
-    def least_sides(self) -> Shape:
-        """Of the stored images. Raises FileError."""
-        return ()
 
     @property
     def resize_sides(self) -> tuple[str, ...]:
@@ -230,11 +228,8 @@ class Database(Images):
             )
         return (forced or shape[0], *shape[1:])
 
-    def stored_sizes(self) -> Sizes:
-        return self.context.data.listed_sizes(self.source, annotated=self.annotated)
-
-    def least_sides(self) -> Shape:
-        return self.context.data.least_sides(self.source, annotated=self.annotated)
+    def read_sizes(self) -> ImageSizes:
+        return self.context.data.image_sizes(self.source, annotated=self.annotated)
 
     def count_source(self) -> int:
         return self.context.data.count_records(self.source)
@@ -277,11 +272,8 @@ class ImageList(Images):
         image = line.split()[:1] if self.paired else line.rsplit(None, 1)[:1]
         return [self.folder + path for path in image]
 
-    def stored_sizes(self) -> Sizes:
-        return self.context.data.listed_sizes(self.source, self.folder, self.paired)
-
-    def least_sides(self) -> Shape:
-        return self.context.data.least_sides(self.source, self.folder, self.paired)
+    def read_sizes(self) -> ImageSizes:
+        return self.context.data.image_sizes(self.source, self.folder, self.paired)
 
     def count_source(self) -> int:
         return self.context.data.count_lines(self.source)
@@ -295,6 +287,7 @@ class Windows(Images):
     """Warps each window to the crop's size, whatever the image's."""
 
     block = "window_data_param"
+    read_from = "BVLC Caffe"
 
     def sample(self) -> Shape:
         crop = self.layer.integer(_CROP)
@@ -312,9 +305,6 @@ class Windows(Images):
             "fills each batch with a share of foreground windows, rounded down to a whole number"
         )
         return Dependence("approximate", "mixes_samples", reason)
-
-    def derived_from(self) -> str:
-        return "BVLC Caffe"
 
 
 @rule("HDF5Data")

@@ -132,6 +132,7 @@ class MemoryData(Batched):
     top_range = (2, 2)
     block = "memory_data_param"
     fed_by_script = needs_script = True
+    read_from = "BVLC Caffe"
 
     def set_up(self) -> Sequence[Shape | None]:
         settings = self.param.memory_data_param
@@ -146,9 +147,6 @@ class MemoryData(Batched):
         fields = ("batch_size", *_LEGACY_DIMS[1:])
         dims = [node for name in fields for node in self.layer.find_all(f"{self.block}.{name}")]
         return [dims, dims[:1]]
-
-    def derived_from(self) -> str:
-        return "BVLC Caffe"
 
 
 def staged_deploys(model: Model) -> tuple[Net, ...]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import chain
 from math import prod
 from typing import Mapping
 
 from protofit.layers.blob import show, touch
-from protofit.layers.convolution import Window
+from protofit.layers.convolution import Sliding, Window
 from protofit.layers.rule import Rule, Sizes, rule
 from protofit.model import Shape
 from protofit.text import Edit, Remove
@@ -28,55 +29,38 @@ def has_index(method: int, training: bool) -> bool:
 
 
 @rule("Pooling")
-class Pooling(Rule):
+class Pooling(Sliding):
     top_range = (1, 2)
     engine_block = "pooling_param"
 
     def set_up(self) -> list[Shape]:
-        self.windows = self.read_windows()
-        self.require(
-            all(w.kernel and w.stride for w in self.windows),
-            "needs a kernel and a stride above zero",
-        )
+        self.set_up_map(channel_axis=1)
         self.require(
             all(w.pad < w.kernel for w in self.windows), "needs a pad smaller than its kernel"
-        )
-        padded, round_up = self.drops_empty_window(), self.rounds_up()
-        self.output_map = tuple(
-            pooled(size, window, round_up=round_up, padded=padded)
-            for size, window in zip(self.shape[2:], self.windows)
-        )
-        self.require(
-            min(self.output_map) > 0,
-            f"would have an output of {show(self.output_map)} from its "
-            f"{show(tuple(w.kernel for w in self.windows))} kernel",
         )
         self.handles = int(self.runs_on_cudnn())
         return [self.shape[:2] + self.output_map] * len(self.top)
 
+    def slide(self) -> Shape:
+        rounded = partial(pooled, round_up=self.rounds_up(), padded=self.drops_empty_window())
+        return tuple(map(rounded, self.map, self.windows))
+
     def read_windows(self) -> list[Window]:
         self.require(len(self.shape) == 4, "needs four axes")
-        settings = self.param.pooling_param
-        windows = [
-            Window(
-                self.setting("kernel", axis),
-                self.setting("stride", axis),
-                self.setting("pad", axis),
-            )
-            for axis in "hw"
-        ]
-        if not settings.global_pooling:
+        windows = [self._window("h"), self._window("w")]
+        if not self.param.pooling_param.global_pooling:
             return windows
         self.require(
             all(window[:3] == (0, 1, 0) for window in windows),
             "is global, so it takes no kernel, stride or pad",
         )
-        return [Window(size, 1, 0) for size in self.shape[2:]]
+        return [Window(size, 1, 0) for size in self.map]
 
-    def setting(self, name: str, axis: str) -> int:
+    def _window(self, side: str) -> Window:
         settings = self.param.pooling_param
-        own, both = f"{name}_{axis}", "kernel_size" if name == "kernel" else name
-        return int(getattr(settings, own if settings.HasField(own) else both))
+        names = {f"kernel_{side}": "kernel_size", f"stride_{side}": "stride", f"pad_{side}": "pad"}
+        written = (own if settings.HasField(own) else both for own, both in names.items())
+        return Window(*(getattr(settings, name) for name in written))
 
     def rounds_up(self) -> bool:
         return not self.param.pooling_param.round_mode
@@ -99,15 +83,10 @@ class Pooling(Rule):
             touch(self.top[0].diff, self.bottom[0].diff)
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
-        settings, old_map = self.param.pooling_param, self.shape[2:]
-        if all(old == new for old, new in sizes.items()):
+        settings = self.param.pooling_param
+        if settings.pool != _AVE or settings.global_pooling or any(w.pad for w in self.windows):
             return []
-        if (
-            settings.pool != _AVE
-            or settings.global_pooling
-            or len(old_map) != 2
-            or any(w.pad for w in self.windows)
-        ):
+        if len(self.map) != 2 or all(old == new for old, new in sizes.items()):
             return []
         if self._is_for_the_whole_map(bottom[2:]):
             return (
@@ -117,14 +96,14 @@ class Pooling(Rule):
             )
         tiles = all(
             window.kernel == window.stride == self._kernel_for(size, bins)
-            for window, size, bins in zip(self.windows, old_map, self.output_map)
+            for window, size, bins in zip(self.windows, self.map, self.output_map)
         )
-        follows = tiles and bottom[2:] != old_map and self._in_pyramid()
+        follows = tiles and bottom[2:] != self.map and self._in_pyramid()
         return self._with_bins(bottom[2:]) if follows else []
 
     def _is_for_the_whole_map(self, new_map: Shape) -> bool:
         """A window that slides covers a small map by chance, and stays while it gives an output."""
-        covers = all(window.kernel >= size for window, size in zip(self.windows, self.shape[2:]))
+        covers = all(window.kernel >= size for window, size in zip(self.windows, self.map))
         slides = all(
             1 < window.stride < window.kernel
             and pooled(size, window, round_up=self.rounds_up(), padded=False) > 0

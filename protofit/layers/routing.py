@@ -193,6 +193,7 @@ class Filter(Rule):
 
     bottom_range = (2, MANY)
     top_range = (1, MANY)
+    read_from = "BVLC Caffe"
 
     def set_up(self) -> list[Shape]:
         self.require(
@@ -213,9 +214,6 @@ class Filter(Rule):
         )
         return Dependence("approximate", "mixes_samples", reason)
 
-    def derived_from(self) -> str:
-        return "BVLC Caffe"
-
 
 @rule("Silence")
 class Silence(Rule):
@@ -234,6 +232,7 @@ class Hdf5Output(Rule):
     bottom_range = (2, 2)
     top_range = (0, 0)
     output_field = "hdf5_output_param.file_name"
+    read_from = "BVLC Caffe"
 
     def set_up(self) -> list[Shape]:
         self.host_bytes = FLOAT * sum(blob.count for blob in self.bottom)
@@ -245,6 +244,3 @@ class Hdf5Output(Rule):
     def dependence(self) -> Dependence:
         reason = "saves one batch, and Caffe stops at a second pass"
         return Dependence("changed", "file_per_batch", reason)
-
-    def derived_from(self) -> str:
-        return "BVLC Caffe"

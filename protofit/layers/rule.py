@@ -174,6 +174,7 @@ class Rule:
     has_weights: ClassVar[bool] = False  # Even without a `filler_block`.
     usual_filler: ClassVar[str] = "xavier"
     output_field: ClassVar[str] = ""  # Names a file that it writes.
+    read_from: ClassVar[str] = ""  # The source of the rule, if no measured figure checks it.
 
     # Found in set-up.
     largest_count = handles = host_bytes = 0
@@ -236,8 +237,8 @@ class Rule:
         return None
 
     def derived_from(self) -> str | None:
-        """The source that this rule was read from, if no measured figure checks it."""
-        return None if self.widths == (FLOAT, FLOAT) else NVCAFFE
+        """Only floats were measured."""
+        return self.read_from or (None if self.widths == (FLOAT, FLOAT) else NVCAFFE)
 
     def unknown_fields(self) -> Sequence[Node]:
         """Those that stock Caffe lacks, and that the rule takes to change nothing."""

@@ -6,6 +6,7 @@ from tests.layers.fork_nets import BACKWARD, Counted, changed, inputs, layer, re
 
 CLIP = inputs(x=(2, 3, 4, 6, 6))
 CROP = "transform_param { crop_size: 8 }"
+GEOMETRY = 2 * 4 + 4 * 3  # Two shapes, and four settings for each axis.
 KERNEL = "num_output: 5 kernel_size: 3 kernel_depth: 2"
 
 
@@ -66,15 +67,15 @@ def test_convolution_3d():
     text = on_clip("Convolution3D", "convolution3d", f"{KERNEL} temporal_stride: 2")
     net, columns = Counted(BACKWARD + text), 3 * 18 * 32
     assert (net.blobs["y"], net.weights) == ((2, 5, 2, 4, 4), [(5, 3, 2, 3, 3), (5,)])
-    assert Counted(text).floats("scratch") == columns + 32
-    assert net.floats("scratch") == 2 * columns + 32
+    assert Counted(text).floats("scratch") == columns + 32 + GEOMETRY
+    assert net.floats("scratch") == 2 * columns + 32 + GEOMETRY
     assert (net.training, Counted(text).training) == ("changed", "identical")
 
 
 def test_deconvolution_3d():
     net = Counted(on_clip("Deconvolution3D", "convolution3d", f"{KERNEL} stride: 2"))
     assert (net.blobs["y"], net.weights[0]) == ((2, 5, 5, 13, 13), (3, 5, 2, 3, 3))
-    assert net.floats("scratch") == 5 * 18 * 144 + 5 * 169
+    assert net.floats("scratch") == 5 * 18 * 144 + 5 * 169 + GEOMETRY
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_the_docs_name_every_type(page):
 
 def test_the_docs_name_every_source(page):
     rules = [*RULES.values(), *(rule for each in VARIANTS.values() for _, rule in each)]
-    sources = {rule.fork for rule in rules if hasattr(rule, "fork")}
+    sources = {rule.read_from for rule in rules} - {"rbgirshick/py-faster-rcnn"}  # In its own page.
     assert {source for source in sources if source not in page[0]} == set()
 
 

@@ -168,3 +168,8 @@ def test_a_list_that_caffe_would_refuse_is_an_error():
     model = protofit.load(layer("ImageData", "", "x y", sized))
     with pytest.raises(protofit.FileError, match=r"list\.txt"):
         protofit.estimate(model)
+
+
+def test_openposes_crop_is_found_in_its_own_block():
+    own = "data_param { batch_size: 2 } cpm_transform_param { crop_size_x: 48 crop_size_y: 32 }"
+    assert rule(layer("CPMData", "", "x y", own)).crop() == (32, 48)

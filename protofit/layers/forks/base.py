@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Callable, ClassVar, Sequence
 
 from protofit.errors import ParseError, PlaceholderError
-from protofit.layers.data import Images, Prefetching
-from protofit.layers.rule import RULES, Rule, Sizes, Slot
-from protofit.model import Layer, Shape
+from protofit.layers.rule import RULES, Rule, Sizes
+from protofit.model import Layer
 from protofit.text import Edit, Node, Word
 
 
@@ -17,12 +16,10 @@ def has_field(*names: str) -> Callable[[Rule], object]:
 
 
 class ForkRule(Rule):
-    """Read from the repository `fork`. Its settings are in `block`, and have no schema."""
+    """Its settings are in `block`, and have no schema."""
 
-    fork: ClassVar[str]
     block: ClassVar[str] = ""
     needs: ClassVar[tuple[str, ...]] = ()  # A layer with none of these fields is another fork's.
-    measured: ClassVar[bool] = False  # Whether figures from the fork itself, on a card, confirm it.
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
@@ -36,9 +33,6 @@ class ForkRule(Rule):
         has_enough = blobs[0] >= self.bottom_range[0] and blobs[1] >= self.top_range[0]
         is_stock = not issubclass(RULES[self.layer.type], ForkRule)
         return is_stock or (has_enough and (not self.needs or any(map(self.has, self.needs))))
-
-    def derived_from(self) -> str | None:
-        return super().derived_from() if self.measured else self.fork
 
     def unknown_fields(self) -> Sequence[Node]:
         return ()
@@ -88,29 +82,3 @@ class ForkRule(Rule):
         slots = [self.slot(node) for node in nodes]
         new_map = sizes.get(tuple(slot.value for slot in slots), ())
         return [edit for slot, side in zip(slots, new_map) for edit in slot.write(side)]
-
-
-class BuiltInPrefetch(Prefetching):
-    """From before `data_param.prefetch`. The top is a copy, so it is one of `batches_on_card`."""
-
-    batches_on_card: ClassVar[int]
-
-    @property
-    def prefetch(self) -> int:
-        return self.batches_on_card
-
-    def prefetch_slot(self) -> Slot | None:
-        return None
-
-
-class WithLabelMap(Images):
-    """Its second top has a label for each pixel, and is resized and cropped with the image."""
-
-    def set_up(self) -> Sequence[Shape | None]:
-        sample = self.sample()
-        if sample is None:
-            return [None, None]
-        return [(self.batch, *sample), (self.batch, 1, *sample[1:])]
-
-    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
-        return sample if mean == sample else image  # Some of these forks crop first.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from protofit.layers.dependence import LAST_PASS, LIVE_STATISTICS, Dependence
 from protofit.layers.forks.base import ForkRule
-from protofit.layers.forks.segmentation import PSPNET, SEGNET
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import TSN
@@ -12,7 +11,7 @@ from protofit.model.forks import TSN
 
 class Bn(ForkRule):
     block = "bn_param"
-    sound_in_place = True
+    has_weights = sound_in_place = True
 
     def set_up_weights(self, count: int) -> None:
         self.batch, self.channels, height, width = self.nchw(self.bottom[0])
@@ -26,10 +25,7 @@ class Bn(ForkRule):
 
 @rule("BN")
 class RunningBn(Bn):
-    """Its weights are a slope, a bias, and the running mean and variance."""
-
-    fork = PSPNET
-    measured = True
+    """PSPNet's. Its weights are a slope, a bias, and the running mean and variance."""
 
     def set_up(self) -> list[Shape]:
         self.set_up_weights(4)
@@ -59,8 +55,7 @@ def _on_cudnn(rule: Rule) -> bool:
 
 @variant(RunningBn, when=_on_cudnn)
 class CudnnBn(RunningBn):
-    fork = TSN
-    measured = False
+    read_from = TSN
     engine_block = "bn_param"
 
     def set_up(self) -> list[Shape]:
@@ -85,8 +80,6 @@ def _has_segnet_fields(rule: Rule) -> bool:
 class SegNetBn(Bn):
     """Only a scale and a shift. Its further tops are the batch's mean and variance."""
 
-    fork = SEGNET
-    measured = True
     top_range = (1, 3)
     backward_ignores_propagate = True
 

@@ -28,12 +28,11 @@ _BOXES_PER_MASK = 64
 class Configured(Rule):
     """`used` has the settings that its sizes came from."""
 
+    read_from = "rbgirshick/py-faster-rcnn"
+
     def __init__(self, layer: Layer, context: Context) -> None:
         super().__init__(layer, context)
         self.used: dict[str, Any] = {}
-
-    def derived_from(self) -> str:
-        return "rbgirshick/py-faster-rcnn"
 
     def setting(self, key: str) -> Any:
         self.used[key] = self.context.config.get(key, DEFAULTS[key])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
-from protofit.layers.blob import show, touch
+from protofit.layers.blob import touch
 from protofit.layers.convolution import Convolution, Deconvolution, Window
 from protofit.layers.dependence import LAST_PASS, Dependence
 from protofit.layers.forks.base import ForkRule, has_field
@@ -24,13 +23,13 @@ CUDNN_3D = "faustomilletari/3D-Caffe"
 class C3d(ForkRule):
     """Version 1.0 has its settings in the stock block, and 1.1 in one with `3d` in its name."""
 
-    fork = C3D
+    read_from = C3D
 
     def path(self, name: str) -> str:
         stock = self.block.replace("3d", "")
         return f"{self.block if self.layer.find(self.block) else stock}.{name}"
 
-    def windows_in_time_and_space(self) -> list[Window]:
+    def read_windows(self) -> list[Window]:
         self.require(len(self.shape) == 5, "needs five axes")
         in_time = Window(
             self.positive("kernel_depth"),
@@ -40,41 +39,24 @@ class C3d(ForkRule):
         in_space = Window(
             self.positive("kernel_size"), self.positive("stride", 1), self.integer("pad")
         )
-        self.require(min(in_time.pad, in_space.pad) >= 0, "has a negative pad")
         return [in_time, in_space, in_space]
+
+    def runs_on_cudnn(self) -> bool:
+        return False
 
 
 @rule("Convolution3D")
-class Convolution3d(C3d):
+class Convolution3d(C3d, Convolution):
     block = "convolution3d_param"
-    backward_ignores_propagate = True
+    filler_block = ""  # Either of two.
+    backward_ignores_propagate = has_weights = True
 
-    def set_up(self) -> list[Shape]:
-        windows, outputs = self.windows_in_time_and_space(), self.positive("num_output")
-        kernel = tuple(window.kernel for window in windows)
-        self.volume = self.slide(windows)
-        self.require(
-            min(self.volume) > 0,
-            f"would have an output of {show(self.volume)} from its {show(kernel)} kernel",
-        )
-        filters, depth, positions = self.filter_layout(outputs)
-        self.add_weights((filters, depth, *kernel))
-        if self.flag("bias_term", True):
-            self.add_weights((outputs,))
-        self.columns = self.internal(depth * prod(kernel) * positions)  # For one clip.
-        return [(self.shape[0], outputs, *self.volume)]
-
-    def slide(self, windows: list[Window]) -> Shape:
-        return tuple(map(Window.output, windows, self.shape[2:]))
-
-    def filter_layout(self, outputs: int) -> tuple[int, int, int]:
-        return outputs, self.shape[1], prod(self.volume)
+    def read_filters(self) -> tuple[int, int, bool]:
+        return self.positive("num_output"), 1, self.flag("bias_term", True)
 
     def forward(self) -> None:
         super().forward()
         touch(self.columns.data)
-        if len(self.weights) > 1:
-            self.scratch(prod(self.volume))  # Ones, to spread the bias with.
 
     def backward(self) -> None:
         super().backward()
@@ -87,12 +69,8 @@ class Convolution3d(C3d):
 
 
 @rule("Deconvolution3D")
-class Deconvolution3d(Convolution3d):
-    def slide(self, windows: list[Window]) -> Shape:
-        return tuple(map(Window.reverse_output, windows, self.shape[2:]))
-
-    def filter_layout(self, outputs: int) -> tuple[int, int, int]:
-        return self.shape[1], outputs, prod(self.shape[2:])
+class Deconvolution3d(Convolution3d, Deconvolution):
+    pass
 
 
 class WithoutIndex(Pooling):
@@ -111,13 +89,7 @@ class WithoutIndex(Pooling):
 class Pooling3d(C3d, WithoutIndex):
     block = "pooling3d_param"
 
-    def read_windows(self) -> list[Window]:
-        return self.windows_in_time_and_space()
-
     def drops_empty_window(self) -> bool:
-        return False
-
-    def runs_on_cudnn(self) -> bool:
         return False
 
 
@@ -147,7 +119,7 @@ def _is_a_volume(rule: Rule) -> bool:
 class VolumePooling(PerAxis, Pooling):
     """Intel's adds `_3d` to the fields' names. The OpenCL branch repeats the stock fields."""
 
-    fork = INTEL
+    read_from = INTEL
     block = "pooling_param"
 
     def read_windows(self) -> list[Window]:
@@ -162,7 +134,7 @@ class VolumePooling(PerAxis, Pooling):
 
 @variant(Pooling, when=lambda rule: rule.context.fork == INTEL)
 class IntelPooling(ForkRule, Pooling):
-    fork = INTEL
+    read_from = INTEL
     block = "pooling_param"
 
     def drops_empty_window(self) -> bool:
@@ -171,7 +143,7 @@ class IntelPooling(ForkRule, Pooling):
 
 @variant(Pooling, when=has_field("ceil_mode"))
 class CeilModePooling(ForkRule, Pooling):
-    fork = "BVLC/caffe pull request 3057"
+    read_from = "BVLC/caffe pull request 3057"
     block = "pooling_param"
 
     def rounds_up(self) -> bool:
@@ -191,7 +163,7 @@ def _has_3d_cudnn(rule: Rule) -> bool:
 class VolumeConvolution(ForkRule, Convolution):
     """On cuDNN it needs no columns, which in 3D are most of a net's memory."""
 
-    fork = CUDNN_3D
+    read_from = CUDNN_3D
 
     def runs_on_cudnn(self) -> bool:
         return self.uses_cudnn() and all(window.dilation <= 1 for window in self.windows)
@@ -204,7 +176,7 @@ class VolumeConvolution(ForkRule, Convolution):
 
 @variant(Deconvolution, when=_has_3d_cudnn)
 class VolumeDeconvolution(ForkRule, Deconvolution):
-    fork = CUDNN_3D
+    read_from = CUDNN_3D
 
     def runs_on_cudnn(self) -> bool:
         return False
@@ -213,7 +185,7 @@ class VolumeDeconvolution(ForkRule, Deconvolution):
 class Nd(PerAxis):
     """video-caffe's layers exist for cuDNN alone."""
 
-    fork = VIDEO_CAFFE
+    read_from = VIDEO_CAFFE
     engine_block = ""
 
     def read_windows(self) -> list[Window]:
@@ -247,7 +219,7 @@ def _input_dims(rule: Rule) -> list[Node]:
 class ClipInput(ForkRule, Input):
     """C3D 1.0 takes five `input_dim` for each input, where stock Caffe takes four."""
 
-    fork = C3D
+    read_from = C3D
 
     def written_shapes(self) -> list[list[Node]]:
         dims = _input_dims(self)

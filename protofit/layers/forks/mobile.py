@@ -25,7 +25,7 @@ _TABLES = {"SINGLE": 2, "DOUBLE": 3, "TRIPLE": 6, "QUADRUPLE": 7}
 class DepthwiseConvolution(ForkRule, Convolution):
     """Set up as a grouped Convolution, but its kernels need neither columns nor cuDNN."""
 
-    fork = "yonghenglh6/DepthwiseConvolution"
+    read_from = "yonghenglh6/DepthwiseConvolution"
     block = "convolution_param"
 
     def runs_on_cudnn(self) -> bool:
@@ -42,9 +42,9 @@ class DepthwiseConvolution(ForkRule, Convolution):
 class ConvolutionDepthwise(ForkRule, Windowed):
     """One filter for each channel, whatever `num_output` and `group` say."""
 
-    fork = "BVLC/caffe pull request 5665"
+    read_from = "BVLC/caffe pull request 5665"
     block = "convolution_param"
-    backward_ignores_propagate = True
+    backward_ignores_propagate = has_weights = True
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) == 4, "needs four axes")
@@ -64,7 +64,7 @@ class ConvolutionDepthwise(ForkRule, Windowed):
 
 @rule("ShuffleChannel")
 class ShuffleChannel(ForkRule):
-    fork = "farmingyard/ShuffleNet"
+    read_from = "farmingyard/ShuffleNet"
     block = "shuffle_channel_param"
 
     def set_up(self) -> list[Shape]:
@@ -75,7 +75,7 @@ class ShuffleChannel(ForkRule):
 class Axpy(ForkRule):
     """The second bottom, scaled channel by channel by the first, plus the third."""
 
-    fork = "hujie-frank/SENet"
+    read_from = "hujie-frank/SENet"
     bottom_range = (3, 3)
 
     def set_up(self) -> list[Shape]:
@@ -89,7 +89,7 @@ class Axpy(ForkRule):
 
 @rule("ReLU6")
 class Relu6(ForkRule):
-    fork = "eric612/MobileNet-YOLO"
+    read_from = "eric612/MobileNet-YOLO"
     block = "relu6_param"
     sound_in_place = True
 
@@ -98,7 +98,7 @@ class Relu6(ForkRule):
 class NearestUpsample(ForkRule):
     """An Upsample without SegNet's mask repeats each value."""
 
-    fork = "eric612/MobileNet-YOLO"
+    read_from = "eric612/MobileNet-YOLO"
     block = "upsample_param"
     needs = ("scale",)
     backward_ignores_propagate = True
@@ -112,11 +112,12 @@ class NearestUpsample(ForkRule):
 class MarginInnerProduct(ForkRule):
     """Its second top is the `lambda` that eases the margin in."""
 
-    fork = "wy1iu/sphereface"
+    read_from = "wy1iu/sphereface"
     block = "margin_inner_product_param"
     bottom_range = (2, 2)
     top_range = (1, 2)
     label_bottom = 1
+    has_weights = True
     axis_field = f"{block}.axis"
 
     def set_up(self) -> list[Shape]:
@@ -155,7 +156,7 @@ class MarginInnerProduct(ForkRule):
 class NormalizeWithNorms(ForkRule):
     """Unlike SSD's, it has no weights. Its second top is the norm at each place of the map."""
 
-    fork = "happynear/caffe-windows"
+    read_from = "happynear/caffe-windows"
     block = "normalize_param"
     top_range = (2, 2)
     backward_ignores_propagate = True
@@ -173,7 +174,7 @@ class NormalizeWithNorms(ForkRule):
 class Reorg(ForkRule):
     """Folds each square of `stride` pixels into the channels, or in `reverse`, unfolds them."""
 
-    fork = INTEL
+    read_from = INTEL
     block = "reorg_param"
     in_place_allowed = False
 
@@ -197,7 +198,7 @@ class Reorg(ForkRule):
 class Grid(ForkRule, OnHost):
     """Reads boxes from a square map, whose `side` it is told."""
 
-    fork = INTEL
+    read_from = INTEL
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         if bottom[2:] == self.shape[2:]:

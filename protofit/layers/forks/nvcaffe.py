@@ -7,7 +7,7 @@ from math import prod
 from protofit.layers.blob import touch
 from protofit.layers.data import Database, ImageList, Images
 from protofit.layers.dependence import LIVE_STATISTICS, Dependence
-from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.ssd_data import AnnotatedData
 from protofit.layers.losses import EuclideanLoss
 from protofit.layers.normalization import BatchNorm
@@ -29,14 +29,14 @@ def _is_early(rule: Rule) -> bool:
     return rule.context.caffe == f"{NVCAFFE} 0.15"
 
 
-class Queued(BuiltInPrefetch, Images):
+class Queued(Images):
     """The card has the top, the next batch, and the one after that on its way in.
 
     Where images are transformed on the card, each queue has a batch on its way.
     """
 
-    def derived_from(self) -> str:
-        return NVCAFFE
+    read_from = NVCAFFE
+    batches_on_card = 3
 
     @property
     def resizes_at_random(self) -> bool:
@@ -46,7 +46,7 @@ class Queued(BuiltInPrefetch, Images):
     @property
     def prefetch(self) -> int:
         on_card = self.layer.flag("transform_param.use_gpu_transform")
-        return 2 + (self.queues if on_card and not self.resizes_at_random else 1)
+        return super().prefetch + (self.queues - 1 if on_card and not self.resizes_at_random else 0)
 
     @property
     def queues(self) -> int:
@@ -119,10 +119,10 @@ class ScaledBatchNorm(ForkRule):
     Up to 0.15 it always has them, before its statistics. Only there does `lr_mult` count.
     """
 
-    fork = NVCAFFE
+    read_from = NVCAFFE
     block = "batch_norm_param"
     engine_block = block
-    backward_ignores_propagate = sound_in_place = True
+    backward_ignores_propagate = has_weights = sound_in_place = True
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")
@@ -180,7 +180,7 @@ def _is_shared_sum(rule: Rule) -> bool:
 class SharedSum(ForkRule, Eltwise):
     """Adds into its first bottom, and hands all of them the top's own gradient."""
 
-    fork = NVCAFFE
+    read_from = NVCAFFE
 
     def forward(self) -> None:
         self.top[0].data = self.bottom[0].data
@@ -191,7 +191,7 @@ class SharedSum(ForkRule, Eltwise):
 
 @rule("L1Loss")
 class L1Loss(ForkRule, EuclideanLoss):
-    fork = NVCAFFE
+    read_from = NVCAFFE
 
     def forward(self) -> None:
         super().forward()
@@ -202,7 +202,7 @@ class L1Loss(ForkRule, EuclideanLoss):
 class DetectNetTransformation(ForkRule):
     """Augments the images to a size of its own, and turns their boxes into a grid on the host."""
 
-    fork = NVCAFFE
+    read_from = NVCAFFE
     block = "detectnet_groundtruth_param"
     bottom_range = top_range = (2, 2)
 

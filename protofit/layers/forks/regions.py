@@ -45,7 +45,7 @@ class RegionPooling(ForkRule):
 
 @rule("ROIPooling")
 class RoiPooling(RegionPooling):
-    fork = _FASTER_RCNN
+    read_from = _FASTER_RCNN
     block = "roi_pooling_param"
     needs = ("pooled_h", "pooled_w")
 
@@ -55,7 +55,7 @@ class RoiPooling(RegionPooling):
 
 @rule("PSROIPooling")
 class PositionSensitivePooling(RegionPooling):
-    fork = "daijifeng001/caffe-rfcn"
+    read_from = "daijifeng001/caffe-rfcn"
     block = "psroi_pooling_param"
 
     def pooled_shape(self, channels: int) -> Shape:
@@ -71,7 +71,7 @@ class PositionSensitivePooling(RegionPooling):
 class SmoothL1Loss(ForkRule, EuclideanLoss):
     """Any bottoms after the second are weights, one for each value."""
 
-    fork = _FASTER_RCNN
+    read_from = _FASTER_RCNN
     block = "smooth_l1_loss_param"
     bottom_range = (2, 4)
     fork_fields: ClassVar[tuple[str, ...]] = (block,)
@@ -91,7 +91,7 @@ class SmoothL1Loss(ForkRule, EuclideanLoss):
 class SmoothL1LossOhem(SmoothL1Loss, NormalizedLoss):
     """Its second top is each region's own loss."""
 
-    fork = _RFCN
+    read_from = _RFCN
     bottom_range = (2, 3)
     top_range = (1, 2)
     fork_fields = ("normalization", "pre_fixed_normalizer")
@@ -110,7 +110,7 @@ class SmoothL1LossOhem(SmoothL1Loss, NormalizedLoss):
 class SoftmaxWithLossOhem(ForkRule, SoftmaxWithLoss):
     """Its third top is each region's own loss."""
 
-    fork = _RFCN
+    read_from = _RFCN
     top_range = (1, 3)
 
     def set_up(self) -> list[Shape]:
@@ -121,7 +121,7 @@ class SoftmaxWithLossOhem(ForkRule, SoftmaxWithLoss):
 class BoxAnnotatorOhem(ForkRule, OnHost):
     """From regions, losses, labels and box weights: the last two, with easy regions struck out."""
 
-    fork = "daijifeng001/caffe-rfcn"
+    read_from = "daijifeng001/caffe-rfcn"
     block = "box_annotator_ohem_param"
     bottom_range = (4, 4)
     top_range = (2, 2)

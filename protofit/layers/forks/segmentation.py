@@ -8,7 +8,7 @@ from protofit.layers.blob import show, touch
 from protofit.layers.convolution import Convolution, Window
 from protofit.layers.data import ImageList
 from protofit.layers.dependence import Dependence
-from protofit.layers.forks.base import BuiltInPrefetch, ForkRule, WithLabelMap, has_field
+from protofit.layers.forks.base import ForkRule, has_field
 from protofit.layers.losses import SoftmaxWithLoss
 from protofit.layers.neurons import Dropout
 from protofit.layers.rule import MANY, OnHost, Sizes, Slot, rule, variant
@@ -16,26 +16,38 @@ from protofit.model import Shape
 from protofit.text import Edit
 
 DEEPLAB = "TheLegendAli/DeepLab-Context"
-PSPNET = "hszhao/PSPNet"
 SEGNET = "alexgkendall/caffe-segnet"
 
 
-@rule("ImageSegData")
-class ImageSegData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
-    """Its third top is each image's size before padding. It makes all three, named or not."""
+class WithLabelMap(ForkRule, ImageList):
+    """Its second top has a label for each pixel, and is resized and cropped with the image."""
 
-    fork = PSPNET
-    measured = True
-    block = "image_data_param"
+    block = ImageList.block
+    top_range = (2, 2)
+    paired = True
+
+    def set_up(self) -> Sequence[Shape | None]:
+        sample = self.sample()
+        if sample is None:
+            return [None, None]
+        return [(self.batch, *sample), (self.batch, 1, *sample[1:])]
+
+    def mean_needed(self, mean: Shape, image: Shape, sample: Shape) -> Shape:
+        return sample if mean == sample else image  # Some of these forks crop first.
+
+
+@rule("ImageSegData")
+class ImageSegData(WithLabelMap):
+    """PSPNet's. It always makes a third top, named or not: each image's size before padding."""
+
     top_range = (1, 3)
     batches_on_card = 6
-    paired = True
 
     def enlarges_to_crop(self) -> bool:
         return True
 
     def set_up(self) -> Sequence[Shape | None]:
-        shapes = [*super().set_up()[:2], (self.batch, 1, 1, 2)]
+        shapes = [*super().set_up(), (self.batch, 1, 1, 2)]
         self.unnamed = [shape for shape in shapes[len(self.top) :] if shape]
         return shapes
 
@@ -50,8 +62,7 @@ class ImageSegData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
 class FirstImageSegData(ImageSegData):
     """DeepLab v1 prefetches on the host alone."""
 
-    fork = DEEPLAB
-    measured = False
+    read_from = DEEPLAB
     batches_on_card = 1
 
 
@@ -59,7 +70,7 @@ class FirstImageSegData(ImageSegData):
 class Atrous(ForkRule, Convolution):
     """`hole` is what stock Caffe came to call `dilation`."""
 
-    fork = DEEPLAB
+    read_from = DEEPLAB
     block = "convolution_param"
 
     def read_windows(self) -> list[Window]:
@@ -74,7 +85,7 @@ class Atrous(ForkRule, Convolution):
 class Padding(ForkRule):
     """Adds `pad_beg` and `pad_end` to each side of its map, or cuts them off."""
 
-    fork = DEEPLAB
+    read_from = DEEPLAB
     block = "padding_param"
 
     def set_up(self) -> list[Shape]:
@@ -86,8 +97,9 @@ class Padding(ForkRule):
 
 @rule("Interp")
 class Interp(Padding):
-    fork = PSPNET
-    measured = True
+    """PSPNet's."""
+
+    read_from = ""  # It was measured.
     block = "interp_param"
     needs = ("height", "width", "zoom_factor", "shrink_factor")
 
@@ -112,7 +124,7 @@ class Interp(Padding):
 class WeightedSoftmaxLoss(ForkRule, SoftmaxWithLoss):
     """Only its softmax runs on the GPU."""
 
-    fork = DEEPLAB
+    read_from = DEEPLAB
     block = "softmaxloss_param"
     fork_fields = (block,)
 
@@ -133,7 +145,7 @@ class WeightedSoftmaxLoss(ForkRule, SoftmaxWithLoss):
 
 @rule("SegAccuracy")
 class SegAccuracy(ForkRule, OnHost):
-    fork = DEEPLAB
+    read_from = DEEPLAB
     block = "seg_accuracy_param"
     bottom_range = (2, 2)
     label_bottom = 1
@@ -156,7 +168,7 @@ class SegAccuracy(ForkRule, OnHost):
 
 @rule("MatWrite")
 class MatWrite(ForkRule, OnHost):
-    fork = DEEPLAB
+    read_from = DEEPLAB
     block = "mat_write_param"
     output_field = f"{block}.prefix"
     bottom_range = (1, MANY)
@@ -171,26 +183,20 @@ class MatWrite(ForkRule, OnHost):
 
 
 @rule("ImageLabelmapData")
-class ImageLabelmapData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
+class ImageLabelmapData(WithLabelMap):
     """HED's Crop needs no rule: it works out its own offsets, but gives the stock shape."""
 
-    fork = "s9xie/hed"
-    block = "image_data_param"
-    top_range = (2, 2)
+    read_from = "s9xie/hed"
     batches_on_card = 4
-    paired = True
 
 
 @rule("DenseImageData")
-class DenseImageData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
-    fork = SEGNET
-    measured = True
+class DenseImageData(WithLabelMap):
+    """SegNet's."""
+
     block = "dense_image_data_param"
-    top_range = (2, 2)
     default_batch = 0
     batches_on_card = 1
-    crop_sides = (f"{block}.crop_height", f"{block}.crop_width")
-    paired = True
 
     def set_up(self) -> Sequence[Shape | None]:
         self.require(
@@ -207,15 +213,14 @@ class DenseImageData(ForkRule, BuiltInPrefetch, WithLabelMap, ImageList):
         return slots if slots[0].written else [slots[0]._replace(write=self._add_crop)]
 
     def _add_crop(self, size: int) -> list[Edit]:
-        return [edit for side in self.crop_sides for edit in self.layer.assign(side, size)]
+        sides = map(self.path, ("crop_height", "crop_width"))
+        return [edit for side in sides for edit in self.layer.assign(side, size)]
 
 
 @rule("Upsample")
 class Unpooling(ForkRule):
-    """Puts each value back where a max pool's mask, the second bottom, says that it was."""
+    """SegNet's. Puts each value back where its second bottom, a max pool's mask, says it was."""
 
-    fork = SEGNET
-    measured = True
     block = "upsample_param"
     bottom_range = (2, 2)
 
@@ -262,14 +267,14 @@ class Unpooling(ForkRule):
 class ClassWeightedLoss(ForkRule, SoftmaxWithLoss):
     """The weights scale each label's loss, and leave the divisor as it is."""
 
-    fork = SEGNET
+    read_from = SEGNET
     block = "loss_param"
     fork_fields = ("weight_by_label_freqs", "class_weighting")
 
 
 @variant(Dropout, when=has_field("sample_weights_test"))
 class BayesianDropout(ForkRule):
-    fork = SEGNET
+    read_from = SEGNET
     block = "dropout_param"
     sound_in_place = True
 

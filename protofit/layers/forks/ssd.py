@@ -21,10 +21,8 @@ _DECIMALS = 4
 
 @rule("Normalize")
 class Normalize(ForkRule):
-    fork = SSD
-    measured = True
     block = "norm_param"
-    backward_ignores_propagate = True
+    backward_ignores_propagate = has_weights = True
 
     @classmethod
     def recognises(cls, layer: Layer) -> bool:
@@ -48,8 +46,6 @@ class Normalize(ForkRule):
 
 @rule("Permute")
 class Permute(ForkRule):
-    fork = SSD
-    measured = True
     block = "permute_param"
 
     def set_up(self) -> list[Shape]:
@@ -83,8 +79,6 @@ class Permute(ForkRule):
 class PriorBox(ForkRule, OnHost):
     """The same boxes for every image, in pixels of the second bottom."""
 
-    fork = SSD
-    measured = True
     block = "prior_box_param"
     bottom_range = (1, 2)
 
@@ -148,8 +142,6 @@ def _step(side: int, cells: int) -> float:
 class BoxReader(ForkRule):
     """Its first three bottoms are each prior's offsets, its scores, and the priors themselves."""
 
-    fork = SSD
-
     def set_up_priors(self) -> None:
         self.classes = self.positive("num_classes")
         self.shares_location = self.flag("share_location", True)
@@ -168,6 +160,7 @@ class BoxReader(ForkRule):
 class MultiBoxLoss(BoxReader, NormalizedLoss):
     """Picks priors on the host, and hands them to two inner losses that run on the GPU."""
 
+    read_from = SSD
     block = "multibox_loss_param"
     bottom_range = (4, 4)
     fork_fields = (block,)
@@ -203,7 +196,6 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
 class DetectionOutput(BoxReader):
     """Its top stays on the host, and has a row for each detection: one, until it has run."""
 
-    measured = True
     block = "detection_output_param"
     bottom_range = (3, 4)
 
@@ -224,7 +216,7 @@ class DetectionOutput(BoxReader):
 class DetectionEvaluate(ForkRule, OnHost):
     """A row for each class but the background, and one for each detection."""
 
-    fork = SSD
+    read_from = SSD
     block = "detection_evaluate_param"
     bottom_range = (2, 2)
 

@@ -6,7 +6,7 @@ from typing import Sequence
 
 from protofit.files import DataUnread
 from protofit.layers.data import Database, ImageList, Images
-from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.rule import Rule, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import NVCAFFE
@@ -18,8 +18,8 @@ _BOX = 8  # The image, the class, the instance, four corners, and whether it is 
 _BOXES_PER_IMAGE = 100  # An assumption. A box takes 32 bytes, so little hangs on it.
 
 
-class Resizing(ForkRule, BuiltInPrefetch, Images):
-    fork = SSD
+class Resizing(ForkRule, Images):
+    read_from = SSD
     block = "data_param"
     batches_on_card = 4
 

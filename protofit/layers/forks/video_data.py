@@ -6,7 +6,7 @@ from typing import Sequence
 
 from protofit.files import DataUnread
 from protofit.layers.data import Images
-from protofit.layers.forks.base import BuiltInPrefetch, ForkRule
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.forks.kernels import C3D
 from protofit.layers.forks.ssd_data import Camera
 from protofit.layers.rule import Rule, rule, variant
@@ -55,7 +55,7 @@ class Frames(ForkRule, Images):
 class Clips(Frames):
     """C3D 1.1 and video-caffe, which prefetch as stock Caffe does."""
 
-    fork = C3D
+    read_from = C3D
     default_batch = 1
 
     def label(self) -> Shape:
@@ -63,10 +63,10 @@ class Clips(Frames):
 
 
 @variant(Clips, when=lambda rule: rule.layer.find("image_data_param"))
-class FirstClips(BuiltInPrefetch, Frames):
+class FirstClips(Frames):
     """C3D 1.0."""
 
-    fork = C3D
+    read_from = C3D
     block = "image_data_param"
     batches_on_card = 1
 
@@ -80,11 +80,9 @@ def _has_segments(rule: Rule) -> bool:
 
 
 @variant(Clips, when=_has_segments)
-class Segments(BuiltInPrefetch, Frames):
+class Segments(Frames):
     """TSN stacks all the frames of all the segments along the channels."""
 
-    fork = TSN
-    measured = True
     top_range = (2, 2)
     batches_on_card = 1
 
