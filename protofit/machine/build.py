@@ -31,11 +31,10 @@ _CAPPED = (b"cudnnGetConvolutionForwardAlgorithm", b"findOptimalAlgorithm")
 _ANY_BINARY = b"Need a solver definition to train"
 _SIGNALS = b"sigint_effect"
 
-_LINKED_CAFFE = rb"libcaffe[\w.-]*?\.(?:so(?:\.[\w.-]+)?|dylib)"
-_LINKED_PYTHON = rb"(?<=libpython)\d\.\d+"
+_LINKED_CAFFE = rb"(libcaffe[\w.-]*?\.(?:so(?:\.[\w.-]+)?|dylib))"
+_LINKED_PYTHON = rb"libpython(\d\.\d+)"
 _LINKED_CUDA = rb"cudart(?:\.so\.|\.|64_)(1\d|[5-9])\.?(\d?)"  # Windows writes 10.2 as 102.
 _LINKED_CUDNN = rb"cudnn(?:\.so\.|\.|64_)(\d\d?)"
-_LINKS_END = 1 << 20  # The names of linked libraries stand near the start of a program.
 _NEAR_PROGRAM = ("../lib", "../lib64", "../../build/lib", "../../..", "../../../*-linux-gnu")
 _ON_SYSTEM = ("usr/local/lib", "usr/lib", "usr/lib64", "usr/lib/*-linux-gnu")
 
@@ -68,10 +67,9 @@ def read_build(program: Path, is_python: bool) -> Build | None:
     """The build behind a `caffe` binary or pycaffe's `_caffe` module, if its library is found."""
     with suppress(OSError, ValueError):
         name = _linked(program, _LINKED_CAFFE)
-        library = next(_libraries(name, program.resolve().parent), None) if name else program
-        if library:
-            with _mapped(library) as data:
-                return _build_in(data, library.resolve(), is_python)
+        library = next(_libraries(name, program.resolve().parent), program) if name else program
+        with _mapped(library) as data:
+            return _build_in(data, library.resolve(), is_python)
     return None
 
 
@@ -102,7 +100,7 @@ def hears_signals(binary: Path) -> bool | None:
 
 def linked_python(module: Path) -> str | None:
     """The version of Python, such as `2.7`, that a compiled module names."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         return _linked(module, _LINKED_PYTHON)
     return None
 
@@ -152,9 +150,9 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
 
 
 def _linked(program: Path, pattern: bytes) -> str | None:
-    with program.open("rb") as stream:
-        match = re.search(pattern, stream.read(_LINKS_END))
-    return match[0].decode() if match else None
+    with _mapped(program) as data:
+        match = re.search(pattern, data)
+        return match[1].decode() if match else None
 
 
 def _libraries(name: str, folder: Path) -> Iterator[Path]:

@@ -16,7 +16,7 @@ MYPY = False
 if MYPY:
     from typing import Any  # noqa: F401
 
-STEM = os.path.splitext(__file__)[0]
+STEM = os.path.splitext(sys.argv[0])[0]
 HANG_UP = getattr(signal, "SIGHUP", None) or getattr(signal, "SIGBREAK", 0)
 
 

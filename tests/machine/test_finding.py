@@ -125,7 +125,7 @@ def test_a_program_that_is_not_caffe(name, script, complaint):
 @pytest.mark.parametrize("name", ["libcaffe.so.1.0.0-rc3", "libcaffe.1.0.0-rc3.dylib"])
 def test_the_library_is_the_one_of_that_very_name(name):
     write("lib/libcaffe.so.1.0.0", CORE + CUDA + CUDNN)
-    binary = program("bin/caffe", f"\0{name}\0".encode())
+    binary = program("bin/caffe", bytes(2 << 20) + f"{name}\0".encode())  # As without -O2.
     assert find_caffe(binary, Path()).build is None
     write(f"lib/{name}", CORE + CUDA)
     assert find_caffe(binary, Path()).build.library.name == name
@@ -146,7 +146,7 @@ def test_a_build_tells_only_what_its_library_shows(marks, cuda, cudnn, workspace
     assert (build.cuda, build.cudnn, build.workspace) == (cuda, cudnn, workspace)
 
 
-def test_the_binary_belongs_to_the_pycaffe(monkeypatch):
+def test_the_binary_belongs_to_the_pycaffe(bare_machine, monkeypatch):
     def lay_out(package, binary, library):
         write(f"{package}/caffe/_caffe.so", Path(library).name)
         write(library, CORE)

@@ -56,7 +56,7 @@ def test_a_script_that_runs_out(caffe_python):
 
 
 def test_a_command_that_is_training_when_the_time_is_up_fits(caffe_binary, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ".")
+    monkeypatch.setenv("PYTHONPATH", ".", prepend=os.pathsep)
     monkeypatch.setenv("PATH", str(caffe_binary.parent), prepend=os.pathsep)
     started = hook("n > 1 and open('new', 'w').write(str(os.getpid())) and os.rename('new', 'pid')")
     file = simple(train=50, layers=started, solver_mode="CPU", max_iter=10**9, display=1)

@@ -153,7 +153,7 @@ def test_a_containers_first_process_is_ended_too(any_caffe):
     setsid env --default-signal=INT {" ".join(alone)} {any_caffe} "$@" & group=$!
     echo $group > group
     trap 'kill -INT -$group' INT; trap 'kill -TERM -$group' TERM
-    while kill -0 -$group 2>/dev/null; do sleep 0.02; done
+    while kill -0 $group 2>/dev/null || kill -0 -$group 2>/dev/null; do sleep 0.02; done
     """
     write("start", script).chmod(0o755)
     assert on_cpu(simple(), "./start").survived

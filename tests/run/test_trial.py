@@ -1,5 +1,6 @@
 """Test-runs with real Caffe, on the CPU."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -149,7 +150,7 @@ def test_a_deploy_net_runs_forward_without_logging_its_outputs(any_caffe, layer)
 
 @pytest.mark.parametrize("place", ["beside the net", "relative PYTHONPATH"])
 def test_python_layers_import_from_another_root(any_caffe, place, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", "layers")
+    monkeypatch.setenv("PYTHONPATH", "layers", prepend=os.pathsep)
     folder = "project/nets" if place == "beside the net" else "layers"
     write(
         "project/nets/net.prototxt", models.dummy_data(1, "TRAIN") + hook("1", folder=folder) + HEAD
