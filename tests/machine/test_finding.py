@@ -116,7 +116,8 @@ def test_a_named_caffe_must_be_there(name, complaint):
         ("caffe", "not a script", "cannot start"),
     ],
 )
-def test_a_program_that_is_not_caffe(name, script, complaint):
+def test_a_program_that_is_not_caffe(name, script, complaint, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
     target = find_target(None, device="cpu", caffe=program(name, script.encode()))
     with pytest.raises(OptionError, match=complaint):
         target.why_not_runnable()
