@@ -2,14 +2,13 @@
 
 from protofit.layers.forks import (
     batch_norm,
+    data,
     kernels,
     mobile,
     nvcaffe,
     regions,
     segmentation,
     ssd,
-    ssd_data,
-    video_data,
 )
 from protofit.layers.forks.extended import fork_reading
 from protofit.layers.forks.kernels import CUDNN_3D, with_3d_cudnn

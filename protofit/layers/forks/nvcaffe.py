@@ -8,7 +8,7 @@ from protofit.layers.blob import touch
 from protofit.layers.data import Database, ImageList, Images
 from protofit.layers.dependence import LIVE_STATISTICS, Dependence
 from protofit.layers.forks.base import ForkRule
-from protofit.layers.forks.ssd_data import AnnotatedData
+from protofit.layers.forks.data import AnnotatedData
 from protofit.layers.losses import EuclideanLoss
 from protofit.layers.normalization import BatchNorm
 from protofit.layers.routing import Eltwise

@@ -9,11 +9,12 @@ from typing import Sequence
 from protofit.layers.blob import touch
 from protofit.layers.dependence import Dependence, Samples
 from protofit.layers.forks.base import ForkRule
-from protofit.layers.forks.ssd_data import SSD
 from protofit.layers.losses import NormalizedLoss
 from protofit.layers.rule import Flow, OnHost, Sizes, rule
 from protofit.model import Layer, Shape
 from protofit.text import Edit, Node
+
+SSD = "weiliu89/caffe"
 
 _CORNERS = 4
 _DECIMALS = 4
