@@ -22,7 +22,6 @@ Danger = Literal[
     "headroom_taken",  # The card became nearly full during training
     "host_memory",  # Caffe will need more RAM than this machine has
     "less_free",  # Less than `--memory` is free on the card
-    "may_have_spilled",  # The card was full, and Windows may have lent host memory
     "misspelt_field",  # A field is nearly a stock one, and no Caffe is here to ask
     "no_iter_size",  # This Caffe, or the net's fork, will refuse a solver with `iter_size`
     "no_snapshot_on_stop",  # This Caffe cannot take a snapshot on Ctrl-C

@@ -206,7 +206,7 @@ WARNING_CODES = """
     deploy_kept deploy_not_given derived_rule desktop_not_counted diverged effective_batch
     fed_by_script file_per_batch foreign_fields fork given_shape gpu_order
     headroom_taken host_memory idle_not_measured ignore_label later_run less_free loss_weight
-    many_handles matched_priors may_have_spilled mended mixes_samples needs_fork net_path
+    many_handles matched_priors mended mixes_samples needs_fork net_path
     no_iter_size no_model no_solver old_dialect output_size overwritten_gradient
     parameter_layer placeholder recurrent refitted renamed resized results_depend_on_batch resumed
     scale_batch_1 scales_differ several_cards shuffle

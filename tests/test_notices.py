@@ -280,7 +280,6 @@ PROVOCATIONS = {
     "output_size": "test_an_output_that_loses_the_inputs_size_is_named",
     "crop_unchecked": lambda: edit(IMAGE + layer("Novel", "x", "data"), crop_size=10),
     "deploy_kept": "test_a_deploy_net_with_a_size_of_its_own_keeps_it",
-    "may_have_spilled": "test_a_full_card_on_windows_may_have_spilled",
     "stopped": "test_a_command_that_is_training_when_the_time_is_up_fits",
     "stand_in_data": "test_absent_data_is_stood_in_for_and_its_prefetch_allowed_for",
     "whole_card_measured": "test_without_figures_by_process_the_card_is_measured",

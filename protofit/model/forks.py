@@ -158,10 +158,6 @@ _BY_NAME = {fork.name: fork for fork in FORKS}
 _FIELD_NAMES = {path.rpartition(".")[2] for fork in FORKS for path in fork.fields}
 
 
-def fork_named(name: str | None) -> Fork:
-    return _BY_NAME[name] if name else STOCK
-
-
 def fork_of(model: Model) -> Fork:
     """The Caffe that will read the model, or else the one that it is written for."""
     if model.fork:
@@ -187,10 +183,5 @@ def fork_in_log(text: str) -> Fork | None:
     return next((it for it in FORKS if it.log_mark and re.search(it.log_mark, text)), None)
 
 
-def family_of(model: Model) -> str | None:
-    """None for stock Caffe, and for the forks that only add layers and fields to it."""
-    return fork_of(model).family
-
-
 def is_nvcaffe(model: Model) -> bool:
-    return family_of(model) == NVCAFFE
+    return fork_of(model).family == NVCAFFE

@@ -9,7 +9,7 @@ from math import inf, prod
 from typing import Iterator, Sequence
 
 from protofit.errors import CaffeError, ProtofitError
-from protofit.layers import Rule, blob, learned, python_rules, show, unknown
+from protofit.layers import Rule, blob, python_rules, show, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Phase, Shape
@@ -45,7 +45,7 @@ def with_learned_shapes(model: Model, target: Target) -> Model:
         )
         try:
             seen = lesson.with_bottoms() if rule.bottom else lesson.of_data()
-            taught = replace(model, learned={**model.learned, key: learned.packed(seen)})
+            taught = replace(model, learned={**model.learned, key: unknown.packed(seen)})
             build_nets(taught)
         except (ProtofitError, OSError, ValueError) as error:
             why = error.message if isinstance(error, ProtofitError) else error
@@ -69,7 +69,7 @@ def _unlearned(model: Model) -> Iterator[tuple[tuple[str, str], Graph, Rule]]:
             is_given = not rule.bottom and any(top.known for top in rule.top[:1])
             if rule in graph.ready and not is_given and not all(top.known for top in rule.top):
                 yield (
-                    (learned.net_key(filled, graph.net), learned.layer_key(rule.layer)),
+                    (unknown.net_key(filled, graph.net), unknown.layer_key(rule.layer)),
                     graph,
                     rule,
                 )
@@ -86,25 +86,25 @@ class _Lesson:
         self.passes = 0
         self.varies = False
 
-    def of_data(self) -> list[learned.Seen]:
+    def of_data(self) -> list[unknown.Seen]:
         layer, slots = self.rule.layer, self.rule.batch_slots()
         batch = slots[0].value if slots else 1
-        seen = [learned.Seen((batch,), self._tops(layer))]
+        seen = [unknown.Seen((batch,), self._tops(layer))]
         if not slots:
             return seen
         other = _another(batch)
-        seen.append(learned.Seen((other,), self._tops(layer.previewed(slots[0].write(other)))))
+        seen.append(unknown.Seen((other,), self._tops(layer.previewed(slots[0].write(other)))))
         if self.varies:  # Other samples came, so only the first axis says anything of the batch.
             largest = _largest([each.tops for each in seen])
             seen = [
-                learned.Seen(inputs, tuple((*own[:1], *top[1:]) for own, top in zip(tops, largest)))
+                unknown.Seen(inputs, tuple((*own[:1], *top[1:]) for own, top in zip(tops, largest)))
                 for inputs, tops in seen
             ]
-        if learned.tops_for((batch,), seen) is None:
+        if unknown.tops_for((batch,), seen) is None:
             raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
-    def with_bottoms(self) -> list[learned.Seen]:
+    def with_bottoms(self) -> list[unknown.Seen]:
         real = [each.shape for each in self.rule.bottom]
         full = batch = self.graph.batch_size or 0
         while batch > 4 and batch % 2 == 0 and _bytes(_at(real, full, batch)) > _PLENTY_OF_ZEROS:
@@ -117,12 +117,12 @@ class _Lesson:
         for shapes in (each for each in others if each != bottoms):
             with suppress(CaffeError):  # Its tops are then unknown at such a batch or size.
                 more = [*seen, self._seen(shapes)]
-                seen = more if learned.tops_for(seen[0].inputs, more) else seen
-        if learned.tops_for(sum(real, ()), seen) is None:
+                seen = more if unknown.tops_for(seen[0].inputs, more) else seen
+        if unknown.tops_for(sum(real, ()), seen) is None:
             raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
-    def notice(self, seen: learned.Seen) -> Notice:
+    def notice(self, seen: unknown.Seen) -> Notice:
         layer = self.rule.layer
         shapes = ", ".join(f"'{name}' {show(top)}" for name, top in zip(layer.tops, seen.tops))
         said = f"{layer} gave {shapes} when Caffe ran it on the CPU"
@@ -140,10 +140,10 @@ class _Lesson:
         said += f". That holds for this sample; if sizes vary, {hint}"
         return Notice("learned_shapes", said)
 
-    def _seen(self, bottoms: Sequence[Shape]) -> learned.Seen:
+    def _seen(self, bottoms: Sequence[Shape]) -> unknown.Seen:
         if _bytes(bottoms) > _MOST_ZEROS:
             raise CaffeError(f"its bottoms would take {format_size(_bytes(bottoms))} on the host")
-        return learned.Seen(sum(bottoms, ()), self._tops(self.rule.layer, bottoms))
+        return unknown.Seen(sum(bottoms, ()), self._tops(self.rule.layer, bottoms))
 
     def _tops(self, layer: Layer, bottoms: Sequence[Shape] = ()) -> tuple[Shape, ...]:
         phase = self.graph.net.phase_of(layer)

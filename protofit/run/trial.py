@@ -165,7 +165,8 @@ class _Follower:
             return 0
         if watch.meter.by_process and not needs[0].complete:  # A guess gives way to a measurement.
             return 0
-        return min(need.buffer_bytes for need in needs)
+        spare = 0 if self.model.solver else needs[0].parts["history"] // 2  # It may have been SGD.
+        return min(need.buffer_bytes for need in needs) - spare
 
     def _failure(self, death: Death) -> Trial:
         message = death.message

@@ -13,6 +13,7 @@ from protofit.files import DataMissing, DataUnread, exists, short
 from protofit.files.databases import shadow_database
 from protofit.layers import DataRule, Rule, data_rules_of, file_fields, rules_of, small_nets
 from protofit.machine import Target
+from protofit.machine.fields import has_field
 from protofit.machine.real_size import given_size_edits
 from protofit.memory import build_nets, is_idle, predict
 from protofit.model import Layer, Model, Net, Phase, Shape
@@ -124,6 +125,8 @@ def write_trial_files(
         text = small_nets.LEAST_TRAINING_NET if schedule.steps else small_nets.IDLE_NET
         (folder / "train.prototxt").write_bytes(text)
         fields.append(_field("train_net", here / "train.prototxt"))
+    elif not model.solver and has_field(target.caffe, "SolverParameter", "momentum2"):
+        fields.append(b"solver_type: ADAM")  # An unknown solver counts at its worst.
     solver = _write_solver(folder, model.root, model, fields, target.device, schedule.steps)
     hidden = sum(each.hidden_bytes for each in stand_ins)
     lacks = dict.fromkeys(each.lack for each in stand_ins)

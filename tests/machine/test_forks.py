@@ -11,7 +11,6 @@ from protofit.model.forks import (
     NVCAFFE,
     STOCK,
     TSN,
-    family_of,
     fork_in_log,
     fork_of,
 )
@@ -46,12 +45,12 @@ def net(*fields):
     ],
 )
 def test_by_a_field(field, name, fork):
-    assert (fork_of(net(field)).name, family_of(net(field))) == (name, fork)
+    assert (fork_of(net(field)).name, fork_of(net(field)).family) == (name, fork)
 
 
 def test_by_a_field_of_the_solver():
     write("net.prototxt", 'layer { type: "Other" }')
-    assert family_of(load(write("s.prototxt", 'net: "net.prototxt" rampup_lr: 0.1'))) == NVCAFFE
+    assert fork_of(load(write("s.prototxt", 'net: "net.prototxt" rampup_lr: 0.1'))).name == NVCAFFE
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_by_a_field_of_the_solver():
 def test_by_the_library(marks, name, fork):
     write("caffe", f"Solver scaffolding done. {marks}").chmod(0o755)
     model = find_target(None, device="cpu", caffe="./caffe").reading(net(""))
-    assert (fork_of(model).name, family_of(model)) == (name, fork)
+    assert (fork_of(model).name, fork_of(model).family) == (name, fork)
 
 
 @pytest.mark.parametrize(

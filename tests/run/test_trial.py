@@ -128,6 +128,13 @@ def test_a_net_inside_the_solver(caffe_binary):
     assert on_cpu(file, caffe_binary).peak_bytes > 50 * MIB
 
 
+def test_a_training_net_alone_runs_with_the_costliest_solver(caffe_python):
+    """Its weights take 20 MiB, and Adam keeps one more copy than SGD."""
+    net = models.dummy_data(1, "TRAIN") + HEAD.replace("num_output: 2", "num_output: 20")
+    sgd = on_cpu(models.solver(net, test_iter=None), caffe_python).peak_bytes
+    assert on_cpu("net.prototxt", caffe_python).peak_bytes - sgd > 15 * MIB
+
+
 def test_a_training_net_alone_with_its_stage(caffe_binary):
     staged = models.dummy_data(30, "TRAIN stage: 'big'") + models.dummy_data(20, "TEST")
     trial = on_cpu(write("net.prototxt", staged + HEAD), caffe_binary, loading={"stage": "big"})
