@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
 
 import click
 
@@ -13,7 +13,7 @@ from protofit.cli import options, output
 from protofit.notices import counted
 from protofit.sizes import format_size
 from protofit.tools.hdf5 import Split, split_hdf5
-from protofit.tools.hdf5.parts import Progress
+from protofit.tools.hdf5.splitting import Progress
 
 
 @click.command("split-hdf5", short_help="Cut HDF5 data into parts that fit host memory.")
@@ -48,7 +48,7 @@ def command(list_file: Path, max_size: str, folder: Path, root: Path | None, as_
     Example:
       protofit split-hdf5 train.txt --max-size 1GiB -o parts/
     """
-    with _progress_bar() as show, _stopping_between_steps(show) as progress:
+    with output.progress() as show, _stopping_between_steps(show) as progress:
         split = split_hdf5(list_file, folder, max_size=max_size, root=root, progress=progress)
     if as_json:
         output.print_json(_as_json(split))
@@ -79,7 +79,7 @@ def _as_json(split: Split) -> dict[str, object]:
 
 
 @contextmanager
-def _stopping_between_steps(show: Progress) -> Iterator[Progress]:
+def _stopping_between_steps(show: Callable[[str], None]) -> Iterator[Progress]:
     """Puts signals off to the next step: h5py garbles or drops an exception raised inside it."""
     caught: list[int] = []
     stops = signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)
@@ -88,7 +88,7 @@ def _stopping_between_steps(show: Progress) -> Iterator[Progress]:
     def step(done: int, total: int) -> None:
         if caught:
             handlers[caught[0]](caught[0], None)
-        show(done, total)
+        show(f"copied {format_size(done)} of {format_size(total)}")
 
     for number in handlers:
         signal.signal(number, lambda received, _frame: caught.append(received))
@@ -97,21 +97,3 @@ def _stopping_between_steps(show: Progress) -> Iterator[Progress]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    import rich.progress
-
-    console = output.console(stderr=True)
-    columns = (
-        rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(binary_units=True),
-        rich.progress.TimeRemainingColumn(),
-    )
-    if not console.is_terminal:
-        yield lambda _done, _total: None
-        return
-    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from google.protobuf.message import Message
 
 from protofit.errors import EditError, NetError, OptionError, ParseError
 from protofit.files import Input, changes, load, read_file, replace_files
 from protofit.memory import build_nets
-from protofit.model import File, Phase, Solver, paths
-from protofit.model.net import LayerCache, NetDefinition
-from protofit.model.solver import is_net, is_solver
+from protofit.model import File, Phase, Solver
+from protofit.model.net import PHASES, LayerCache, NetDefinition
+from protofit.model.schema import fields_of
+from protofit.model.solver import INLINE_NETS, is_net, is_solver
 from protofit.options import as_path, refuse
-from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, encode
+from protofit.text import Add, Document, Edit, Node, Remove, Replace, Value, Word, decode, encode
 
+_LAYER_FIELDS = ("layer", "layers")
+_STEP = re.compile(r"([A-Za-z_]\w*)(?:\[(-?\d{1,9})\])?")
 _MOST_PARAMS = 100
 # What changes nothing, for the places before an index. An empty `include` or `shape` would.
 _FILLERS = {"param": b"{ }", "blobs_lr": b"1", "weight_decay": b"1"}
@@ -42,19 +46,19 @@ class Prototxt(File):
 
     @property
     def layer_names(self) -> tuple[str, ...]:
-        return tuple(paths.name_of(layer) for layer, _ in paths.layers_in(self.document.root))
+        return tuple(_name_of(layer) for layer, _ in _layers_in(self.document.root))
 
     def get(
         self, field: str, *, layer: str | None = None, phase: Phase | None = None
     ) -> Value | None:
         """The value as written, or None if the field is not there."""
-        node = paths.select_one(self._start(layer, phase), field)
-        return paths.scalar(node) if node else None
+        node = _select_one(self._start(layer, phase), field)
+        return _scalar(node) if node else None
 
     def get_all(
         self, field: str, *, layer: str | None = None, phase: Phase | None = None
     ) -> tuple[Value, ...]:
-        return tuple(map(paths.scalar, paths.select(self._start(layer, phase), field)))
+        return tuple(map(_scalar, _select(self._start(layer, phase), field)))
 
     def set(
         self,
@@ -68,13 +72,13 @@ class Prototxt(File):
 
         For `param[n]`, those include an empty `param` for each earlier one that is missing.
         """
-        node = paths.select_one(self._start(layer, phase), field)
+        node = _select_one(self._start(layer, phase), field)
         if node is None:
             return self.add(field, value, layer=layer, phase=phase)
-        old = paths.scalar(node)
+        old = _scalar(node)
         if old == _plain(value):
             return self
-        kind = paths.stock_kind(field)
+        kind = _stock_kind(field)
         is_old_or_foreign_enum = isinstance(old, Word) and (kind is None or node.name == "type")
         return self._with([Replace(node, _raw(value, kind == "enum" or is_old_or_foreign_enum))])
 
@@ -88,7 +92,7 @@ class Prototxt(File):
     ) -> Prototxt:
         """Add one more field of this name. A message, or text in `{ }`, adds a block."""
         start = self._start(layer, phase)
-        kind = paths.stock_kind(field)
+        kind = _stock_kind(field)
         if isinstance(value, Message):
             raw = _braced(_bytes_of(value))
         elif isinstance(value, str) and value.lstrip().startswith("{") and kind != "string":
@@ -102,7 +106,7 @@ class Prototxt(File):
     ) -> Prototxt:
         """Remove every field that the path leads to."""
         start = self._start(layer, phase)
-        nodes = paths.select(start, field)
+        nodes = _select(start, field)
         if not nodes:
             raise EditError(f"there is no {field} to remove", start.location)
         return self._with([Remove(node) for node in nodes])
@@ -126,18 +130,16 @@ class Prototxt(File):
             refuse("first", "True or False", first)
         if [after is not None, before is not None, first].count(True) > 1:
             raise OptionError("give only one of after, before and first")
-        paths.check_phase(phase)
+        _check_phase(phase)
         root, named = self.document.root, after if before is None else before
-        places = (
-            list(paths.layers_in(root)) if named is None else [paths.find_layer(root, named, phase)]
-        )
+        places = list(_layers_in(root)) if named is None else [_find_layer(root, named, phase)]
         anchor, net = places[0 if first else -1] if places else (None, root)
         name, goes_before = anchor.name if anchor else "layer", first or before is not None
         if anchor and goes_before:
             anchor = _field_before(anchor, net)
         text = _bytes_of(layer)
         fields = Document.parse(text, "the new layer").root.children
-        if fields and all(node.name in paths.LAYER_FIELDS for node in fields):
+        if fields and all(node.name in _LAYER_FIELDS for node in fields):
             blocks = [text[node.value_start : node.value_end] for node in fields]
         else:
             blocks = [_braced(text)]
@@ -149,8 +151,8 @@ class Prototxt(File):
         )
 
     def remove_layer(self, name: str, *, phase: Phase | None = None) -> Prototxt:
-        paths.check_phase(phase)
-        return self._with([Remove(paths.find_layer(self.document.root, name, phase)[0])])
+        _check_phase(phase)
+        return self._with([Remove(_find_layer(self.document.root, name, phase)[0])])
 
     def diff(self) -> str:
         return changes.diff([self])
@@ -169,9 +171,9 @@ class Prototxt(File):
         return replace_files(contents, based_on=[self] if in_place else []).get(target)
 
     def _start(self, layer: str | None, phase: Phase | None) -> Node:
-        paths.check_phase(phase)
+        _check_phase(phase)
         root = self.document.root
-        return root if layer is None else paths.find_layer(root, layer, phase)[0]
+        return root if layer is None else _find_layer(root, layer, phase)[0]
 
     def _with(self, edits: Sequence[Edit]) -> Prototxt:
         edited = replace(self, document=self.document.edited(edits))
@@ -195,13 +197,13 @@ def _fault(file: File) -> NetError | None:
 
 def _additions(block: Node, field: str, raw: bytes) -> list[Edit]:
     """The new field, inside whichever of the blocks that lead to it are missing."""
-    steps, written = paths.steps_of(field), field.split(".")
+    steps, written = _steps_of(field), field.split(".")
     if block.name == "layers" and steps[0][0] == "param" and len(steps) > 1:
         raise EditError(
             f"a V1 layer has no {field}; set blobs_lr[n] or weight_decay[n] in its place",
             block.location,
         )
-    while len(steps) > 1 and (inner := paths.select_one(block, written[0])):
+    while len(steps) > 1 and (inner := _select_one(block, written[0])):
         block, steps, written = inner, steps[1:], written[1:]
     twins = block.find_all(steps[0][0])
     raws = [raw]
@@ -243,3 +245,97 @@ def _bytes_of(fields: str | Message) -> bytes:
 
 def _braced(fields: bytes) -> bytes:
     return b"{\n%s\n}" % b"\n".join(b"  " + line for line in fields.splitlines())
+
+
+def _steps_of(path: str) -> list[tuple[str, int | None]]:
+    """Each name on the path, with its index if it has one."""
+    if not isinstance(path, str):
+        refuse("field", "a path such as input_param.shape.dim[0]", path)
+    matches = [_STEP.fullmatch(step) for step in path.split(".")]
+    if not all(matches):
+        raise OptionError(f"{path!r} is not a path such as input_param.shape.dim[0]")
+    return [(match[1], int(match[2]) if match[2] else None) for match in matches if match]
+
+
+def _select(start: Node, path: str) -> list[Node]:
+    nodes = [start]
+    for name, index in _steps_of(path):
+        nodes = [child for node in nodes for child in node.find_all(name)]
+        if index is not None:
+            nodes = [nodes[index]] if -len(nodes) <= index < len(nodes) else []
+    return nodes
+
+
+def _select_one(start: Node, path: str) -> Node | None:
+    nodes = _select(start, path)
+    if len(nodes) > 1:
+        message = f"there are {len(nodes)} of {path}; choose one with an index such as [0]"
+        raise EditError(message, nodes[0].location)
+    return nodes[0] if nodes else None
+
+
+def _scalar(node: Node) -> Value:
+    if node.raw is None:
+        raise EditError(f"{node.name} is a block; name one of the fields in it", node.location)
+    return decode(node.raw)
+
+
+def _layers_in(block: Node) -> Iterator[tuple[Node, Node]]:
+    """Each layer of a net, or of the nets inside a solver, with the block that holds it."""
+    for node in block.children:
+        if node.name in _LAYER_FIELDS:
+            yield node, block
+        elif node.name in INLINE_NETS:
+            yield from _layers_in(node)
+
+
+def _name_of(layer: Node) -> str:
+    name = layer.find("name") or layer.find("layer.name")
+    return str(_scalar(name)) if name else ""
+
+
+def _check_phase(phase: object) -> None:
+    if phase is not None and not (isinstance(phase, str) and phase.lower() in PHASES):
+        raise OptionError(f"the phase is train or test, not {phase!r}")
+
+
+def _find_layer(root: Node, name: str, phase: Phase | None) -> tuple[Node, Node]:
+    if not isinstance(name, str):
+        refuse("layer", "a layer's name", name)
+    found = [pair for pair in _layers_in(root) if _name_of(pair[0]) == name]
+    if phase:
+        found = [pair for pair in found if phase.upper() in _phases_of(pair[0])]
+    if not found:
+        where = f" in the {phase} phase" if phase else ""
+        raise EditError(f"{root.source.name} has no layer '{name}'{where}")
+    if len(found) > 1:
+        message = (
+            f"{len(found)} layers are called '{name}'; choose with phase=, or by a path such as "
+            "layer[0]"
+        )
+        raise EditError(message, found[1][0].location)
+    return found[0]
+
+
+def _stock_kind(path: str) -> str | None:
+    """The kind of field that a path leads to from a stock layer, net or solver, if to any."""
+    names = [name for name, _ in _steps_of(path)]
+    kinds = (
+        _kind_in(each, names) for each in ("LayerParameter", "NetParameter", "SolverParameter")
+    )
+    return next(filter(None, kinds), None)
+
+
+def _kind_in(message: str, names: list[str]) -> str | None:
+    field = fields_of(message).get(names[0])
+    if field is None or len(names) == 1:
+        return field.kind if field else None
+    return _kind_in(field.message, names[1:]) if field.kind == "message" else None
+
+
+def _phases_of(layer: Node) -> set[str]:
+    included, excluded = (
+        {str(_scalar(node)) for node in layer.find_all(path)}
+        for path in ("include.phase", "exclude.phase")
+    )
+    return included or {"TRAIN", "TEST"} - excluded

@@ -7,12 +7,11 @@ name. Such lines are matched first, and only the short gaps between them are com
 from __future__ import annotations
 
 import io
-import itertools
-import operator
 import re
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.model import File
@@ -20,8 +19,6 @@ from protofit.text import Add, Edit, Node, Replace, Value, decode
 
 _CONTEXT = 2
 _LONGEST_LINE = 1 << 18
-_LONGEST_DIFF = 1 << 22
-_MOST_PAIRS = 1 << 22  # Of lines, for difflib to compare.
 
 
 class _Gap(NamedTuple):
@@ -42,14 +39,8 @@ def unified_diff(name: str, before: bytes, after: bytes) -> str:
         if not hunks or change.start - hunks[-1][-1].end > 2 * _CONTEXT:
             hunks.append([])
         hunks[-1].append(change)
-    shown, room = [f"--- {name}\n+++ {name}\n"], _LONGEST_DIFF
-    for mark, line in (pair for hunk in hunks for pair in _hunk_lines(hunk, old, new)):
-        shown.append(mark + _shown(line))
-        room -= len(shown[-1])
-        if room < 0:
-            shown.append("\\ The diff is too long, and the rest is left out\n")
-            break
-    return "".join(shown)
+    lines = (pair for hunk in hunks for pair in _hunk_lines(hunk, old, new))
+    return f"--- {name}\n+++ {name}\n" + "".join(mark + _shown(line) for mark, line in lines)
 
 
 def old_lines(before: bytes, after: bytes) -> list[int]:
@@ -114,29 +105,10 @@ def _changes_in(gap: _Gap, old: list[bytes], new: list[bytes]) -> Iterator[_Gap]
     if not removed or not added:
         back = _openers_behind(removed or added, old[gap.start : start])
         yield _Gap(start - back, end - back, new_start - back, new_end - back)
-    elif set(removed).isdisjoint(added):
-        yield _Gap(start, end, new_start, new_end)
-    elif len(removed) * len(added) > _MOST_PAIRS:
-        yield from _changes_in_step(_Gap(start, end, new_start, new_end), old, new)
     else:
-        from difflib import SequenceMatcher
-
         for tag, a, b, c, d in SequenceMatcher(None, removed, added).get_opcodes():
             if tag != "equal":
                 yield _Gap(start + a, start + b, new_start + c, new_start + d)
-
-
-def _changes_in_step(gap: _Gap, old: list[bytes], new: list[bytes]) -> Iterator[_Gap]:
-    """Line against line. So long a gap comes from repairs, which leave each line in its place."""
-    start, end, new_start, new_end = gap
-    same = map(operator.eq, old[start:end], new[new_start:new_end])
-    for is_same, lines in itertools.groupby(same):
-        count = sum(1 for _ in lines)
-        if not is_same:
-            yield _Gap(start, start + count, new_start, new_start + count)
-        start, new_start = start + count, new_start + count
-    if start < end or new_start < new_end:
-        yield _Gap(start, end, new_start, new_end)
 
 
 def _openers_behind(changed: Sequence[bytes], above: Sequence[bytes]) -> int:
@@ -188,12 +160,8 @@ class Change:
 
 
 def describe(edits: Sequence[Edit]) -> tuple[Change, ...]:
-    return tuple(
-        sorted(
-            (change for edit in edits for change in _changes_of(edit)),
-            key=lambda c: (c.file, c.line),
-        )
-    )
+    changes = (change for edit in edits for change in _changes_of(edit))
+    return tuple(sorted(changes, key=lambda change: (change.file, change.line)))
 
 
 def diff(files: Iterable[File]) -> str:
@@ -206,12 +174,9 @@ def _changes_of(edit: Edit) -> Iterator[Change]:
     if isinstance(edit, Add):
         neighbour = edit.after or (node.children[-1] if node.children else None)
         last = source.line(neighbour.end - 1 if neighbour else max(node.value_start, 0))
-        shares_line = bool(
-            neighbour and source.data[source.line_start(neighbour.start) : neighbour.start].strip()
-        )
+        line = last if neighbour and neighbour.indent is None else last + 1
         for added in edit.parsed():
             for leaf in (leaf for leaf in (added, *added.walk()) if leaf.raw):
-                line = last if shares_line else last + 1
                 yield Change(source.name, line, leaf.name, None, _value(leaf.raw))
     else:
         new = _value(edit.raw) if isinstance(edit, Replace) else None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any, Iterator, Mapping
 
-from protofit.errors import FileError, ParseError
-from protofit.sizes import MIB
+from protofit.errors import ParseError
+from protofit.files.reading import read_bytes
 from protofit.text import Source, text_of
 
 FILE = "file"
@@ -38,7 +39,8 @@ def read_config(name: str) -> dict[str, object]:
     """What the file says of the settings in `DEFAULTS`."""
     import yaml
 
-    text = _read_text(name)
+    # YAML takes no stray byte, even in a comment.
+    text = text_of(read_bytes(Path(name))).encode(errors="replace").decode()
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         return {FILE: name, **dict(_settings(root) if root else ())}
@@ -54,17 +56,6 @@ def read_config(name: str) -> dict[str, object]:
 
 class _Misfit(Exception):
     """A complaint, and the YAML node that it is about."""
-
-
-def _read_text(name: str) -> str:
-    try:
-        with open(name, "rb") as stream:  # noqa: PTH123
-            data = stream.read(MIB + 1)
-    except (OSError, ValueError) as error:
-        raise FileError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > MIB:
-        raise FileError(f"{name} is too large to be a configuration")
-    return text_of(data).encode(errors="replace").decode()  # YAML takes no stray byte in a comment.
 
 
 def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -16,7 +16,6 @@ from typing import (
     Any,
     Callable,
     Generator,
-    Iterable,
     Iterator,
     Mapping,
     NamedTuple,
@@ -34,7 +33,6 @@ from protofit.text import Source
 from protofit.text.values import is_utf16
 
 _Reader = TypeVar("_Reader", bound=Callable[..., Any])
-_Item = TypeVar("_Item")
 _PATIENCE_SECONDS = 5  # For one look through a whole source.
 _MOST_FILES = 1000  # Of a list, that are opened for one answer.
 _START_BYTES = 4096
@@ -78,22 +76,14 @@ class Hdf5File(NamedTuple):
 
 
 class ImageSizes(NamedTuple):
-    """The least height and width that were seen. `mixed` is None if the rest might differ."""
+    """The least height and width that were seen, and the size with the most pixels.
+
+    `mixed` is None if all that were read are alike, but the rest might differ.
+    """
 
     least: Shape = ()
     mixed: bool | None = None
-
-
-class Sizes(NamedTuple):
-    """The first sample's size, and the first other size with the sample that has it."""
-
-    first: Shape
-    other: Shape | None = None
-    where: str = ""
-
-    @property
-    def same(self) -> bool:
-        return self.other is None
+    largest: Shape = ()
 
 
 def _reader(read: _Reader) -> _Reader:
@@ -155,8 +145,7 @@ class DataFiles:
         """The first image in a list of `path label` lines, or of `paired` paths."""
         names = list(itertools.islice(self._listed_names(source, paired), _MOST_FILES))
         self._require_listed(source, folder, names[0], names)
-        with self.path(folder + names[0]).open("rb") as image:
-            return _image_shape(image)
+        return _image_shape(self.path(folder + names[0]))
 
     @_reader
     def image_sizes(
@@ -167,45 +156,29 @@ class DataFiles:
         seen: set[Shape] = set()
         sizes = self._sizes(source, folder, paired, annotated)
         with closing(sizes), suppress(FileError):
-            for _, size in sizes:
+            for size in sizes:
                 seen.add(size)
                 if time.monotonic() > deadline:
                     break
             else:
                 is_whole = True
-        least = tuple(map(min, zip(*seen)))
-        return ImageSizes(least, True if len(seen) > 1 else False if is_whole else None)
-
-    @_reader
-    def listed_sizes(
-        self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
-    ) -> Sizes:
-        """Whether all images of a list, or all records of a database, have one height and width."""
-        with closing(self._sizes(source, folder, paired, annotated)) as sizes:
-            return _compared(sizes, source)
-
-    @_reader
-    def least_sides(
-        self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
-    ) -> Shape:
-        """The least height and the least width, of as many samples as there is time for."""
-        least: Shape = ()
-        with closing(self._sizes(source, folder, paired, annotated)) as sizes, suppress(FileError):
-            for _, size in _in_time(sizes, source):
-                least = tuple(map(min, least or size, size))
-        return least
+        return ImageSizes(
+            least=tuple(map(min, zip(*seen))),
+            mixed=len(seen) > 1 or (False if is_whole else None),
+            largest=max(seen, key=math.prod, default=()),
+        )
 
     def _sizes(
         self, source: str, folder: str, paired: bool, annotated: bool
-    ) -> Generator[tuple[str, Shape], None, None]:
+    ) -> Generator[Shape, None, None]:
         if is_database(self.path(source)):
             with open_records(self.path(source)) as values:
-                for number, value in enumerate(values, 1):
-                    yield f"record {number}", _record(value, annotated).shape[1:]
+                for value in values:
+                    yield _record(value, annotated).shape[1:]
         else:
             for name in self._listed_names(source, paired):
                 self._require(folder + name)
-                yield name, _image_size(self.path(folder + name))
+                yield _image_shape(self.path(folder + name))[1:]
 
     @_reader
     def count_records(self, source: str) -> int:
@@ -342,27 +315,6 @@ def _hdf5_file(path: Path, names: tuple[str, ...]) -> Hdf5File:
     return Hdf5File(path, shapes)
 
 
-def _in_time(items: Iterable[_Item], source: str) -> Iterator[_Item]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    for count, item in enumerate(items):
-        if time.monotonic() > deadline:
-            raise FileError(
-                f"{source} is too large to go through: only its first {count:,} entries were read"
-            )
-        yield item
-
-
-def _compared(sizes: Iterable[tuple[str, Shape]], source: str) -> Sizes:
-    first = None
-    for where, size in _in_time(sizes, source):
-        first = first or size
-        if size != first:
-            return Sizes(first, size, where)
-    if first is None:
-        raise DataRefused(f"{source} is empty")
-    return Sizes(first)
-
-
 def _record(value: bytes, annotated: bool) -> Record:
     datum = message_class("AnnotatedDatum" if annotated else "Datum").FromString(value)
     datum = datum.datum if annotated else datum
@@ -371,22 +323,14 @@ def _record(value: bytes, annotated: bool) -> Record:
     return Record((datum.channels, datum.height, datum.width), encoded=False)
 
 
-def _image_size(path: Path) -> Shape:
-    """OpenCV turns a photograph upright as it reads the file, from version 3.1 on."""
+def _image_shape(image_file: Path | IO[bytes]) -> Shape:
+    """OpenCV turns a photograph upright as it reads a path, from version 3.1 on."""
     from PIL import Image
 
-    with Image.open(path) as image:
-        turned = "exif" in image.info and image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
-        return (image.width, image.height) if turned else (image.height, image.width)
-
-
-def _image_shape(stream: IO[bytes]) -> Shape:
-    from PIL import Image
-
-    with Image.open(stream) as image:
-        channels = (
-            4
-            if image.mode == "P" and "transparency" in image.info
-            else _CHANNELS.get(image.mode, 3)
-        )
+    with Image.open(image_file) as image:
+        is_clear = image.mode == "P" and "transparency" in image.info
+        channels = 4 if is_clear else _CHANNELS.get(image.mode, 3)
+        turns = isinstance(image_file, Path) and "exif" in image.info
+        if turns and image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS:
+            return channels, image.width, image.height
         return channels, image.height, image.width

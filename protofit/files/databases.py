@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 import mmap
 import os
+import pickle
+import shutil
 import sys
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Iterator, Tuple
 
 from protofit.errors import FileError
@@ -71,8 +74,6 @@ def shadow_database(database: Path, shadow: Path) -> bool:
 
 
 def _shadow_leveldb(database: Path, shadow: Path) -> bool:
-    import shutil
-
     room, is_whole = _COPIED_BYTES, True
     for file in sorted(database.iterdir()):  # Tables are numbered as they are written.
         copy = shadow / file.name
@@ -145,9 +146,6 @@ def _lmdb(path: Path) -> Iterator[tuple[int, _Pairs]]:
 @contextmanager
 def _lmdb_in_child(path: Path) -> Iterator[tuple[int, _Pairs]]:
     """py-lmdb opens a file only once in a process, and the calling script may have done so."""
-    import pickle
-    from subprocess import DEVNULL, PIPE, Popen
-
     command = [sys.executable, "-c", _LMDB_READER, str(path), *map(str, sys.path)]
     with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL) as child:
         assert child.stdout

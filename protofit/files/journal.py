@@ -8,6 +8,7 @@ each `target` as a path from the journal's folder.
 from __future__ import annotations
 
 import errno
+import json
 import os
 import re
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +20,6 @@ from protofit.sizes import MIB
 
 NAME = ".protofit-journal"
 _VERSION = 1
-_LONGEST = 1 << 24
 _TEMPORARY = r"\.protofit-[0-9a-f]{12}"
 
 
@@ -63,21 +63,16 @@ class Journal:
 
 
 @contextmanager
-def locked(folders: Collection[Path], only_read: Collection[Path] = ()) -> Iterator[Journal]:
+def locked(folders: Collection[Path]) -> Iterator[Journal]:
     """Wait for other runs, and settle what a killed one left. Raises FileError if that undid any.
 
-    The folders are real paths. Those in `only_read` are locked if they can be.
+    The folders are real paths.
     """
     from protofit.files.locks import held
 
     with ExitStack() as locks:
-        streams = {}
-        for folder in sorted({*folders, *only_read}):  # One order, so that no two runs block.
-            try:
-                streams[folder] = locks.enter_context(held(folder / NAME))
-            except OSError:
-                if folder in folders:
-                    raise
+        # One order, so that no two runs block each other.
+        streams = {folder: locks.enter_context(held(folder / NAME)) for folder in sorted(folders)}
         left = {folder: _decoded(stream, folder) for folder, stream in streams.items()}
         more = {swap.target.parent for swaps in left.values() for swap in swaps} - set(streams)
         if not more:
@@ -92,7 +87,7 @@ def locked(folders: Collection[Path], only_read: Collection[Path] = ()) -> Itera
                 )
             yield Journal(streams)
             return
-    with locked({*folders, *more}, only_read) as journal:
+    with locked({*folders, *more}) as journal:
         yield journal
 
 
@@ -203,8 +198,6 @@ def _discard(path: Path) -> None:
 
 
 def _encoded(swaps: Sequence[Swap], folder: Path) -> bytes:
-    import json
-
     entries = [{**swap._asdict(), "target": _from(folder, swap.target)} for swap in swaps]
     return json.dumps({"version": _VERSION, "swaps": entries}, indent=2).encode()
 
@@ -218,12 +211,10 @@ def _from(folder: Path, path: Path) -> str:
 
 
 def _decoded(stream: IO[bytes], folder: Path) -> list[Swap]:
-    import json
-
-    text = stream.read(_LONGEST)
+    text = stream.read()
     if not text:
         return []
-    with suppress(ValueError, TypeError, LookupError, RecursionError):
+    with suppress(ValueError, TypeError, LookupError):
         journal = json.loads(text)
         swaps = [
             Swap(**{**entry, "target": real_place(folder / entry["target"])})

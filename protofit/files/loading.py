@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Iterable, Mapping
+from typing import Iterable, Mapping, Sequence
 
 from protofit.errors import FileError, Location, NetError, OptionError
 from protofit.files.config import read_config
-from protofit.files.reading import Input, Locator, check_source, check_unchanged, read_file
+from protofit.files.reading import Input, Locator, read_file
 from protofit.model import portable_path
 from protofit.model.filling import Defines, value_of
 from protofit.model.model import File, Model
@@ -46,10 +46,6 @@ def load(
         if net is not None or options != Options():
             raise OptionError("this model is already loaded; give options to `load` with its file")
         return source
-    if net is not None:
-        check_source(net, "--net")
-    deploys = [check_source(each, "--deploy") for each in options.deploy]
-    tests = [check_source(each, "--test-net") for each in options.test_net]
     defines = options.define
     first = read_file(source)
     locator = Locator(first.path, None if options.root is None else Path(options.root))
@@ -60,15 +56,15 @@ def load(
                 "--stage and --level are for a net alone; a solver sets them in train_state and "
                 "test_state"
             )
-        net_files = _add_solver(files, first, net, tests, locator, defines)
+        net_files = _add_solver(files, first, net, options.test_net, locator, defines)
     elif net is not None:
         raise OptionError(f"--net replaces a solver's net, but {first.path} is not a solver")
     else:
         files.add_net(first)
-        net_files = [files.add_net(read_file(test, "test.prototxt")) for test in tests]
-    deploy_files = [files.add_net(read_file(each, "deploy.prototxt")) for each in deploys]
-    if first is not source and first.original is not None and first.path.is_file():
-        check_unchanged(first)  # Another run may have rewritten it together with its nets.
+        tests = (read_file(each, "test.prototxt", "--test-net") for each in options.test_net)
+        net_files = list(map(files.add_net, tests))
+    deploys = (read_file(each, "deploy.prototxt", "--deploy") for each in options.deploy)
+    deploy_files = list(map(files.add_net, deploys))
     model = Model(
         files=tuple(files.files),
         net_files=tuple(net_files),
@@ -124,7 +120,7 @@ def _add_solver(
     files: _Files,
     file: File,
     net: Input | None,
-    tests: list[Input],
+    tests: Sequence[Input],
     locator: Locator,
     defines: Defines,
 ) -> list[int]:
@@ -140,10 +136,12 @@ def _add_solver(
     indices = []
     for node in solver.net_paths:
         written = str(solver.read(node))
-        source = next(given, None) if node.name == "test_net" else net
+        source, option = (
+            (next(given, None), "--test-net") if node.name == "test_net" else (net, "--net")
+        )
         if source is None:
             source = locator.net(written, node.location)
-        indices.append(files.add_net(read_file(source, portable_path(written).name)))
+        indices.append(files.add_net(read_file(source, portable_path(written).name, option)))
     return indices
 
 

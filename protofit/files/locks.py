@@ -54,9 +54,8 @@ def _letting_go(path: Path, stream: IO[bytes]) -> Iterator[None]:
     finally:
         with stream, suppress(OSError):
             if os.fstat(stream.fileno()).st_size == 0:
-                if (
-                    sys.platform == "win32"
-                ):  # It removes no open file, so none that the next run has taken.
+                # Windows removes no open file, so none that the next run has taken.
+                if sys.platform == "win32":
                     stream.close()
                 path.unlink()
 

@@ -10,7 +10,7 @@ from typing import Any, Iterable, Union, cast
 from google.protobuf.message import Message
 
 from protofit.errors import FileError, Location
-from protofit.files.journal import wait_for_writers
+from protofit.files.journal import real_place, wait_for_writers
 from protofit.model import File, portable_path
 from protofit.model.filling import how_to_define, placeholder_names
 from protofit.notices import Notice
@@ -76,7 +76,7 @@ class Locator:
 
 def short(path: Path, start: Path | None = None) -> Path:
     """The path from `start` (the current folder) if it lies below it, else the whole path."""
-    whole = Path(os.path.realpath(path.parent), path.name)  # `resolve` raises on a loop of links.
+    whole = real_place(path)  # `resolve` raises on a loop of links.
     try:
         return whole.relative_to((start or Path.cwd()).resolve())
     except ValueError:
@@ -89,29 +89,23 @@ Input = Union[str, bytes, "os.PathLike[str]", Message, "File", Any]
 _LOOKS_LIKE_TEXT = r"""\n|\w\s*\{\s|\w:\s*["']|\w: +\d"""
 
 
-def read_file(source: Input, default_name: str = "net.prototxt") -> File:
-    """`default_name` is for a source that is not on the disk."""
-    check_source(source, "source")
+def read_file(source: Input, default_name: str = "net.prototxt", argument: str = "source") -> File:
+    """`default_name` is for a source that is not on the disk, and `argument` is for errors."""
     if isinstance(source, File):
         return source
     if isinstance(source, os.PathLike) or (isinstance(source, str) and not _is_text(source)):
         path = Path(os.fsdecode(source))
-        data = _read_bytes(path)
+        data = read_bytes(path)
         document = Document.parse(data, str(path))
         return File(path, document, data, document.data)
-    if _is_net_spec(source):
+    if hasattr(type(source), "to_proto"):  # A NetSpec itself would look for a top of that name.
         source = cast(Any, source).to_proto()
-    if not isinstance(source, (bytes, bytearray)):
+    if isinstance(source, (str, Message)):
         source = str(source).encode(errors="surrogateescape")
+    if not isinstance(source, (bytes, bytearray)):
+        refuse(argument, "a path, prototxt text, a message or a NetSpec", source)
     document = Document.parse(bytes(source), default_name)
     return File(Path(default_name), document, None, document.data)
-
-
-def check_source(source: object, argument: str) -> Input:
-    kinds = (str, bytes, bytearray, os.PathLike, Message, File)
-    if not isinstance(source, kinds) and not _is_net_spec(source):
-        refuse(argument, "a path, prototxt text, a message or a NetSpec", source)
-    return source
 
 
 def check_unchanged(file: File) -> None:
@@ -129,15 +123,12 @@ def check_unchanged(file: File) -> None:
         raise FileError(f"{file.path} has changed since it was read; nothing was written")
 
 
-def _is_net_spec(source: object) -> bool:
-    return hasattr(type(source), "to_proto")  # A NetSpec itself would look for a top of that name.
-
-
 def _is_text(source: str) -> bool:
     return bool(re.search(_LOOKS_LIKE_TEXT, source)) and not exists(source)
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
+    """Of a text file. A longer one than `MAX_BYTES` is cut one byte after that."""
     try:
         wait_for_writers(path)
         with path.open("rb") as stream:

@@ -39,13 +39,12 @@ def replace_files(
     places = {path: _real_path(path) if follow_links else real_place(path) for path in contents}
     targets = {places[path]: data for path, data in contents.items()}
     folders = {target.parent for target in targets}
-    read = {_real_path(file.path).parent for file in based_on if file.original is not None}
     target = next(iter(targets), Path())
     try:
         with ExitStack() as undo:
             for target in targets:
                 _make_folder(target.parent, undo)
-            with journal.locked(folders, read if targets else ()) as notes:
+            with journal.locked(folders) as notes:
                 for file in based_on:
                     check_unchanged(file)
                 swaps = []

@@ -32,9 +32,7 @@ def value_of(node: Node, defines: Defines) -> Value:
 
 
 def placeholder_names(value: Value) -> list[str]:
-    return (
-        [_name(match) for match in _PLACEHOLDER.finditer(value)] if isinstance(value, str) else []
-    )
+    return [_name(match) for match in _PLACEHOLDER.finditer(str(value))]
 
 
 def how_to_define(value: str) -> str:
@@ -71,18 +69,21 @@ _PATHS = {
 
 
 class Filling:
-    """The message for one block, and the nodes that did not go into it as they are."""
+    """The message for one block, and the nodes that did not go into it as they are.
+
+    `slips` are foreign nodes, each with the stock name that it nearly has.
+    """
 
     def __init__(
         self, name: str, block: Node, defines: Defines, skip: Collection[str] = ()
     ) -> None:
-        self.message: Any = message_class(name)()
+        self.param: Any = message_class(name)()
         self.foreign: list[Node] = []
         self.slips: list[tuple[Node, str]] = []
         self.placeholders: list[Node] = []
         self.mends: list[Replace] = []
-        self._defines = defines
-        self._fill(self.message, name, block, skip)
+        self.defines = defines
+        self._fill(self.param, name, block, skip)
 
     def _fill(self, message: Any, name: str, block: Node, skip: Collection[str] = ()) -> None:
         fields = fields_of(name)
@@ -117,7 +118,7 @@ class Filling:
                 child.SetInParent()
                 self._fill(child, inner, node)
                 continue
-            value = self._convert(node, field, value_of(node, self._defines))
+            value = self._convert(node, field, value_of(node, self.defines))
             if value is not None and repeated:
                 getattr(message, key).append(value)
             elif value is not None:

@@ -17,6 +17,8 @@ from protofit.notices import Notice
 from protofit.options import Mode, Tests
 from protofit.text import Document, Edit, Node, Replace, decode, encode
 
+_Apply = Callable[[Document, Sequence[Edit]], Document]
+
 
 @dataclass(frozen=True, eq=False)
 class File:
@@ -34,14 +36,10 @@ class File:
     def data(self) -> bytes:
         return self.document.data
 
-    def own(self, edits: Sequence[Edit]) -> list[Edit]:
-        return [edit for edit in edits if edit.node.source is self.document.source]
-
-    def edited(self, edits: Sequence[Edit]) -> File:
-        return replace(self, document=self.document.edited(edits))
-
-    def previewed(self, edits: Sequence[Edit]) -> File:
-        return replace(self, document=self.document.previewed(edits))
+    def edited(self, edits: Sequence[Edit], apply: _Apply = Document.edited) -> File:
+        """With those of `edits` that are in this file."""
+        own = [edit for edit in edits if edit.node.source is self.document.source]
+        return replace(self, document=apply(self.document, own)) if own else self
 
 
 def portable_path(written: str) -> Path:
@@ -167,32 +165,24 @@ class Model:
 
     def edited(self, edits: Sequence[Edit]) -> Model:
         """The model with its text changed, and proven."""
-        return self._with(File.edited, edits)
+        return self._with(Document.edited, edits)
 
     def previewed(self, edits: Sequence[Edit]) -> Model:
         """The model with its fields changed but not its text: for estimates, never for writing."""
-        return self._with(File.previewed, edits)
+        return self._with(Document.previewed, edits)
 
     def filled(self) -> Model:
         """The model as Caffe must see it: each defined placeholder replaced by its value."""
-        nodes = (
-            [node for file in self.files for node in file.document.root.walk()]
-            if self.defines
-            else []
-        )
-        values = [(node, value_of(node, self.defines)) for node in nodes if node.raw]
-        return self.edited(
-            [
-                Replace(node, encode(value))
-                for node, value in values
-                if value != decode(node.raw or b"")
-            ]
-        )
+        if not self.defines:
+            return self
+        nodes = (node for file in self.files for node in file.document.root.walk())
+        values = ((it, decode(it.raw), value_of(it, self.defines)) for it in nodes if it.raw)
+        return self.edited([Replace(node, encode(new)) for node, old, new in values if new != old])
 
-    def _with(self, apply: Callable[[File, Sequence[Edit]], File], edits: Sequence[Edit]) -> Model:
+    def _with(self, apply: _Apply, edits: Sequence[Edit]) -> Model:
         if not edits:
             return self
-        files = tuple(apply(file, own) if (own := file.own(edits)) else file for file in self.files)
+        files = tuple(file.edited(edits, apply) for file in self.files)
         return replace(self, files=files, _layers=LayerCache(self._layers))
 
     @cached_property
@@ -206,19 +196,15 @@ class Model:
     @cached_property
     def _in_solver(self) -> dict[int, NetDefinition]:
         inline = self.solver.inline_nets if self.solver else []
-        return {
-            node.value_start: NetDefinition(node, self.defines, self._layers) for node in inline
-        }
+        return {it.value_start: NetDefinition(it, self.defines, self._layers) for it in inline}
 
     def _nets_of(self, solver: Solver) -> tuple[Net, ...]:
         file_at = {node.value_start: index for node, index in zip(solver.net_paths, self.net_files)}
 
         def definition(node: Node) -> NetDefinition:
-            return (
-                self._in_solver[node.value_start]
-                if node.is_block
-                else self._in_files[file_at[node.value_start]]
-            )
+            if node.is_block:
+                return self._in_solver[node.value_start]
+            return self._in_files[file_at[node.value_start]]
 
         train = definition(solver.train_net()).select("train", solver.param.train_state)
         tests = (

@@ -13,7 +13,7 @@ from protofit.model.filling import Defines
 from protofit.model.schema import message_class
 from protofit.model.section import Section
 from protofit.text import Edit, Node, Value
-from protofit.text.edits import apply_to_tree
+from protofit.text.document import apply_to_tree
 
 Phase = Literal["train", "test"]
 
@@ -50,12 +50,10 @@ class Layer(Section):
     def previewed(self, edits: Sequence[Edit]) -> Layer:
         """The layer with its fields changed, but not its text."""
         node = view = apply_to_tree(self.node, edits)
-        if self.dialect != "current":
-            view = (
-                dialects.view_of_v1(node)
-                if self.dialect == "V1"
-                else apply_to_tree(self.view, edits)
-            )
+        if self.dialect == "V1":
+            view = dialects.view_of_v1(node)
+        elif self.dialect == "V0":
+            view = apply_to_tree(self.view, edits)
         return Layer(node, view, self.dialect, self.defines)
 
     def belongs_to(self, state: Any) -> bool:
@@ -63,7 +61,7 @@ class Layer(Section):
             raise NetError(f"{self} has both include and exclude rules", self.location)
         if self.includes:
             return any(_meets(state, rule) for rule in self.includes)
-        return not self.excludes or not any(_meets(state, rule) for rule in self.excludes)
+        return not any(_meets(state, rule) for rule in self.excludes)
 
 
 class LayerCache(Dict[int, Layer]):
@@ -102,9 +100,8 @@ class NetDefinition(Section):
             yield Layer(inputs, inputs, self.dialect, self.defines)
         nodes = self.node.find_all("layer" if self.dialect == "current" else "layers")
         if self.dialect == "V0":
-            yield from (
-                Layer(node, view, "V0", self.defines) for node, view in dialects.views_of_v0(nodes)
-            )
+            for node, view in dialects.views_of_v0(nodes):
+                yield Layer(node, view, "V0", self.defines)
             return
         for node in nodes:
             if id(node) not in cache:

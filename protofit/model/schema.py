@@ -5,6 +5,7 @@ The schema is in a pool of its own, so that it never meets `caffe_pb2`.
 
 from __future__ import annotations
 
+from difflib import SequenceMatcher
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Collection, Mapping, NamedTuple
@@ -72,8 +73,6 @@ def near_miss(name: str, known: Collection[str]) -> str | None:
 
     Forks name their fields with other words, or with letters as in `kernel_d`.
     """
-    from difflib import SequenceMatcher
-
     words, likeness = name.lower().split("_"), {}
     for other in known:
         theirs = other.split("_")

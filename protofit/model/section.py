@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Collection
+from typing import Collection
 
 from protofit.errors import EditError, Location, ParseError, PlaceholderError
 from protofit.model.filling import Defines, Filling, how_to_define, value_of
 from protofit.text import Add, Edit, Node, Replace, Value, Word, decode, encode
 
 
-class Section:
+class Section(Filling):
     """Stock fields are in `param`, with their defaults. Any field, a fork's too, has a path.
 
     `node` is the block as written; `view` is the same in the current dialect, over the same bytes.
@@ -19,17 +19,9 @@ class Section:
     def __init__(
         self, message: str, node: Node, view: Node, defines: Defines, skip: Collection[str] = ()
     ) -> None:
-        filling = Filling(message, view, defines, skip)
+        super().__init__(message, view, defines, skip)
         self.node = node
         self.view = view
-        self.defines = defines
-        self.param: Any = filling.message
-        self.foreign = tuple(filling.foreign)
-        self.slips = tuple(
-            filling.slips
-        )  # Foreign nodes, with the stock names that they nearly have.
-        self.placeholders = tuple(filling.placeholders)
-        self.mends = tuple(filling.mends)
 
     @property
     def location(self) -> Location:
@@ -88,8 +80,7 @@ class Section:
         if isinstance(value, (int, float)) and isinstance(decode(node.raw or b""), Word):
             raise EditError(
                 f"{node.name} would have to be {value}, but it is a placeholder, which stays as "
-                "it is; "
-                "write a number in its place first",
+                "it is; write a number in its place first",
                 node.location,
             )
         return [Replace(node, encode(value))]
@@ -103,4 +94,7 @@ class Section:
         while len(names) > 1 and (inner := block.find(names[0])):
             block, names = inner, names[1:]
         siblings = block.find_all(after)
-        return [Add.nested(block, names, encode(value), siblings[-1] if siblings else None)]
+        raw = encode(value)
+        for name in reversed(names[1:]):
+            raw = b"{ %s%s %s }" % (name.encode(), b"" if raw.startswith(b"{") else b":", raw)
+        return [Add(block, names[0], raw, siblings[-1] if siblings else None)]

@@ -19,7 +19,6 @@ Framework = Literal["caffe", "pytorch", "nnabla", "chainer"]
 # of evidence that comes last here says the most.
 _EVIDENCE = ("aftermath", "generic", "place", "hint", "direct", "exact")
 _FOLDER = Path(__file__).with_name("known_failures")
-_LINES_AT_ONCE = 4096
 _REACH = 1000  # How far a failure's line extends to each side of the match.
 _REMARK = 200  # How far from it a remark that it was handled may stand.
 _MATCHES_KEPT = 100  # Of one pattern in one text: the first, and this many of the last.
@@ -89,10 +88,8 @@ class Failure:
 
 def find_failure(lines: Iterable[str]) -> Failure | None:
     """Why the one run that wrote `lines` died, or None if they do not say."""
-    rest = (line.rstrip("\r\n") + "\n" for line in lines)
-    blocks = iter(lambda: "".join(islice(rest, _LINES_AT_ONCE)), "")
-    failures = (failure for block in blocks for _, failure in failures_in(block))
-    fatal = (failure for failure in failures if not failure.handled)
+    text = "".join(line.rstrip("\r\n") + "\n" for line in lines)
+    fatal = (failure for _, failure in failures_in(text) if not failure.handled)
     return max(fatal, key=lambda failure: failure.weight, default=None)
 
 

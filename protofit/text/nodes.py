@@ -10,8 +10,6 @@ from typing import Iterator, NamedTuple
 
 from protofit.errors import Location
 
-_LONGEST_LINE_SHOWN = 4096
-
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -33,8 +31,7 @@ class Source:
         return self.data.find(b"\n", offset) + 1 or len(self.data)
 
     def locate(self, offset: int) -> Location:
-        start = self.line_start(offset)
-        end = min(self.next_line_start(offset), offset + _LONGEST_LINE_SHOWN)
+        start, end = self.line_start(offset), self.next_line_start(offset)
         return Location(
             file=self.name,
             line=self.line(offset),
@@ -82,6 +79,12 @@ class Node(NamedTuple):
         return self.source.data[self.value_start : self.value_end]
 
     @property
+    def indent(self) -> bytes | None:
+        """What stands before it on its line, if that is only white space."""
+        before = self.source.data[self.source.line_start(self.start) : self.start]
+        return None if before.strip() else before
+
+    @property
     def location(self) -> Location:
         return self.source.locate(self.value_start if self.in_list else self.start)
 
@@ -103,8 +106,7 @@ class Node(NamedTuple):
         """Every node below this one."""
         for child in self.children:
             yield child
-            if child.children:
-                yield from child.walk()
+            yield from child.walk()
 
 
 class Flaw(NamedTuple):

@@ -14,7 +14,7 @@ from protofit.machine.profile_choice import kept_path
 from protofit.memory import PROFILES
 from protofit.run import Trial
 from protofit.sizes import MIB
-from protofit.tools.calibrate import bench
+from protofit.tools import calibrate as calibrating
 from tests.nets import codes, conv, database, dense, layer, softmax_loss, solver
 from tests.run.machine import Machine
 from tests.support import cli, find_target, write
@@ -62,7 +62,7 @@ def scripted(monkeypatch):
             peak = peak(lambda: target.options.progress("")) if callable(peak) else peak
             return Trial("fits", "gpu", peak * MIB, None, "", script.warnings, survived=True)
 
-        monkeypatch.setattr(bench, "run_trial", run_trial)
+        monkeypatch.setattr(calibrating, "run_trial", run_trial)
 
     script.warnings = ()
     return script
@@ -169,7 +169,7 @@ def test_other_memory_must_stay_still_if_the_whole_card_is_measured(
             tick()
         return 500
 
-    monkeypatch.setattr("protofit.tools.calibrate.bench._PATIENCE", 0)
+    monkeypatch.setattr(calibrating, "_PATIENCE", 0)
     card = pretend_card(PLAIN, 8192)
     Machine(card.folder).hold(11, 300, kind="G")
     scripted.warnings = (protofit.Notice("whole_card_measured", ""),)
@@ -220,9 +220,9 @@ def test_without_a_card(no_driver, no_caffe_found):
 
 
 def test_real_caffe_runs_the_small_nets(caffe_binary):
-    bench.write_database(Path("first"))
+    calibrating._write_database(Path("first"))
     shutil.copytree("first", "second")
-    write("solver.prototxt", bench._SOLVER)
+    write("solver.prototxt", calibrating._SOLVER)
     nets = small_nets.reading(["first", "second"]), small_nets.with_handles(4, 6)
     for net in (*nets, small_nets.with_workspaces()):
         write("net.prototxt", net)

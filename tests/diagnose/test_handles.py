@@ -158,12 +158,13 @@ def test_a_training_net_that_was_cut_gets_the_engine_edit_and_no_settings():
     assert "protofit fit solver.prototxt" in diagnosis.advice[1]
 
 
-def test_a_plan_of_engine_edits_alone_counts_them_by_kind():
+def test_engine_edits_are_counted_by_kind():
     diagnosis = diagnose(in_test_net(), memory="1200MiB")
     convolutions = len(diagnosis.plan.settings.plain_layers) - BLOCKS
     assert diagnosis.advice[0].startswith(
-        f"Give {BLOCKS + convolutions} layers `engine: CAFFE` (20 ReLU, {convolutions} of the 20 "
-        "Convolution). No batch_size needs to change. That is predicted"
+        f"Make these savings: 20 ReLU layers in place; engine: CAFFE in {BLOCKS + convolutions} "
+        f"layers. `engine: CAFFE` goes in 20 ReLU, {convolutions} of the 20 Convolution. "
+        "No batch_size needs to change. That is predicted"
     )
 
 
@@ -270,4 +271,4 @@ def test_a_real_card_that_a_test_pass_filled(card_logs):
     diagnosis = diagnose(card_logs / "cudnn9-out-of-memory-in-test.log", memory="2GiB")
     assert (diagnosis.cause, diagnosis.phase, diagnosis.plan.fits) == ("gpu_memory", "test", True)
     assert diagnosis.estimate.profile.name == "hopper-uncapped"
-    assert diagnosis.advice[0].startswith("If your Caffe has cuDNN, give")
+    assert "`engine: CAFFE` goes in 7 ReLU, " in diagnosis.advice[0]

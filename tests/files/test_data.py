@@ -57,7 +57,7 @@ def image_list(*sizes):
 def test_records_are_counted_and_compared(backend, files):
     opened_database(backend, [4, 4, 5, 6]).close()
     assert files.count_records("db") == 4
-    assert files.listed_sizes("db") == ((4, 4), (5, 5), "record 3")
+    assert files.image_sizes("db") == ((4, 4), True, (6, 6))
 
 
 def test_a_large_leveldb_is_not_counted(files, monkeypatch):
@@ -70,13 +70,13 @@ def test_a_large_leveldb_is_not_counted(files, monkeypatch):
 def test_a_list_of_one_size(files):
     image_list((3, 4), (3, 4), (3, 4))
     assert files.count_lines("list") == 3
-    assert files.listed_sizes("list", "im ", paired=False).same
+    assert files.image_sizes("list", "im ").mixed is False
 
 
-def test_a_list_is_read_up_to_its_first_other_size(files):
-    image_list((3, 4), (4, 3), (3, 4))
+def test_a_list_gives_what_was_seen_before_a_missing_image(files):
+    image_list((3, 4), (5, 3), (9, 9))
     Path("im 2.png").unlink()
-    assert files.listed_sizes("list", "im ") == ((3, 4), (4, 3), "1.png")
+    assert files.image_sizes("list", "im ") == ((3, 3), True, (5, 3))
 
 
 def test_a_photograph_on_its_side_has_another_size(files):
@@ -85,16 +85,16 @@ def test_a_photograph_on_its_side_has_another_size(files):
     Image.new("RGB", (4, 3)).save("a.jpg")
     Image.new("RGB", (4, 3)).save("b.jpg", exif=exif.tobytes())
     Path("list").write_text("a.jpg 0\nb.jpg 0\n")
-    assert files.listed_sizes("list").other == (4, 3)
+    assert files.image_sizes("list").mixed
+    Path("turned").write_text("b.jpg 0\n")
+    assert files.listed_image("turned", "") == (3, 4, 3)
 
 
 def test_a_missing_image_or_a_long_list_gives_no_answer(files, monkeypatch):
     image_list((3, 4), (3, 4))
-    with pytest.raises(DataMissing, match=r"elsewhere/0\.png is not here"):
-        files.listed_sizes("list", "elsewhere/")
+    assert files.image_sizes("list", "elsewhere/").mixed is None
     monkeypatch.setattr(data_files, "_PATIENCE_SECONDS", -1)
-    with pytest.raises(DataUnread, match="too large to go through"):
-        files.listed_sizes("list", "im ")
+    assert files.image_sizes("list", "im ").mixed is None
 
 
 def test_rows_are_counted_over_all_files(files):
@@ -127,7 +127,7 @@ def test_a_database_that_the_script_has_open_is_read_and_test_run(backend, files
     with closing(opened_database(backend, [12] * 3)):
         assert files.record("db").shape == (1, 12, 12)
         assert files.count_records("db") == 3
-        assert files.listed_sizes("db").same
+        assert files.image_sizes("db").mixed is False
         assert protofit.check(
             protofit.load(net_on(backend)), caffe=caffe_python, device="cpu"
         ).survived
@@ -152,9 +152,9 @@ def test_the_first_table_of_a_leveldb_stands_in_where_links_fail(no_links, files
             database.put(b"%d" % label, datum.SerializeToString())
             database.compact_range(start=b"%d" % label, stop=b"%d" % label)
     assert files.record("db").shape == (1, 12, 12)
-    for ask in (files.count_records, files.listed_sizes):
-        with pytest.raises(DataUnread, match="only one record is read"):
-            ask("db")
+    assert files.image_sizes("db").mixed is None
+    with pytest.raises(DataUnread, match="only one record is read"):
+        files.count_records("db")
     assert not databases.shadow_database(Path("db"), Path("shadow"))
     Path("net").write_text(net_on("leveldb").replace('"db"', '"shadow"').replace(BODY, ""))
     script = "net = caffe.Net('net', caffe.TRAIN); print(net.forward()['label'].tolist())"

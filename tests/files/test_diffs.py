@@ -72,7 +72,7 @@ def test_a_whole_layer_is_shown_from_its_first_line():
 
 
 def test_one_line_for_each_of_many_layers(monkeypatch):
-    monkeypatch.delattr(difflib, "SequenceMatcher")  # It takes quadratic time.
+    monkeypatch.delattr(changes, "SequenceMatcher")  # It takes quadratic time.
     model = protofit.load(inputs("x", 1, 3, 4, 4) + "\n" + "".join(map(relu, range(300))))
     relus = model.nets[0].layers[1:]
     edits = [edit for each in relus for edit in each.assign("relu_param.engine", Word("CAFFE"))]
@@ -91,22 +91,6 @@ def test_a_preview_shares_the_layers_that_it_leaves_alone():
     old = model.nets[0].layers
     new = model.previewed(old[1].assign("name", "other")).nets[0].layers
     assert [one is other for one, other in zip(old, new)] == [True, False, True]
-
-
-def test_a_long_run_of_repairs_is_compared_line_by_line(monkeypatch):
-    monkeypatch.delattr(difflib, "SequenceMatcher")
-    before, after = b"// c\n\n" * 2000, b"# c\n\n" * 2000 + b"end\n"
-    lines = unified_diff("f", before, after).splitlines()[3:]
-    assert lines == ["-// c", "+# c", " "] * 2000 + ["+end"]
-
-
-def test_a_diff_has_an_end_and_so_has_each_line(monkeypatch):
-    monkeypatch.setattr(changes, "_LONGEST_LINE", 5)
-    monkeypatch.setattr(changes, "_LONGEST_DIFF", 80)
-    lines = unified_diff("f", b"# a long line\n", b"# a long line\n" + b"a\n" * 99).splitlines()
-    assert lines[3:6] == [" # a l", "\\ This line is too long, and the rest is left out", "+a"]
-    assert lines[-1] == "\\ The diff is too long, and the rest is left out"
-    assert len(lines) < 12
 
 
 def test_each_new_line_is_traced_to_an_old_one():

@@ -9,7 +9,6 @@ import pytest
 
 import protofit
 from protofit import FileError
-from protofit.files import Locator
 from protofit.files.writing import write_in_place, write_to
 from tests import nets
 from tests.nets import BODY, codes, database
@@ -133,18 +132,6 @@ def test_in_place_keeps_links_permissions_and_every_backup():
     assert second.backups[1].read_bytes() == original.replace(b"size: 16", b"size: 8")
 
 
-def test_a_solver_that_is_rewritten_while_its_nets_are_read_is_refused(monkeypatch):
-    solver, locate = nets.classifier(), Locator.net
-
-    def rewrite_and_locate(*arguments):
-        solver.write_text(solver.read_text() + "iter_size: 2")
-        return locate(*arguments)
-
-    monkeypatch.setattr(Locator, "net", rewrite_and_locate)
-    with pytest.raises(FileError, match="has changed since it was read"):
-        protofit.load(solver)
-
-
 def test_a_file_that_changed_since_it_was_read_is_kept(plan):
     write("net.prototxt", "# mine\n")
     before = contents()
@@ -200,9 +187,13 @@ def test_one_file_keeps_what_was_there():
     assert net.write("net.prototxt").read_text() == BODY
 
 
+def folded(plan, pieces):
+    return replace(plan.model, weights=Path("w.caffemodel"), reweighing=lambda _old: pieces())
+
+
 def test_a_large_file_is_streamed_with_the_set(plan):
-    write("out/w.caffemodel", "old")
-    written = write_to(plan.model, Path("out"), more={"w.caffemodel": lambda: iter([b"a", b"b"])})
+    write("out/w_folded.caffemodel", "old")
+    written = write_to(folded(plan, lambda: [b"a", b"b"]), Path("out"))
     assert written.paths[-1].read_bytes() == b"ab"
     assert [path.read_text() for path in written.backups] == ["old"]
 
@@ -218,14 +209,14 @@ def test_a_stream_that_fails_writes_nothing(plan, failing_call):
             raise FileError("damaged")
 
     with pytest.raises(FileError, match="damaged"):
-        write_to(plan.model, Path("out"), more={"w.caffemodel": pieces})
+        write_to(folded(plan, pieces), Path("out"))
     assert contents() == before
 
 
 def test_the_given_weights_are_never_replaced(plan):
-    model = replace(plan.model, weights=write("out/w.caffemodel", "trained"))
+    Path("w.caffemodel").symlink_to(write("out/w_folded.caffemodel", "trained"))
     with pytest.raises(FileError, match="would overwrite"):
-        write_to(model, Path("out"), more={"w.caffemodel": b"folded"})
+        write_to(folded(plan, lambda: [b"folded"]), Path("out"))
 
 
 def test_solvers_of_one_net_are_written_together(plan):

@@ -4,6 +4,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import h5py
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from protofit.errors import FileError, OptionError
-from protofit.tools.hdf5 import contents, parts, split_hdf5
+from protofit.tools.hdf5 import contents, split_hdf5, splitting
 from tests.support import cli, pycaffe, write
 
 LIMIT = 20 * 1024
@@ -178,6 +179,7 @@ def add_reference():
         (lambda: h5py.File("last.h5", "w").close(), "no data set"),
         (lambda: write("last.h5", "text"), "cannot be read as HDF5"),
         (lambda: Path("last.h5").unlink(), "cannot find last.h5"),
+        (lambda: write("train.txt", "last.h5\nother/last.h5"), "cannot find other/last.h5"),
         (lambda: write("train.txt", "\n"), "lists no files"),
         (lambda: write("train.txt", Path("last.h5").read_bytes()), "is not a list"),
         (lambda: Path("train.txt").unlink(), "cannot read train.txt"),
@@ -218,7 +220,8 @@ def test_a_file_that_comes_while_the_parts_are_written_is_kept():
 def test_a_signal_that_comes_inside_the_hdf5_library_ends_the_command_quietly(number):
     make()
     script = (
-        f"import signal; from {parts.__name__} import _PartFile; from protofit.cli.app import run;"
+        f"import signal; from {splitting.__name__} import _PartFile;"
+        "from protofit.cli.app import run;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         f"_PartFile.flush = lambda file: signal.raise_signal({int(number)}); run()"
     )
@@ -284,11 +287,12 @@ def test_the_command_says_what_to_do_next_and_what_shuffle_does():
     assert [warning["code"] for warning in told["warnings"]] == ["shuffle"]
 
 
-def test_a_terminal_gets_a_progress_bar(monkeypatch):
-    monkeypatch.setattr("rich.console.Console.is_terminal", True)
-    monkeypatch.setenv("TERM", "xterm")
+def test_a_terminal_is_told_how_far_it_is(monkeypatch):
+    shown = []
+    monkeypatch.setattr("protofit.cli.output.progress", lambda: nullcontext(shown.append))
     make()
-    assert "100.4/100.4 KiB" in cli("split-hdf5", "train.txt", "--max-size=20K", "-o", "parts").err
+    cli("split-hdf5", "train.txt", "--max-size=20K", "-o", "parts")
+    assert shown[-1] == "copied 100 KiB of 100 KiB"
 
 
 def test_caffe_reads_the_same_batches_from_the_parts(caffe_python):

@@ -59,7 +59,7 @@ def message_of(text):
     document = Document.parse(text.encode(), "net")
     filling = Filling("NetParameter", document.root, {})
     is_plain = not (document.flaws or filling.mends or filling.foreign or filling.placeholders)
-    return filling.message if is_plain else None
+    return filling.param if is_plain else None
 
 
 def accepted(text):

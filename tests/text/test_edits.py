@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from protofit import EditError
 from protofit.text import Add, Document, Remove, Replace
-from protofit.text.edits import same_fields
+from protofit.text.document import same_fields
 from tests.text.generated import texts
 
 

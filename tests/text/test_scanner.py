@@ -10,7 +10,7 @@ from protofit import ParseError
 from protofit.model.filling import Filling
 from protofit.model.schema import message_class
 from protofit.text import Document, Word, decode, document, encode, scanner, text_of, texts_of
-from protofit.text.edits import same_fields
+from protofit.text.document import same_fields
 from tests.text.generated import texts
 
 
@@ -46,7 +46,7 @@ def test_agrees_with_protobufs_own_parser(case):
     # Version 3 of it cannot read these escapes.
     assume(not (google.protobuf.__version__.startswith("3.") and re.search(r"\\[uU]", text)))
     theirs = text_format.Parse(text, message_class("NetParameter")())
-    assert Filling("NetParameter", Document.parse(case[0], "net").root, {}).message == theirs
+    assert Filling("NetParameter", Document.parse(case[0], "net").root, {}).param == theirs
 
 
 def test_every_public_file_comes_back_byte_for_byte(public):

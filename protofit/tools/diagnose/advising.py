@@ -12,11 +12,11 @@ from protofit.machine import Target, find_target, shell
 from protofit.memory import PROFILES, Estimate, Profile
 from protofit.model import Model
 from protofit.model.forks import fork_of
-from protofit.notices import Notice, counted
+from protofit.notices import Notice
 from protofit.options import Mode, Options
 from protofit.plan import Plan, estimate_on, fit_on
 from protofit.sizes import format_size
-from protofit.tools.diagnose.origin import Origin
+from protofit.tools.diagnose.clues import Origin
 from protofit.tools.diagnose.rebuilding import Rebuilt, rebuild
 
 _SCALED_FIELDS = ("clip_gradients", "loss_weight")
@@ -70,10 +70,8 @@ def settings_for(
 
     warnings = tuple(_doubts(rebuilt, origin))
     if plan is None:
-        hint = _unplanned(
-            needs, _command(replace(unplanned, data_shape=rebuilt.shapes), model.mode)
-        )
-        return Findings((hint,), (*warnings, *needs.warnings), needs)
+        command = _command(replace(unplanned, data_shape=rebuilt.shapes), model.mode)
+        return Findings((_unplanned(needs, command),), (*warnings, *needs.warnings), needs)
     cards = len(origin.gpus) if origin.gpus and _is_divided(model) else 1
     gpu = options.gpu or (origin.gpus if cards > 1 else ())
     command = _command(replace(options, gpu=gpu, data_shape=rebuilt.shapes), model.mode)
@@ -222,9 +220,9 @@ def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
 
 def _edits(plan: Plan, settings: Settings, rebuilt: Rebuilt, origin: Origin) -> Iterator[str]:
     batches = tuple(net.batch_size for net in plan.before.nets)
-    if len(plan.settings.savings) > len(plan.settings.plain_layers):
+    if plan.savings:
         yield f"Make these savings: {'; '.join(plan.savings)}"
-    elif plan.settings.plain_layers:
+    if plan.settings.plain_layers:
         yield _engines(plan)
     if plan.settings.batch_sizes == batches and not rebuilt.assumes_tests:
         yield "No batch_size needs to change"
@@ -245,8 +243,7 @@ def _engines(plan: Plan) -> str:
         f"{count} {kind}" if count == there[kind] else f"{count} of the {there[kind]} {kind}"
         for kind, count in Counter(types[name] for name in names).most_common()
     )
-    give = "If your Caffe has cuDNN, give" if plan.before.other_engine else "Give"
-    return f"{give} {counted(len(names), 'layer')} `engine: CAFFE` ({kinds})"
+    return f"`engine: CAFFE` goes in {kinds}"
 
 
 def _training_values(plan: Plan, settings: Settings, known_tests: int) -> Iterator[str]:

@@ -13,10 +13,9 @@ from protofit.options import Options
 from protofit.run.log import RunPhase
 from protofit.run.signatures import Signature
 from protofit.tools.diagnose.advising import Findings, Hint, settings_for
-from protofit.tools.diagnose.origin import Origin
-from protofit.tools.diagnose.printout import read_printout
+from protofit.tools.diagnose.clues import Origin
 from protofit.tools.diagnose.reading import legible
-from protofit.tools.diagnose.rebuilding import handles_made
+from protofit.tools.diagnose.rebuilding import handles_made, read_printout
 from protofit.tools.diagnose.scanning import Scene
 
 _HDF5_LIST = re.compile(r"Loading list of HDF5 filenames from: *(\S+)")

@@ -1,4 +1,4 @@
-"""What the text around a failure says: the framework, the phase, the size that was asked for."""
+"""What the text around a failure says: the framework, the phase, the size, the machine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import re
 from fractions import Fraction
 from typing import Mapping, NamedTuple
 
-from protofit.options import Mode
+from protofit.machine import Gpu
+from protofit.machine.build import Build
+from protofit.machine.profile_choice import possible_profiles
+from protofit.model.forks import Fork, fork_in_log
+from protofit.options import Engine, Mode
 from protofit.run.log import RunPhase
 from protofit.run.signatures import Framework
 from protofit.tools.diagnose.scanning import Scene
@@ -103,6 +107,28 @@ _NNABLA_STEPS: Mapping[RunPhase, str] = {
     r"|forward of function .{0,200}? in network (?!\w*(?:Validation|Runtime))",
 }
 
+_USES_CUDNN = re.compile(r"caffe::CuDNN|\bcudnn_\w+\.(?:cpp|cu)|CUDNN_STATUS")
+_LACKS_CUDNN = re.compile(r"caffe::ConvolutionLayer<\w*>::\w+_gpu|USE_CUDNN is not defined")
+_CARD = re.compile(
+    r"\] GPU (?:\d+|device name): ((?:(?![IWEF]\d{4}(?:\d{4})? \d)[A-Za-z\d ()-]){1,60})"
+)
+_DRIVER = re.compile(r"Driver Version: (\d{3}\.\d+)")  # Many job scripts run nvidia-smi.
+_UNCAPPED = "cuDNN did not return a suitable algorithm"  # Only that port has these words.
+_GPUS = re.compile(r"Using GPUs (\d{1,3}(?:, ?\d{1,3}){0,63})")
+_ITERATIONS = re.compile(r"Running for (\d{1,10}) iterations")
+_NEW_STATUS = re.compile(r"CUDNN_STATUS_SUCCESS\s*\([1-5]\d{3}\s*vs")  # Before cuDNN 9: up to 14.
+# NVCaffe prints these. nvidia-smi's "CUDA Version" is the driver's, and says nothing of the build.
+_CUDA_VERSION = re.compile(r"\] CUDA version: (\d{1,2})0(\d)0")
+_CUDNN_VERSION = re.compile(r"\] CuDNN version: (\d)(?:\d{3}|\.\d)")
+# The first that matches. Where a name spans generations, it has the one that rules out least.
+_CAPABILITIES = {
+    (9, 0): r"\b(?:G?[HB][1-8]00|H20)\b|RTX 50[5-9]0|Blackwell",
+    (8, 0): r"\b(?:A[1-4]0G?|A[18]00|A16|A2|L40?S?|L20)\b|RTX (?:[34]0[5-9]0|A\d)|\bAda\b|Orin",
+    (7, 0): r"V100|TITAN (?:V|RTX)|\bT(?:4|[12]000)\b|RTX 20[6-8]0|Quadro RTX|GTX 16\d\d|Xavier",
+    (3, 0): r"Tesla K\d",
+    (5, 0): r"GTX? (?:\d{3}|10\d\d)(?!\d)|TITAN|(?:Tesla|Quadro|GRID) G?[KMP]\d|Tegra [XK]\d",
+}
+
 
 def message(scene: Scene) -> str:
     """The failure's message, without white space, which a paste may have moved."""
@@ -142,11 +168,6 @@ def framework_of(*texts: str) -> Framework | None:
     return next(found, None)
 
 
-class _Frame(NamedTuple):
-    function: str
-    code: str
-
-
 def phase_of(scene: Scene, framework: Framework | None) -> RunPhase | None:
     if framework == "caffe":
         return _caffe_phase(scene)
@@ -156,27 +177,24 @@ def phase_of(scene: Scene, framework: Framework | None) -> RunPhase | None:
     return named or innermost or _latest(_SCRIPT_STEPS, printed)
 
 
-def _frames(scene: Scene) -> list[_Frame]:
+def _frames(scene: Scene) -> list[re.Match[str]]:
     """The failure's Python traceback, outermost first. Some messages come before theirs."""
     if _FRAME.search(scene.before[-_NEAR:]):
         text = _TRACEBACK.split(scene.before)[-1]
     else:
         text = "".join(_TRACEBACK.split(scene.after)[:2])
-    return [
-        _Frame(match["function"] or match["cell"], match["code"] or "")
-        for match in _FRAME.finditer(text)
-    ]
+    return list(_FRAME.finditer(text))
 
 
-def _frame_phase(frame: _Frame) -> RunPhase | None:
-    function = frame.function.rpartition(".")[2]
+def _frame_phase(frame: re.Match[str]) -> RunPhase | None:
+    function, code = (frame["function"] or frame["cell"]).rpartition(".")[2], frame["code"] or ""
     words = [word.lower() for word in _WORD.findall(function)]
     tests, trains = (any(map(kind.fullmatch, words)) for kind in (_TESTS, _TRAINS))
-    if ".backward(" in frame.code or function in ("step", "update_core", "_update"):
+    if ".backward(" in code or function in ("step", "update_core", "_update"):
         return "train"
     if _SETS_UP.fullmatch(function):
         return "setup"
-    if _TEST_DATA.search(frame.code) and "train" not in frame.code:
+    if _TEST_DATA.search(code) and "train" not in code:
         return "test"
     return None if tests == trains else "test" if tests else "train"
 
@@ -188,12 +206,12 @@ def _caffe_phase(scene: Scene) -> RunPhase | None:
             return phase
     latest = _latest(_CAFFE_STEPS, scene.before)
     was_running = _was_built(scene) or "::Forward" in stack
-    if latest in ("setup", None) and was_running and caffe_mode(scene) != "train":
+    if latest in ("setup", None) and was_running and _caffe_mode(scene) != "train":
         return "test"
     return latest
 
 
-def caffe_mode(scene: Scene) -> Mode | None:
+def _caffe_mode(scene: Scene) -> Mode | None:
     """Whether the run trained, or only ran a net forward. None if the log does not show it."""
     text = scene.startup.printout + scene.own_run
     if _CAFFE_TRAINS.search(text):
@@ -211,3 +229,53 @@ def _latest(marks: Mapping[RunPhase, str], text: str) -> RunPhase | None:
         (match.start(), key) for key, mark in marks.items() for match in re.finditer(mark, text)
     ]
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+class Origin(NamedTuple):
+    """What the log does not show is None.
+
+    `iterations` is the number of batches that `caffe test` was to score. `profile` names the
+    built-in profiles that the log leaves possible, as --profile does.
+    """
+
+    mode: Mode | None = None
+    iterations: int | None = None
+    engine: Engine | None = None
+    profile: str | None = None
+    card: str | None = None
+    fork: Fork | None = None
+    gpus: tuple[int, ...] = ()
+
+
+def origin_of(scene: Scene, head: str) -> Origin:
+    text = f"{head}\n{scene.startup.preamble}\n{scene.around}"
+    name, driver, cuda, cudnn = (
+        next(reversed(mark.findall(text)), None)
+        for mark in (_CARD, _DRIVER, _CUDA_VERSION, _CUDNN_VERSION)
+    )
+    name, fork = (name or "").strip(), fork_in_log(text)
+    known = (each for each, mark in _CAPABILITIES.items() if re.search(mark, name, re.IGNORECASE))
+    card = Gpu(None, 0, name, capability=next(known, None), driver=driver)
+    build = Build(
+        is_python=False,
+        cpu_only=False,
+        cuda=(int(cuda[0]), int(cuda[1])) if cuda else None,
+        cudnn=9 if _NEW_STATUS.search(scene.around) else int(cudnn) if cudnn else None,
+        workspace="uncapped" if _UNCAPPED in scene.around else fork.workspace if fork else None,
+    )
+    has_clues = any((name, driver, build.cuda, build.cudnn, build.workspace))
+    engine: Engine | None = None
+    if build.cudnn or _USES_CUDNN.search(scene.around):
+        engine = "cudnn"
+    elif _LACKS_CUDNN.search(head + scene.after):
+        engine = "caffe"
+    used, iterations = _GPUS.findall(scene.startup.preamble), _ITERATIONS.search(scene.own_run)
+    return Origin(
+        mode=_caffe_mode(scene),
+        iterations=int(iterations[1]) if iterations else None,
+        engine=engine,
+        profile=",".join(it.name for it in possible_profiles(card, build)) if has_clues else None,
+        card=name or None,
+        fork=fork,
+        gpus=tuple(map(int, used[-1].split(","))) if used else (),
+    )

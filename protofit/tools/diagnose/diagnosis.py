@@ -16,13 +16,14 @@ from protofit.sizes import Size
 from protofit.tools.diagnose import caffe, frameworks
 from protofit.tools.diagnose.advising import Findings, Hint
 from protofit.tools.diagnose.clues import (
+    Origin,
     detail,
     diverged_loss,
     framework_of,
+    origin_of,
     phase_of,
     requested_bytes,
 )
-from protofit.tools.diagnose.origin import Origin, origin_of
 from protofit.tools.diagnose.reading import Log, blocks, legible
 from protofit.tools.diagnose.scanning import Scan, Scene
 

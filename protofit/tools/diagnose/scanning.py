@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Iterable
 
@@ -38,18 +38,14 @@ class Startup:
     """
 
     preamble: str = ""
-    pieces: list[str] = field(default_factory=list)
-    room: int = _LONGEST_PRINTOUT
-
-    @property
-    def printout(self) -> str:
-        return "".join(self.pieces)
+    printout: str = ""
+    ended: bool = False
 
     def record(self, text: str) -> None:
-        if self.room and (self.pieces or SOLVER_STARTS in text or NET_STARTS in text):
-            text, ended, _ = text[: self.room].partition(_SET_UP_ENDS)
-            self.pieces.append(text)
-            self.room = 0 if ended else self.room - len(text)
+        if not self.ended and (self.printout or SOLVER_STARTS in text or NET_STARTS in text):
+            text, end, _ = text.partition(_SET_UP_ENDS)
+            self.printout += text
+            self.ended = bool(end) or len(self.printout) > _LONGEST_PRINTOUT
 
 
 @dataclass
