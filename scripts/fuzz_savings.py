@@ -4,8 +4,9 @@
     scripts/fuzz_savings.py PYTHON_WITH_PYCAFFE [--models 1000] [--first-seed 0]
 
 The outputs must agree in inference, and after ten steps of fine-tuning: in the test net, and in
-the deploy net with the snapshot. For the options that freeze, the original is frozen by this
-script. A CPU has no cuDNN, so of the engine edits it shows only that the net loads and is the same.
+the deploy net with the snapshot. So must the movement of the weights. For the options that freeze,
+the original is frozen by this script. A CPU has no cuDNN, so of the engine edits it shows only that
+the net loads and is the same.
 """
 
 import argparse
@@ -212,7 +213,7 @@ def write_model(folder, layers, images):
     )
     (folder / "solver.prototxt").write_text(
         f'net: "{folder}/net.prototxt" test_iter: 1 test_interval: 100 test_initialization: false\n'
-        'base_lr: 0.003 momentum: 0.9 weight_decay: 0.1 lr_policy: "fixed" max_iter: 10\n'
+        'base_lr: 0.003 momentum: 0.9 weight_decay: 0.01 lr_policy: "fixed" max_iter: 10\n'
         "clip_gradients: 5 random_seed: 1 solver_mode: CPU\n"
     )
 

@@ -7,11 +7,16 @@ import caffe
 import numpy as np
 
 ROUNDING = 2e-4  # Of an output's largest value.
-DRIFT = 0.01  # Of how far training moved that output.
+DRIFT = 0.01  # Of how far training moved an output, or a blob of weights.
 
 
 def outputs(net):
     return {name: net.blobs[name].data.copy() for name in {*net.outputs, "score"}}
+
+
+def weights_of(net):
+    layers = net.params.items()
+    return {(name, n): it.data.copy() for name, blobs in layers for n, it in enumerate(blobs)}
 
 
 def inferred(folder, weights):
@@ -25,8 +30,11 @@ def results(folder, weights, trains):
     if trains:
         solver = caffe.get_solver(folder + "/solver.prototxt")
         solver.net.copy_from(weights)
+        before = weights_of(solver.net)
         caffe.set_random_seed(1)
         solver.step(10)
+        moves = {key: it - before[key] for key, it in weights_of(solver.net).items()}
+        found["in training"] = {key: it for key, it in moves.items() if it.any()}
         (test,) = solver.test_nets
         test.share_with(solver.net)
         test.forward()
@@ -42,10 +50,12 @@ def fault(old, new):
     start, end = old["at the start"], old.get("with the snapshot", old["at the start"])
     for when, expected in old.items():
         if expected.keys() != new[when].keys():
-            return f"the outputs are {sorted(new[when])}, not {sorted(expected)}"
+            return f"{when}, there are {sorted(new[when])}, not {sorted(expected)}"
         for name, values in expected.items():
             allowed = ROUNDING * max(abs(values).max(), 0.1)
-            if when != "at the start" and name in start:
+            if when == "in training":
+                allowed = DRIFT * abs(values).max() + 1e-5
+            elif when != "at the start" and name in start:
                 allowed += DRIFT * abs(end[name] - start[name]).max()
             error = abs(new[when][name] - values).max()
             if not error <= allowed:
