@@ -100,8 +100,7 @@ class RandomNet:
             self.side_output()
         self.norm()
         self.activation()
-        if self.chance(0.4):
-            self.others()
+        self.random.choice([self.others, self.others, self.norm, lambda: None])()
         self.join()
 
     def convolution(self):
@@ -143,7 +142,7 @@ class RandomNet:
         settings = ""
         if kind == "ReLU":
             slopes = [f"relu_param {{ negative_slope: {it} }}" for it in (0.1, -0.5)]
-            settings = self.random.choice([*slopes, "loss_weight: 0.01", *[""] * 7])
+            settings = self.random.choice([*slopes, slopes[0], "loss_weight: 0.01", *[""] * 4])
         self.add(kind, settings, 0.25)
         self.is_read = "loss_weight" in settings
         if self.chance(0.2):
@@ -157,12 +156,13 @@ class RandomNet:
                 ("Reshape", "reshape_param { shape { dim: 0 dim: 0 dim: 0 dim: 0 } }", 0),
                 ("Power", "power_param { shift: -0.3 }", 0),
                 ("TanH", "", 0.5),
+                ("Softmax", "", 0),
                 ("Bias", "", 0.5),
                 ("Concat", "", 0),
             ]
         )
         self.add(kind, settings, in_place)
-        self.random.choice([self.norm, self.activation])()
+        self.random.choice([self.norm, self.activation, self.activation])()
 
     def side_output(self):
         top, phase = self.top, self.random.choice(["", "TEST"])

@@ -54,6 +54,13 @@ def fold(source, **reading):
             "a:Convolution norm:Scale",
         ),
         (FROZEN + norm(more=STORED + only("TRAIN")) + norm(more=only("TEST")), "conv:Convolution"),
+        (
+            conv("a")
+            + layer("Concat", "v", "a")
+            + norm(bottom="v")
+            + scale(bottom="v", top="conv"),
+            "a:Convolution v:Concat norm:Scale scale:Scale",
+        ),
     ],
     ids=[
         "frozen",
@@ -66,6 +73,7 @@ def fold(source, **reading):
         "shared weights",
         "a reader in the test net",
         "one for each phase",
+        "it writes over a view",
     ],
 )
 def test_what_the_layers_become(body, folded):

@@ -31,8 +31,7 @@ class OffCudnn(Saving):
             for block, field in fields_of("LayerParameter").items()
             if has_field(target.caffe, field.message, "engine") is False
         }
-        rules = (rule for graph in self.graphs for rule in graph.rules)
-        barred = {rule.layer.name for rule in rules if rule.engine_block in lacking}
+        barred = {layer.name for layer, rule in self.rules.items() if rule.engine_block in lacking}
         return [step for step in self.steps() if step.layer not in barred]
 
     def steps(self) -> list[Step]:
@@ -81,5 +80,5 @@ class OnCudnn(Saving):
 
     @cached_property
     def _removals(self) -> list[tuple[str, Edit]]:
-        rules = (rule for graph in self.graphs for rule in graph.rules)
+        rules = self.rules.values()
         return [(it.layer.name, Remove(n)) for it in rules if (n := savings.needless_engine(it))]

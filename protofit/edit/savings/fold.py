@@ -125,9 +125,9 @@ class Fold(Saving):
         """The layer that alone reads each layer's top, where no net has one without the other."""
         seen = Counter(layer.name for net in self.every_net for layer in net.layers)
         pairs: Counter[tuple[str, str]] = Counter()
-        for net, rules in self.every_net.items():
-            # If a layer writes over one of these, that changes a gradient, and must go on doing so.
-            reread = {top for rule in rules if rule.rereads_top() for top in rule.layer.tops}
+        # If a layer writes over one of these, that changes a gradient, and must go on doing so.
+        reread = {top for it, rule in self.rules.items() if rule.rereads_top() for top in it.tops}
+        for net in self.every_net:
             for layer, (reader, *others) in _readers(net).items():
                 if not others and (reader.tops == layer.tops or reread.isdisjoint(layer.tops)):
                     pairs[layer.name, reader.name] += 1

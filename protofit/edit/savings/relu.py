@@ -44,8 +44,7 @@ class ReluInPlace(Saving):
     @cached_property
     def _users(self) -> dict[Layer, list[Layer]]:
         """For each ReLU that may work in place, the layers of any phase that name its bottom."""
-        rules = {rule.layer: rule for graph in self.graphs for rule in graph.rules}
-        found = {}
+        found, rules = {}, self.rules
         for definition in dict.fromkeys(net.definition for net in self.model.nets):
             users = defaultdict(list)
             for layer in definition.layers:

@@ -9,7 +9,7 @@ from protofit.edit.other_phases import states_for
 from protofit.layers import Rule, rules_of, savings
 from protofit.machine import Target
 from protofit.memory import Graph
-from protofit.model import Model, Net
+from protofit.model import Layer, Model, Net
 from protofit.model.model import Reweighing
 from protofit.model.net import PHASES
 from protofit.notices import Notice
@@ -83,6 +83,11 @@ class Saving:
     def weights(self) -> Reweighing | None:
         """How to make the weights that the edited nets need, if the old ones will not do."""
         return None
+
+    @cached_property
+    def rules(self) -> dict[Layer, Rule]:
+        """For each layer of the `graphs`, one of its rules."""
+        return {rule.layer: rule for graph in self.graphs for rule in graph.rules}
 
     @cached_property
     def every_net(self) -> dict[Net, list[Rule]]:
