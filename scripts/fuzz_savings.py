@@ -295,7 +295,7 @@ def write_images(folder):
 
 
 def compare(python, seeds, folder):
-    """For each model whose original trains soundly: its seed, its savings, and what differs."""
+    """For each model whose original is stable: its seed, its savings, and what differs."""
     images = write_images(folder)
     made = [prepare(seed, folder / str(seed), images) for seed in seeds]
     run = subprocess.run(
@@ -311,7 +311,7 @@ def compare(python, seeds, folder):
     return [
         (job["seed"], savings, fault)
         for (job, savings), fault in zip(made, answers)
-        if fault != "diverged"
+        if fault != "unstable"
     ]
 
 

@@ -25,11 +25,13 @@ def inferred(folder, weights):
     return outputs(net)
 
 
-def results(folder, weights, trains):
+def results(folder, weights, trains, nudge=0):
     found = {"at the start": inferred(folder, weights)}
     if trains:
         solver = caffe.get_solver(folder + "/solver.prototxt")
         solver.net.copy_from(weights)
+        for blob in (it for blobs in solver.net.params.values() for it in blobs if nudge):
+            blob.data[...] *= 1 + np.random.RandomState(nudge).normal(0, 1e-6, blob.data.shape)
         before = weights_of(solver.net)
         caffe.set_random_seed(1)
         solver.step(10)
@@ -46,7 +48,7 @@ def results(folder, weights, trains):
 
 def fault(old, new):
     if not all(abs(it).max() < 1e6 for each in old.values() for it in each.values()):
-        return "diverged"
+        return "unstable"
     start, end = old["at the start"], old.get("with the snapshot", old["at the start"])
     for when, expected in old.items():
         if expected.keys() != new[when].keys():
@@ -64,5 +66,10 @@ def fault(old, new):
 
 
 for job in json.load(sys.stdin):
-    sides = (results(folder, weights, job["trains"]) for folder, weights in job["sides"])
-    print(json.dumps(fault(*sides)), flush=True)
+    old, new = (results(*side, job["trains"]) for side in job["sides"])
+    found = fault(old, new)
+    # An original that differs as much from itself, after a change in the sixth digit, shows nothing.
+    nudged = (results(*job["sides"][0], job["trains"], nudge) for nudge in range(1, 6))
+    if found and any(fault(old, each) for each in nudged):
+        found = "unstable"
+    print(json.dumps(found), flush=True)
