@@ -142,9 +142,13 @@ class RandomNet:
         settings = ""
         if kind == "ReLU":
             slopes = [f"relu_param {{ negative_slope: {it} }}" for it in (0.1, -0.5)]
-            settings = self.random.choice([*slopes, slopes[0], "loss_weight: 0.01", *[""] * 4])
+            settings = self.random.choice(
+                [*slopes, *slopes[:1] * 4, "loss_weight: 0.01", *[""] * 7]
+            )
         self.add(kind, settings, 0.25)
         self.is_read = "loss_weight" in settings
+        if self.chance(0.15):
+            self.add("Scale", in_place=1, rates=self.rates(1))
         if self.chance(0.2):
             self.add("Dropout", "dropout_param { dropout_ratio: 0.2 }", 0.7)
 
@@ -278,7 +282,7 @@ def prepare(seed, folder, images):
     free = (
         it for it in editor.savings.values() if it.name in ("relu", "engine", "cudnn", "prefetch")
     )
-    steps = tuple(step for saving in free for step in saving.steps() if net.chance(0.8))
+    steps = tuple(step for saving in free for step in saving.steps() if net.chance(0.9))
     edited = plan.model.edited(editor.edits(replace(editor.current, savings=steps)))
     written = replace(plan, model=edited).write(folder / "new")
     sides = [[str(folder / "old"), str(weights)], [str(folder / "new"), str(written.model.weights)]]

@@ -68,7 +68,7 @@ def fault(old, new):
 for job in json.load(sys.stdin):
     old, new = (results(*side, job["trains"]) for side in job["sides"])
     found = fault(old, new)
-    # An original that differs as much from itself, after a change in the sixth digit, shows nothing.
+    # An original that a change in the sixth digit moves as far shows nothing.
     nudged = (results(*job["sides"][0], job["trains"], nudge) for nudge in range(1, 6))
     if found and any(fault(old, each) for each in nudged):
         found = "unstable"

@@ -11,6 +11,7 @@ from protofit.layers.convolution import Convolution, Deconvolution
 from protofit.layers.dense import InnerProduct
 from protofit.layers.dependence import LIVE_STATISTICS
 from protofit.layers.forks.batch_norm import RunningBn
+from protofit.layers.forks.nvcaffe import ScaledBatchNorm
 from protofit.layers.normalization import BatchNorm, LocalResponse
 from protofit.layers.rule import Rule
 from protofit.layers.scaling import Scale
@@ -45,6 +46,12 @@ def needs_trained_weights(rule: Rule) -> bool:
 def freezing_edits(rule: Rule) -> Iterator[Edit]:
     """The edits after which a layer learns nothing, and keeps the statistics that it has."""
     layer = rule.layer
+    if isinstance(rule, ScaledBatchNorm) and rule.always_learns:
+        raise EditError(
+            f"{layer} cannot be frozen: NVCaffe trains its scale and bias whatever lr_mult says. "
+            "Give --freeze-to a layer before it",
+            layer.location,
+        )
     count = len(rule.weights) or len(layer.specs)
     if count and layer.dialect == "V0":
         raise EditError(f"{layer} cannot be frozen in a V0 net", layer.location)

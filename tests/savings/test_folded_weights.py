@@ -123,8 +123,9 @@ def test_hdf5_is_refused_with_a_way_to_convert_it():
 def test_caffe_refuses_the_old_weights_in_a_folded_net(caffe_python):
     solver = trained(conv(bias=True) + norm())
     protofit.set(solver, fold=True, weights=write_weights(solver)).write("out")
-    written = protofit.load("out/solver.prototxt").nets[0].layers[2].node.text.decode()
-    write("deploy.prototxt", f"{IMAGE} layer {written}".replace('"conv"', '"data"'))
+    node = protofit.load("out/solver.prototxt").nets[0].layers[2].node
+    written = node.source.data[node.start : node.end].decode()
+    write("deploy.prototxt", (IMAGE + written).replace('"conv"', '"data"'))
     pycaffe(caffe_python, f"caffe.Net('deploy.prototxt', caffe.TEST, weights='{NEW}')")
     with pytest.raises(AssertionError, match="Incompatible number of blobs for layer norm"):
         pycaffe(caffe_python, "caffe.Net('deploy.prototxt', caffe.TEST, weights='old.caffemodel')")

@@ -75,3 +75,9 @@ def test_it_is_refused_where_it_would_do_nothing(body, complaint):
 def test_freeze_to_keeps_a_test_net_from_changing_the_statistics():
     solver = trained(conv() + norm(more=only("TRAIN")) + norm(more=only("TEST") + LIVE))
     assert ("use_global_stats", False, True) in changed(protofit.set(solver, freeze_to="norm"))
+
+
+def test_freeze_to_refuses_a_layer_that_its_fork_always_trains():
+    solver = trained(conv() + norm(more="batch_norm_param { scale_bias: true }"))
+    with pytest.raises(EditError, match="whatever lr_mult says"):
+        protofit.set(solver, freeze_to="norm")

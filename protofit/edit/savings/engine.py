@@ -52,7 +52,8 @@ class OffCudnn(Saving):
     @cached_property
     def _slots(self) -> dict[str, list[EngineSlot]]:
         slots: dict[str, list[EngineSlot]] = {}
-        for rule in (rule for graph in build_nets(self.model, cudnn=True) for rule in graph.rules):
+        graphs = build_nets(self.model, cudnn=True, guess=True)  # A wrong guess does no harm here.
+        for rule in (rule for graph in graphs for rule in graph.rules):
             if slot := rule.engine_slot():
                 slots.setdefault(rule.layer.name, []).append(slot)
         return slots
