@@ -81,7 +81,7 @@ Action = Literal[
     "needs_fork",  # The layer, as written, needs a fork or another setting
     "net_path",  # The solver's path leads nowhere, so a net beside the solver is used
     "no_model",  # The log is not enough to work out settings
-    "no_solver",  # There is no solver, so plain SGD is assumed
+    "no_solver",  # There is no solver, so the prediction is for Adam
     "not_folded",  # Some layers could not be folded
     "old_dialect",  # The net is in an old format, so its Caffe may lack `iter_size`
     "output_size",  # An output no longer has the input's height and width
