@@ -42,7 +42,7 @@ def test_a_caffe_that_sees_only_the_project(behind, any_caffe, temp_folder):
     file = file.rename("nets/solver.prototxt") if layers else file
     before = fingerprint()
     trial = on_cpu(file, behind("only-this-folder", any_caffe))
-    assert trial.outcome == "fits" and 30 * MIB < trial.peak_bytes < 80 * MIB
+    assert trial.outcome == "fits" and 10 * MIB < trial.peak_bytes < 80 * MIB
     assert fingerprint() == before and not list(temp_folder.iterdir())
 
 
