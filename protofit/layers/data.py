@@ -88,7 +88,7 @@ class Images(Prefetching):
         return [(self.batch, *sample) if sample else None, (self.batch,)][: len(self.top)]
 
     def read_sample(self) -> Shape:
-        """C, H and W of the first stored sample. Raises FileError."""
+        """C, H and W of a stored sample. Raises FileError."""
         raise NotImplementedError
 
     def read_sizes(self) -> ImageSizes:
@@ -100,6 +100,19 @@ class Images(Prefetching):
             return self.read_sizes()
         except (DataMissing, DataUnread):
             return ImageSizes()
+
+    def counted_size(self, first: Shape) -> Shape:
+        """Caffe's buffers grow to the largest image, unless the layer gives all a size."""
+        if self.crop() or self.written_size(self.resize_sides):
+            return first
+        sizes = self.stored_sizes()
+        largest = sizes.largest or first
+        if sizes.mixed is not False:
+            self.say_size_varies(
+                "does not give all images one size",
+                f": the figures are for the largest that was seen, of {show(largest)}",
+            )
+        return largest
 
     def mixes_sizes(self) -> bool | None:
         return False if self.crop() or self.resized() else self.stored_sizes().mixed
@@ -221,12 +234,8 @@ class Database(Images):
         shape, encoded = self.context.data.record(self.source, self.annotated)
         self.encoded = encoded
         forced = self._forced_channels() if encoded else None
-        if encoded and not self.crop() and not self.resized():
-            self.say_size_varies(
-                "reads encoded images, which may differ in size",
-                f": the figures are for {show(shape[1:])}, the size of the first",
-            )
-        return (forced or shape[0], *shape[1:])
+        may_vary = encoded or self.batch == 1  # Raw records of several sizes come one at a time.
+        return (forced or shape[0], *(self.counted_size(shape[1:]) if may_vary else shape[1:]))
 
     def read_sizes(self) -> ImageSizes:
         return self.context.data.image_sizes(self.source, annotated=self.annotated)
@@ -260,12 +269,7 @@ class ImageList(Images):
             size = self.resized() or ()
             if not size:
                 raise
-        if not self.resized() and not self.crop():
-            self.say_size_varies(
-                "does not give all images one size",
-                f": the figures are for the first image, of {show(size)}",
-            )
-        return (self.channels(), *size)
+        return (self.channels(), *self.counted_size(size))
 
     def first_listed_files(self) -> list[str]:
         line = self.first_line()

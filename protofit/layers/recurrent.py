@@ -68,6 +68,8 @@ class Recurrent(OverStreams):
         self.exposed = self.states if settings.expose_hidden else 0
         self.require(len(self.top) == 1 + self.exposed, f"needs {1 + self.exposed} top(s)")
         self.static = self.bottom[2 : len(self.bottom) - self.exposed]
+        states = {blob.shape for blob in self.bottom[2 + len(self.static) :]}
+        self.require(states <= {(1, self.streams, hidden)}, "needs states of 1×N×num_output")
         width = self.gates * hidden
         self.add_weights((width, prod(self.shape[2:])), (width,))
         self.add_weights(*((width, prod(blob.shape[1:])) for blob in self.static), (width, hidden))

@@ -98,6 +98,13 @@ def test_weights_of_a_size_below_zero_are_an_error(rows):
         protofit.estimate(DATA + weights)
 
 
+def test_a_recurrent_layers_state_must_match_its_streams():
+    blobs = inputs("x", 3, 2, 4) + inputs("cont", 3, 2) + inputs("h", 1, 4, 5)
+    settings = "recurrent_param { num_output: 5 expose_hidden: true }"
+    with pytest.raises(protofit.NetError, match="needs states of"):
+        protofit.estimate(blobs + layer("RNN", "r", "x cont h", settings, tops="y last"))
+
+
 def test_a_parameter_layer_is_not_data():
     shape = f"parameter_param {{ {nets.shape(4)} }}"
     loss = layer("Reduction", "sum", "w", "loss_weight: 1")

@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import lmdb
@@ -76,6 +77,22 @@ def test_the_last_image_of_a_list_can_mix_the_sizes():
 def test_a_database_can_mix_sizes(encoded):
     write_records((8, 8), (8, 8), (9, 8), encoded=encoded)
     assert (rule(records()).mixes_sizes(), rule(records()).count_samples()) == (True, 3)
+
+
+@pytest.mark.parametrize(
+    ("write_data", "text"),
+    [
+        (write_images, images()),
+        (partial(write_records, encoded=True), records()),
+        (write_records, records().replace("batch_size: 2", "batch_size: 1")),
+    ],
+)
+@pytest.mark.parametrize("second", [(8, 8), (9, 12)])
+def test_images_are_counted_at_the_largest(write_data, text, second):
+    write_data((8, 8), second, (8, 8))
+    net = Counted(text)
+    assert net.blobs["x"][2:] == second
+    assert ("varying_size" in net.codes) == (second != (8, 8))
 
 
 def test_what_cannot_be_read_is_not_guessed():

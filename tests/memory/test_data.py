@@ -14,7 +14,7 @@ import protofit
 from protofit.model.schema import message_class
 from tests import nets
 from tests.memory.test_figures import FIGURES
-from tests.nets import BODY, codes, conv, database, inputs, layer, message
+from tests.nets import BODY, conv, database, inputs, layer, message
 from tests.support import write
 
 RAW = message_class("Datum")(channels=2, height=9, width=7, data=bytes(126)).SerializeToString()
@@ -71,7 +71,6 @@ def test_an_encoded_record_is_decoded(mode, force, channels):
         + BODY
     )
     assert sample(net) == (channels, 9, 7)
-    assert "varying_size" in codes(estimate(net))
 
 
 def test_an_image_list():
