@@ -173,6 +173,8 @@ def try_model(seed: int, caffe: Caffe) -> Outcome:
     new = caffe("edited/solver.prototxt", others)
     kind = plan.training if trains else "inference"
     codes = {each.code for each in plan.warnings}
+    if new is None and model.resizes_in_place and "Check fail" not in Path("caffe.log").read_text():
+        return Outcome("invalid")
     if new is None and "crop_unchecked" not in codes:
         words = Path("caffe.log").read_text().strip().splitlines()[:3]
         return Outcome(kind, f"Caffe rejects the edited files: {words}")

@@ -66,6 +66,7 @@ class Model(NamedTuple):
     net: str
     phases: Sequence[Phase]
     has_levels: bool
+    resizes_in_place: bool  # Caffe then writes past its buffers, and may crash at any batch.
 
 
 class DoesNotApplyError(Exception):
@@ -133,6 +134,7 @@ class Net:
         self.read: set[str] = set()
         self.lines: list[str] = []
         self.step = 0
+        self.resizes_in_place = False
         self.chance = random.Random()
 
     def take(self, step: Callable[[Net], object], seed: str) -> list[str]:
@@ -187,6 +189,7 @@ class Net:
             if self.chance.random() < share and is_free and bottom in self.blobs:
                 tops[place] = top._replace(name=bottom.name)
                 self.blobs.remove(bottom)
+                self.resizes_in_place |= top.shape != bottom.shape
         self.read.update({blob.name for blob in bottoms} - {blob.name for blob in tops})
         self.blobs += tops * is_read
         weighs = is_read and bottoms and not label and "loss_weight" not in settings
@@ -601,4 +604,5 @@ def random_model(seed: int) -> Model:
             if each.passes
         ),
     ]
-    return Model("\n".join(solver) + "\n", "".join(text), phases, has_levels)
+    resizes = any(net.resizes_in_place for net in nets)
+    return Model("\n".join(solver) + "\n", "".join(text), phases, has_levels, resizes)

@@ -72,7 +72,8 @@ def idle_nets(
                 layers = net.select(model).layers
                 if not used.issuperset(layers):
                     found.setdefault(layers, net)
-    if any(layer in holders for layers in found for layer in layers):
+    names = {layer.name for layer in holders}  # Nets share weights by these.
+    if any(layer.name in names for layers in found for layer in layers):
         yield from _built(model, found.values())
 
 

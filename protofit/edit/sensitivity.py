@@ -14,6 +14,7 @@ from protofit.layers import (
     LIVE_STATISTICS,
     MIXES_SAMPLES,
     NO_RULE,
+    TYPE_FIELDS,
     Blob,
     DataRule,
     Dependence,
@@ -21,7 +22,6 @@ from protofit.layers import (
     Samples,
     Total,
 )
-from protofit.layers.blob import TYPE_FIELDS
 from protofit.memory import Graph
 from protofit.model import Layer, Section
 from protofit.notices import Code, Notice, listed
@@ -126,10 +126,6 @@ class Sensitivity:
         return Floor(batch, cause.code, _about(rules, cause.reason))
 
     @property
-    def least_batch(self) -> int:
-        return self.floor.batch if self.floor else 1
-
-    @property
     def is_changed_by_a_split(self) -> bool:
         return not all(each.only_below_least for _, each in self.dependences)
 
@@ -148,8 +144,8 @@ class Sensitivity:
         if factor == 1:
             return
         for rule, place in self.summed:
-            if written := rule.loss_weight_field(place):
-                yield from scaled(rule.layer, written, factor)
+            if written := rule.layer.find_all("loss_weight"):
+                yield from scaled(rule.layer, written[place], factor)
                 continue
             tops = set(rule.layer.tops)
             for layer in rule.context.net.definition.layers:
@@ -159,7 +155,7 @@ class Sensitivity:
                         f"while {layer} works in place on its top",
                         layer.location,
                     )
-            yield from rule.add_loss_weight(float(factor))
+            yield from rule.layer.assign("loss_weight", float(factor), after="top")
 
     def pass_edits(self, factor: Fraction) -> list[Edit]:
         """For this many times the passes in an update."""

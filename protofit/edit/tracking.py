@@ -152,6 +152,7 @@ class Tracking:
         """Where a written-out constant meets the samples beyond its first axis, as T×N does."""
         written: dict[Blob, tuple[Rule, list[Node]]] = {}
         found: dict[Node, Rule] = {}
+        fixed: set[Node] = set()  # Another reader would get other values.
         for rule, bottoms in self.bottoms.items():
             lead = next(iter(bottoms), None)
             if isinstance(rule, DataRule) and rule.is_written_out:
@@ -159,13 +160,22 @@ class Tracking:
                 written.update((top, (rule, dims)) for top, dims in shapes)
             elif rule.is_implicit and rule.bottom[0] in written:
                 written.update(dict.fromkeys(rule.top, written[rule.bottom[0]]))
-            elif isinstance(lead, Samples) and lead.axis and not self.lost_in(rule):
+            else:
                 for place, blob in enumerate(rule.bottom):
-                    meets = blob.shape[lead.axis :][:1] == (lead.length,)
-                    if meets and blob in written and not (bottoms[place] or rule.meets_at(place)):
-                        source, dims = written[blob]
+                    if bottoms[place] or blob not in written:
+                        continue
+                    source, dims = written[blob]
+                    is_laid = not (self.lost_in(rule) or rule.meets_at(place))
+                    if (
+                        is_laid
+                        and isinstance(lead, Samples)
+                        and lead.axis
+                        and blob.shape[lead.axis :][:1] == (lead.length,)
+                    ):
                         found.update(dict.fromkeys(dims[lead.axis :][:1], source))
-        return ((source.layer, source.slot(node)) for node, source in found.items())
+                    else:
+                        fixed.update(dims)
+        return ((it.layer, it.slot(node)) for node, it in found.items() if node not in fixed)
 
     def _pass(self, rule: Rule, bottoms: Sequence[Layout]) -> Flow:
         if not (rule.top and any(bottoms)):

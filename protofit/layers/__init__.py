@@ -19,7 +19,7 @@ from protofit.layers import (
     scaling,
     shaping,
 )
-from protofit.layers.blob import INT_MAX, Blob, Buffer, Kind, show, solver_width, touch
+from protofit.layers.blob import INT_MAX, TYPE_FIELDS, Blob, Buffer, Kind, show, solver_width, touch
 from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import (

@@ -192,7 +192,7 @@ def test_a_batch_that_is_laid_against_an_unknown_axis_is_refused(it, good, bad):
 
 def test_the_least_batch_is_that_of_the_smallest_branch():
     model = protofit.load(nets.solver(LOST["one row in a second branch"][0]))
-    assert Editor(model).sensitivity[0].least_batch == 8
+    assert Editor(model).sensitivity[0].floor.batch == 8
 
 
 def scorer(kind, settings="", tops=None, bottoms="score label"):
@@ -334,6 +334,14 @@ def test_a_margin_that_counts_passes_keeps_its_pace(values):
     margin = layer("MarginInnerProduct", "score", "data label", settings, "score lambda")
     plan = split(DATA + margin + softmax_loss(), **values)
     assert {("gamma", 0.12, 0.03), ("iteration", 500, 2000)} < set(changed(plan))
+
+
+def test_a_constant_does_not_follow_the_streams_if_another_layer_reads_it():
+    row = DATA + SCORE + reshape("row", "score", 1, 16, 4) + inputs("zeros", 1, 16, 4)
+    net = row + layer("Eltwise", "sum", "row zeros")
+    assert changed(split(net)).count(("dim", 16, 4)) == 2
+    with pytest.raises(EditError, match="needs bottoms of one shape"):
+        split(net + layer("Reduction", "total", "zeros"))
 
 
 def test_a_long_sequence_keeps_few_buffers():
