@@ -203,9 +203,9 @@ class Sensitivity:
     def notices_on(self, training: Sensitivity) -> Iterator[Notice]:
         """Of another batch in a test net, which writes its live statistics into shared weights."""
         live = [rule for rule, each in self.dependences if each.code == LIVE_STATISTICS.code]
-        shared = {rule.layer.name for rule in training.rules if rule.layer.type == "BatchNorm"}
+        shared = {rule.layer.name for rule in training.rules}
         if rules := [rule for rule in live if rule.layer.name in shared]:
-            reason = "takes its mean and variance from each test batch, and Caffe saves them"
+            reason = "takes its mean and variance from each test batch, and Caffe may save them"
             yield Notice(LIVE_STATISTICS.code, _about(rules, reason), "approximate")
 
     def _dependences_of(self, rule: Rule) -> Iterator[Dependence]:

@@ -325,7 +325,7 @@ def test_a_test_batch_that_moves_the_saved_statistics_is_not_identical():
     norm = layer("BatchNorm", "norm", "data", "batch_norm_param { use_global_stats: false }")
     plan = split(BOTH + norm + PLAIN, 2, test_batch_size=4)
     assert plan.training == "approximate"
-    assert "saves them" in message(plan, "batch_norm")
+    assert "save them" in message(plan, "batch_norm")
 
 
 @pytest.mark.parametrize("values", [{"batch_size": 4}, {"trained_on": 4}])
