@@ -168,6 +168,14 @@ def test_engine_edits_are_counted_by_kind():
     )
 
 
+def test_the_fields_of_the_caffe_that_is_here_do_not_count(caffe_python, monkeypatch):
+    text = in_test_net().replace("num_output: 4", "num_output: 4\nof_a_fork: 1")
+    elsewhere = diagnose(text, memory="1200MiB", profile="hopper")
+    monkeypatch.setenv("PROTOFIT_CAFFE", str(caffe_python))
+    assert elsewhere.plan.fits
+    assert diagnose(text, memory="1200MiB", profile="hopper").advice == elsewhere.advice
+
+
 def test_a_build_without_cudnn_is_planned_for_when_asked():
     diagnosis = diagnose(in_test_net(), memory="2GiB", engine="caffe")
     assert diagnosis.advice[1].startswith("Without cuDNN")

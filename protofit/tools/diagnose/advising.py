@@ -108,7 +108,10 @@ def _target(model: Model, options: Options) -> Target:
             raise
         target = find_target(options, model, "estimate")
     gpu = options.gpu[:1] if _is_divided(model) else options.gpu  # Or it would be divided again.
-    return replace(target, options=replace(options, gpu=gpu, verify=False))
+    # The Caffe that is here may stand in for an unknown build, but the log has the fields and fork.
+    engine = target.engine if options.device == "gpu" else None
+    options = replace(options, gpu=gpu, engine=engine, verify=False)
+    return replace(target, options=options, caffe=None)
 
 
 def _has_budget(target: Target) -> bool:
