@@ -1,29 +1,39 @@
-"""What version 0.1.0 (commit 1091e94) offers. Scripts rely on it, so nothing here may go."""
+"""What the manual of the released version offers. Scripts rely on it, so nothing here may go."""
 
 # Arguments in their order. `?` marks an optional one, and those after `*` go by name only.
 FUNCTIONS = {
-    "check": "model * memory? headroom? gpu? device? caffe? weights? timeout? progress?",
+    "calibrate": "* caffe? gpu? output? timeout? progress?",
+    "check": """
+        model * memory? headroom? gpu? device? caffe? profile? weights? tests? timeout? progress?
+    """,
     "check_command": "command * memory? headroom? gpu? device? caffe? timeout? progress?",
-    "diagnose_log": "log * memory? headroom? overhead? engine? gpu?",
-    "estimate": "model * engine? overhead? gpu? device? caffe?",
+    "diagnose_log": "log * memory? headroom? overhead? engine? gpu? profile?",
+    "estimate": "model * engine? profile? overhead? gpu? device? caffe? tests? freeze_to?",
     "fit": """
-        model * memory? headroom? overhead? gpu? trained_on? engine? effective_batch? min_batch?
-        min_crop? prefer? grow? squeeze? weights? caffe? device? verify? timeout? progress?
+        model * memory? headroom? overhead? gpu? trained_on? engine? profile? effective_batch?
+        min_batch? min_crop? max_batch? max_crop? prefer? grow? squeeze? tests? freeze_to? weights?
+        caffe? device? verify? timeout? progress?
     """,
     "gpus": "",
-    "load": "source * deploy? net? test_net? root? mode? define? data_shape? stage? level?",
+    "load": "source * deploy? net? test_net? root? mode? define? data_shape? stage? level? config?",
+    "plot": """
+        model path * memory? headroom? engine? profile? overhead? gpu? device? caffe? tests?
+        freeze_to?
+    """,
     "read": "source",
-    "register_layer": "name needs * independent_samples?",
+    "register_layer": "name needs * independent_samples? batch_field?",
     "run_training": """
-        model * weights? snapshot? gpu? device? memory? headroom? caffe? log? progress? notify?
+        model * weights? snapshot? gpu? device? memory? headroom? caffe? profile? log? progress?
+        notify?
     """,
     "set": """
-        model * batch_size? test_batch_size? crop_size? effective_batch? gpu? trained_on? weights?
-        engine? overhead? caffe?
+        model * batch_size? test_batch_size? crop_size? effective_batch? gpu? trained_on? tests?
+        freeze_to? weights? engine? profile? overhead? caffe?
     """,
     "split_hdf5": "list_file output * max_size root? progress?",
 }
 METHODS = {
+    "Estimate.under": "self profile",
     "Plan.diff": "self",
     "Plan.write": "self folder",
     "Plan.write_in_place": "self",
@@ -32,34 +42,45 @@ METHODS = {
     "Prototxt.set": "self field value * layer? phase?",
     "Prototxt.add": "self field value * layer? phase?",
     "Prototxt.remove": "self field * layer? phase?",
-    "Prototxt.add_layer": "self layer * after? phase?",
+    "Prototxt.add_layer": "self layer * after? before? first? phase?",
     "Prototxt.remove_layer": "self name * phase?",
     "Prototxt.diff": "self",
     "Prototxt.write": "self path",
 }
 DATACLASSES = {
+    "Calibration": "profile path runs unmeasured warnings",
     "Change": "file line field old new",
     "Diagnosis": """
         cause summary framework? phase? requested_bytes? line? advice? warnings? estimate? plan?
     """,
     "Estimate": """
         engine parts overhead_parts cudnn_handles host_bytes complete blob_too_large nets warnings
-        largest_hdf5? other_engine?
+        largest_hdf5? other_engine? profile?
     """,
-    "Gpu": "number index name uuid? bus_id? total_bytes? used_bytes? free_bytes? processes?",
+    "Gpu": """
+        number index name uuid? bus_id? total_bytes? used_bytes? free_bytes? processes? capability?
+        driver?
+    """,
+    "GpuProcess": "pid name used_bytes",
+    "LayerEstimate": "name type parts",
     "LayerNeeds": "tops weights? scratch_bytes?",
+    "Location": "file line column text",
+    "NetEstimate": "phase batch_size blobs layers",
     "Notice": "code message",
+    "Part": "path source rows size",
     "Plan": """
         model settings changes before after training warnings fits? budget_bytes? verified?
         unverified? trials? peak_bytes? advice?
     """,
+    "Profile": "name basis context cudnn thread handle stream workspace algorithm",
     "Progress": "phase iteration max_iter loss seconds_left used_bytes",
     "Prototxt": "path document original first_text",
+    "Score": "test_net iteration name value",
     "Settings": """
         batch_size iter_size test_batch_sizes test_iters crop_size
     """,
     "Split": "list_file parts warnings",
-    "TrainingRun": "outcome device iteration message solver snapshot log restarts warnings",
+    "TrainingRun": "outcome device iteration message solver snapshot log restarts warnings scores?",
     "Trial": "outcome device peak_bytes phase message warnings? survived? budget_bytes?",
     "Written": "model paths backups? changes? warnings?",
 }
@@ -74,22 +95,21 @@ ERRORS = [
     "ProtofitError",
 ]
 
-# Properties, and what belongs to types that reach users without being exported.
+# Properties, and the public part of the types whose other fields may change.
 ATTRIBUTES = {
     "a model": "files root mode warnings",
     "an estimate": "buffer_bytes overhead_bytes total_bytes",
-    "an estimate's net": "phase batch_size blobs",
-    "a prototxt": "layer_names",
-    "an error's location": "file line column",
-    "a card's process": "pid name used_bytes",
-    "a split's part": "path source rows size",
+    "a file": "path data",
+    "a notice": "gravity",
+    "a prototxt": "path data layer_names",
+    "settings": "prefetch plain_layers",
 }
-LAYER_ATTRIBUTES = "name integer integers text flag"  # Of what a registered rule is given.
+LAYER_ATTRIBUTES = "name type integer integers text flag"  # Of what a registered rule is given.
 
 # `=` marks a flag that takes a value, and is followed by its choices.
 _MODEL = """
     --mode=train|inference --deploy= --net= --test-net= --root= --define= --data-shape= --stage=
-    --level=
+    --level= --config= -v --verbose
 """
 FLAGS = {
     "": "-h --version",
@@ -97,27 +117,32 @@ FLAGS = {
         -h {_MODEL} --memory= --headroom= -o= --output= --in-place --min-batch= --min-crop=
         --prefer=batch|crop --grow --squeeze --effective-batch= --gpu= --trained-on=
         --engine=caffe|cudnn --overhead= --weights= --caffe= --device=gpu|cpu --no-verify
-        --timeout= --json
+        --timeout= --json --max-batch= --max-crop= --no-squeeze --tests=run|skip --freeze-to=
+        --profile=
     """,
     "set": f"""
         -h {_MODEL} --batch-size= --test-batch-size= --crop-size= --effective-batch= -o= --output=
         --in-place --gpu= --trained-on= --weights= --engine=caffe|cudnn --overhead= --caffe=
-        --no-verify --json
+        --no-verify --json --tests=run|skip --freeze-to= --profile=
     """,
     "estimate": f"""
         -h {_MODEL} --engine=caffe|cudnn --overhead= --memory= --headroom= --gpu= --device=gpu|cpu
-        --caffe= --plot= --json
+        --caffe= --plot= --json --tests=run|skip --freeze-to= --profile=
     """,
     "check": f"""
         -h {_MODEL} --memory= --headroom= --gpu= --device=gpu|cpu --caffe= --weights= --timeout=
-        --json
+        --json --tests=run|skip --profile=
     """,
     "train": f"""
         -h {_MODEL} --weights= --snapshot= --gpu= --device=gpu|cpu --memory= --headroom= --caffe=
-        --log= --json
+        --log= --json --profile=
     """,
     "gpus": "-h --watch --json",
-    "diagnose": "-h --memory= --headroom= --overhead= --engine=caffe|cudnn --gpu= --json",
+    "calibrate": "-h --caffe= --gpu= -o= --output= --timeout= --json",
+    "diagnose": """
+        -h --memory= --headroom= --overhead= --engine=caffe|cudnn --gpu= --json --profile= -v
+        --verbose
+    """,
     "split-hdf5": "-h --max-size= -o= --output= --root= --json",
 }
 
@@ -133,7 +158,7 @@ _SETTINGS = """
 """
 _ESTIMATE = f"""
     buffer_bytes cudnn_handles overhead_bytes total_bytes host_bytes complete engine other_engine
-    parts overhead_parts nets.phase nets.batch_size nets.blobs {_WARNINGS}
+    profile profile_basis parts overhead_parts nets.phase nets.batch_size nets.blobs {_WARNINGS}
 """
 _PLAN = f"""
     changes.file changes.line changes.field changes.old changes.new training written backups
@@ -158,7 +183,7 @@ JSON_KEYS = {
         outcome device peak_bytes phase message warnings survived budget_bytes
     """,
     "train solver.prototxt --caffe CAFFE --headroom 5 --json": f"""
-        outcome device iteration message solver snapshot log restarts {_WARNINGS}
+        outcome device iteration message solver snapshot log restarts scores {_WARNINGS}
     """,
     "gpus --json": """
         gpus.number gpus.index gpus.name gpus.uuid gpus.bus_id gpus.total_bytes gpus.used_bytes
@@ -201,17 +226,20 @@ EXIT_STATUSES = {
 SIGNAL_STATUSES = {"SIGHUP": 129, "SIGINT": 130, "SIGTERM": 143}
 
 WARNING_CODES = """
-    advice ambiguous_net assumed_bound assumed_shape batch_elsewhere batch_norm blob_too_large
-    cached_data counts_passes crashed crop_cuts crop_impossible crop_unchecked cudnn_2d_only
-    deploy_kept deploy_not_given derived_rule desktop_not_counted diverged effective_batch
-    fed_by_script file_per_batch foreign_fields fork given_shape gpu_order
-    headroom_taken host_memory idle_not_measured ignore_label later_run less_free loss_weight
-    many_handles matched_priors mended mixes_samples needs_fork net_path
-    no_iter_size no_model no_solver old_dialect output_size overwritten_gradient
-    parameter_layer placeholder recurrent refitted renamed resized results_depend_on_batch resumed
-    scale_batch_1 scales_differ several_cards shuffle
-    snapshot_folder_missing snapshot_folder_read_only snapshot_skipped
-    solver_factors squeezed_engine squeezed_prefetch stand_in_data started_over stopped stopping
-    survived test_net_missing trial_failed try_squeeze unknown_gpu unknown_layer unknown_shape
-    unknown_training unscalable_loss varying_size weights_reshaped went_on whole_card_measured
+    advice ambiguous_net assumed_bound assumed_loss assumed_profile assumed_shape batch_elsewhere
+    batch_norm blob_too_large cached_data calibration_dropped counts_passes crashed crop_cuts
+    crop_impossible crop_unchecked cudnn_2d_only deploy_kept deploy_not_given derived_rule
+    desktop_not_counted diverged effective_batch empty_input fed_by_script file_per_batch
+    foreign_fields fork frozen given_shape gpu_order headroom_taken host_memory idle_not_measured
+    idle_test_net ignore_label later_run learned_shapes less_free library_not_read log_lost
+    loss_weight many_handles matched_priors mended mixes_samples needs_fork
+    net_path no_iter_size no_model no_snapshot_on_stop no_solver not_calibrated not_real_size
+    old_dialect one_share output_size overwritten_gradient parameter_layer placeholder recurrent
+    refitted renamed replaced resized results_depend_on_batch resumed scale_batch_1 scales_differ
+    several_cards shapes_not_learned shuffle snapshot_folder_missing snapshot_folder_read_only
+    snapshot_skipped snapshots_kept solver_factors squeezed_engine squeezed_prefetch stand_in_data
+    stand_in_size started_over stopped stopping survived takes_free_memory test_coverage
+    test_net_missing test_net_not_run tests_skipped tiny_size trial_failed try_squeeze unknown_gpu
+    unknown_layer unknown_shape unknown_solver unknown_training unscalable_loss varying_size
+    weights_missing weights_reshaped went_on whole_card_measured
 """

@@ -37,7 +37,8 @@ def assert_accepts(function, arguments):
 
 
 def test_names_are_still_exported():
-    names = {*released.FUNCTIONS, *released.DATACLASSES, *released.ERRORS, "Model", "Word"}
+    names = {*released.FUNCTIONS, *released.DATACLASSES, *released.ERRORS}
+    names |= {"File", "Layer", "Model", "Word"}
     assert names - {"set"} <= set(protofit.__all__)
     assert issubclass(protofit.Word, str)
 
@@ -64,21 +65,15 @@ def test_errors(name):
     assert (error.message, error.location) == ("why", None)
 
 
-def test_attributes(machine):
-    machine.add_card().hold(11, 500, "Xorg")
+def test_attributes():
     net = nets.inputs("data", 1, 2)
-    estimate = protofit.estimate(protofit.load(net), engine="caffe")
-    nets.write_hdf5(data=np.zeros((4, 2)))
-    with pytest.raises(protofit.ParseError) as raised:
-        protofit.read("layer {\n")
     examples = {
         "a model": protofit.load(net),
-        "an estimate": estimate,
-        "an estimate's net": estimate.nets[0],
+        "an estimate": protofit.estimate(net),
+        "a file": protofit.load(net).files[0],
+        "a notice": protofit.Notice("advice", ""),
         "a prototxt": protofit.read(net),
-        "an error's location": raised.value.location,
-        "a card's process": protofit.gpus()[0].processes[0],
-        "a split's part": protofit.split_hdf5("list.txt", "parts", max_size="1MiB").parts[0],
+        "settings": protofit.set(net).settings,
     }
     for what, names in released.ATTRIBUTES.items():
         assert [name for name in names.split() if not hasattr(examples[what], name)] == [], what

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +34,7 @@ from protofit.sizes import format_size
 )
 @options.verbose
 @options.as_json
-def command(
-    model: Model,
-    memory: str | None,
-    headroom: str,
-    plot: Path | None,
-    verbose: bool,
-    as_json: bool,
-    **how: Any,
-) -> None:
+def command(model: Model, plot: Path | None, verbose: bool, as_json: bool, **how: Any) -> None:
     """Say how much memory a model needs, and where it goes.
 
     FILE is a solver, or a net alone. The figures are a prediction; nothing is run.
@@ -50,16 +43,15 @@ def command(
     Example:
       protofit estimate solver.prototxt --engine cudnn --plot memory.png
     """
-    given = Options.of({**how, "memory": memory, "headroom": headroom})
-    target = find_target(given, model, "estimate")
+    target = find_target(Options.of(how), model, "estimate")
     found = estimate_on(model, target)
     if plot:
-        protofit.plot(model, plot, memory=memory, headroom=headroom, **how)
+        found = replace(found, warnings=(*found.warnings, *protofit.plot(model, plot, **how)))
     if as_json:
         output.print_json(report.estimate_json(found))
         return
     report.show_estimate(found)
-    if found.is_whole and (memory or (plot and target.memory_bytes)):
+    if found.is_whole and (target.memory_given or (plot and target.memory_bytes)):
         budget = target.budget_bytes
         over = found.total_bytes - budget
         output.paragraph(

@@ -97,7 +97,7 @@ def command(
             {**outcome.plan_json(plan, written), **{key: getattr(plan, key) for key in keys}}
         )
     else:
-        outcome.show_plan(plan, written, verbose, _headline(plan))
+        outcome.show_plan(model, plan, written, verbose, _headline(plan))
     click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
 
 
@@ -108,8 +108,9 @@ def _headline(plan: Plan) -> Headline:
     predicted = f"This is a prediction for {report.conditions(plan.after or plan.before)}"
     if plan.fits is False:
         fits_some = any(notice.code == "assumed_profile" for notice in plan.warnings)
-        basis = f"This was found in {runs}" if plan.trials else predicted
-        verb = "probably does" if plan.before.guessed and not plan.trials else "does"
+        is_measured = plan.trials and not plan.unverified
+        basis = f"This was found in {runs}" if is_measured else predicted
+        verb = "probably does" if plan.before.guessed and not is_measured else "does"
         words = f"It {verb} not fit on every card" if fits_some else f"It {verb} not fit"
         return Headline(words, "bold red", f"{basis}. Nothing was written.")
     if plan.verified == "gpu":

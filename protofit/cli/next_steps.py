@@ -28,13 +28,16 @@ class NoCommand(NamedTuple):
 
 
 def command_to_check(given: Model, model: Model, file: Path) -> str:
-    """`given` has the same Python layers unless the tests were taken out, and is read already."""
-    options, nets, _ = _given(model, _CHECK)
+    """The layers are taken from the `given` model, where they have been read already."""
+    given = model if model.tests == "skip" else given  # It may have lost Python layers.
+    if _is_configured(given):
+        return "protofit check -- YOUR_OWN_COMMAND"
+    options, nets, _ = _given(given, _CHECK)
     # A shape that was written into the file is no longer among the model's.
     tests = model.tests if model.tests == "run" else None
     options = replace(options, data_shape=model.data_shapes, tests=tests)
     words = [*options.words(), *_weights(model)]
-    return _protofit("check", model if model.tests == "skip" else given, file, nets, words)
+    return _protofit("check", given, file, nets, words)
 
 
 def how_to_train(
@@ -117,12 +120,15 @@ def _caffe(model: Model, solver: Solver, file: Path, options: Options, caffe: Ca
 
 def _needs_its_script(model: Model) -> bool:
     """Whether only a script fills its inputs or its frozen weights, or gives it its real sizes."""
-    inputs = data_rules_of(model, model.nets[0])
     return (
-        any(rule.fed_by_script for rule in inputs)
+        any(rule.fed_by_script for rule in data_rules_of(model, model.nets[0]))
         or (any(frozen_at_zero(rules_of(model, model.nets[0]))) and not model.weights)
-        or forks.faster_rcnn.is_configured([*inputs, *python_rules(model)])
+        or _is_configured(model)
     )
+
+
+def _is_configured(model: Model) -> bool:
+    return forks.faster_rcnn.is_configured(python_rules(model))
 
 
 def _python_path(model: Model) -> str:

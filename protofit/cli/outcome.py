@@ -16,9 +16,7 @@ from protofit.edit.siblings import SolversLeftBehind
 from protofit.errors import EditError, OptionError
 from protofit.files import Written, changes
 from protofit.machine import shell
-from protofit.machine.real_size import needs_its_script
-from protofit.memory import Estimate, build_nets
-from protofit.memory.schedule import has_python_layers
+from protofit.memory import Estimate
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Options
@@ -106,7 +104,9 @@ def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
     }
 
 
-def show_plan(plan: Plan, written: Written | None, verbose: bool, headline: Headline) -> None:
+def show_plan(
+    given: Sequence[Model], plan: Plan, written: Written | None, verbose: bool, headline: Headline
+) -> None:
     """The diff, the answer, the next command, and then what asks something of the user."""
     _show_diff(plan, written, verbose)
     values = f": {', '.join(_values(plan))}" if plan.changes else ""
@@ -116,18 +116,17 @@ def show_plan(plan: Plan, written: Written | None, verbose: bool, headline: Head
     if headline.basis:
         output.paragraph(headline.basis + report.assumed_data(plan.after or plan.before))
     report.guesses(plan.warnings)
-    advice = [each for each in plan.advice if verbose or each not in plan.asides]
     if plan.fits is False:
         report.if_known(plan.warnings)
-        output.items(advice)
+        output.items(plan.advice)
     _show_memory(plan)
     if plan.changes and plan.model.mode == "train":
         style, meaning = _TRAINING[plan.training]
         output.paragraph(meaning, style, label=f"Training is {plan.training}: ")
     if plan.fits is not False:
         report.if_known(plan.warnings)
-        _show_next_steps(plan, written)
-        output.items(advice)
+        _show_next_steps(given, plan, written)
+        output.items(plan.advice)
     report.others(_warnings(plan, written), verbose)
 
 
@@ -172,24 +171,25 @@ def _show_memory(plan: Plan) -> None:
         report.bars(rows, max(row.size for row in rows), label_width=6)
 
 
-def _show_next_steps(plan: Plan, written: Written | None) -> None:
+def _show_next_steps(given: Sequence[Model], plan: Plan, written: Written | None) -> None:
     models = [(written or plan).model, *(each.model for each in plan.others)]
-    first = plan.model.files[0].path
+    paths = [model.files[0].path for model in given]
     pending = written is None and bool(plan.diff())
     if written:
         files = list(written.solvers)
     else:
-        given = [model.files[0].path for model in models]
-        files = [Path(_SUGGESTED_FOLDER, path.name) for path in given] if pending else given
+        files = [Path(_SUGGESTED_FOLDER, path.name) for path in paths] if pending else paths
     said = ["Nothing was written: add -o DIR or --in-place."] if pending else []
-    if written and files[0] != first:
+    if written and files[0] != paths[0]:
         said.append(f"Wrote {files[0].parent}{os.sep}.")
     if written and written.backups:
         said.append(f"Backups: {', '.join(map(str, written.backups))}.")
 
     steps: dict[str, list[str]] = {}
-    if checks := _commands_to_check(plan, models, files):
-        steps["then confirm it" if pending else "confirm it"] = checks
+    has_no_size = any(notice.code == "stand_in_size" for notice in plan.warnings)
+    if plan.budget_bytes is not None and not (plan.verified or has_no_size):
+        checks = map(next_steps.command_to_check, given, models, files)
+        steps["then confirm it" if pending else "confirm it"] = list(dict.fromkeys(checks))
     if written and plan.model.solver and plan.model.mode == "train":
         pairs = list(zip(models, files))
         for place, (model, file) in enumerate(pairs):
@@ -206,15 +206,6 @@ def _show_next_steps(plan: Plan, written: Written | None) -> None:
         output.line(f"  {command}")
 
 
-def _commands_to_check(plan: Plan, models: Sequence[Model], files: Sequence[Path]) -> list[str]:
-    has_no_size = any(notice.code == "stand_in_size" for notice in plan.warnings)
-    if plan.budget_bytes is None or plan.verified or has_no_size:
-        return []
-    if has_python_layers(plan.model) and needs_its_script(build_nets(plan.model)):
-        return ["protofit check -- YOUR_OWN_COMMAND"]
-    return [next_steps.command_to_check(it, it, file) for it, file in zip(models, files)]
-
-
 def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
     """Writing tells some of them again, with the new paths."""
     later = written.warnings if written else ()
@@ -225,7 +216,7 @@ def _warnings(plan: Plan, written: Written | None) -> tuple[Notice, ...]:
 def _values(plan: Plan) -> Iterator[str]:
     settings, model = plan.settings, plan.model
     factor = "" if model.solver else "×"
-    if model.is_digits and model.mode == "train":
+    if model.mode == "train" and model.is_digits:
         yield f"Batch size {settings.batch_size}, Batch Accumulation {settings.iter_size}"
     else:
         if settings.batch_size:

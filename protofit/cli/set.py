@@ -82,4 +82,4 @@ def command(
     headline = "New values" if plan.changes else "The files have these values already"
     conditions = report.conditions(plan.after or plan.before)
     basis = f"The memory is a prediction for {conditions}." if plan.before.is_whole else ""
-    outcome.show_plan(plan, written, verbose, outcome.Headline(headline, basis=basis))
+    outcome.show_plan(model, plan, written, verbose, outcome.Headline(headline, basis=basis))

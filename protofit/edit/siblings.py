@@ -1,4 +1,4 @@
-"""Other solvers that train a net which is about to be overwritten."""
+"""Several solvers of one net, as in staged training, which must change together."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from protofit.edit.editor import Editor
-from protofit.errors import EditError, ProtofitError
-from protofit.files import load, short
+from protofit.errors import EditError, OptionError, ProtofitError
+from protofit.files import Input, load, short
 from protofit.model import File, Model
 from protofit.notices import listed
 
@@ -24,7 +24,22 @@ class SolversLeftBehind(EditError):
     solvers: Sequence[Path] = ()
 
 
+def load_all(given: Model | Input | Sequence[Model | Input]) -> list[Model]:
+    if not (isinstance(given, (list, tuple)) and given):
+        return [load(given)]
+    models = list(map(load, given))
+    solvers = {model.files[0].path.resolve() for model in models if model.solver}
+    if len(models) > 1 and len(solvers) < len(models):
+        raise OptionError(
+            "several files must be different solvers; a deploy net goes with --deploy"
+        )
+    if len({model.root for model in models}) > 1:
+        raise OptionError("these solvers seem to start in different folders; give --root DIR")
+    return models
+
+
 def require_no_other_solver(models: Sequence[Model]) -> None:
+    """Before their net is overwritten."""
     files = {file.path.resolve(): file for model in models for file in model.files}
     changed = {path: file for path, file in files.items() if file.data != file.original}
     names = {os.fsencode(path.name) for path in changed}

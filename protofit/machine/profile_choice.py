@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, Iterable, NamedTuple, get_args
+from typing import Any, Iterable, get_args
 
 from protofit.errors import FileError, Location, OptionError
 from protofit.files import exists
@@ -29,13 +29,6 @@ _CIRCUMSTANCES = {"driver": "the NVIDIA driver", "library": "Caffe's library"}
 _LARGEST_FILE = 1 << 16
 
 
-class FoundProfiles(NamedTuple):
-    """Those that the machine may have, oldest first."""
-
-    profiles: tuple[Profile, ...]
-    warnings: tuple[Notice, ...] = ()
-
-
 def named_profiles(given: object) -> tuple[Profile, ...]:
     """What `--profile` names: built-in profiles, or a file, which may be from elsewhere."""
     if isinstance(given, Profile):
@@ -54,26 +47,28 @@ def named_profiles(given: object) -> tuple[Profile, ...]:
     return (replace(profile, basis="measured") if profile.basis == "calibrated" else profile,)
 
 
-def find_profiles(card: Gpu | None, caffe: Caffe | None) -> FoundProfiles:
+def find_profiles(
+    card: Gpu | None, caffe: Caffe | None
+) -> tuple[tuple[Profile, ...], tuple[Notice, ...]]:
     """The calibration kept for this card and Caffe, or else the built-in profiles that may hold."""
     built_in = possible_profiles(card, caffe.build if caffe else None)
     path = kept_path(card, caffe) if card and caffe else None
     if not (card and caffe and path and exists(path)):
-        return FoundProfiles(built_in)
+        return built_in, ()
     profile, then = _read(path, is_kept=True)
     now = _circumstances(card, caffe)
     changed = [name for key, name in _CIRCUMSTANCES.items() if then.get(key) != now[key]]
     if not changed:
-        return FoundProfiles((profile,))
+        return (profile,), ()
     message = (
         f"{' and '.join(changed)} changed after `protofit calibrate`, so its result is no longer "
         "used; run it again"
     )
-    return FoundProfiles(built_in, (Notice("calibration_dropped", message),))
+    return built_in, (Notice("calibration_dropped", message),)
 
 
 def possible_profiles(card: Gpu | None, build: Build | None) -> tuple[Profile, ...]:
-    """The built-in profiles that the card, its driver and Caffe's library do not rule out."""
+    """Oldest first, the built-in ones that the card, its driver and Caffe's library leave."""
     capability = card.capability if card else None
     driver = re.match(r"\d+", card.driver or "") if card else None
     cuda, cudnn, workspace = (build.cuda, build.cudnn, build.workspace) if build else (None,) * 3

@@ -10,7 +10,7 @@ from protofit.errors import GpuError, OptionError
 from protofit.machine.cards import Gpu, gpus, numbered, numbering_warnings
 from protofit.machine.fields import caffe_for, with_fields_checked
 from protofit.machine.installation import Caffe, find_caffe
-from protofit.machine.profile_choice import FoundProfiles, find_profiles, named_profiles
+from protofit.machine.profile_choice import find_profiles, named_profiles
 from protofit.memory import Profile, build_nets
 from protofit.model import Model
 from protofit.notices import Notice
@@ -25,7 +25,7 @@ _HOLDERS_SHOWN = 3
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Target:
-    """`cards` has the chosen cards, if they are here.
+    """`cards` has the chosen cards, if they are here, and `profiles` those that may hold for them.
 
     `memory_bytes` was given, or else was free when the target was made; it is 0 if not known.
     """
@@ -33,9 +33,10 @@ class Target:
     options: Options
     cards: tuple[Gpu, ...]
     caffe: Caffe | None
-    found: FoundProfiles
+    profiles: tuple[Profile, ...]
     memory_bytes: int
-    card_warnings: tuple[Notice, ...] = ()
+    card_warnings: tuple[Notice, ...]
+    profile_warnings: tuple[Notice, ...]
 
     @property
     def device(self) -> Device:
@@ -51,18 +52,9 @@ class Target:
         return self.options.engine or (self.caffe.engine if self.caffe else None)
 
     @property
-    def profiles(self) -> tuple[Profile, ...]:
-        """Those that the machine may have, oldest first."""
-        return self.found.profiles
-
-    @property
     def profile(self) -> Profile:
         """For where any of them will do."""
         return self.profiles[-1]
-
-    @property
-    def profile_warnings(self) -> tuple[Notice, ...]:
-        return self.found.warnings
 
     @property
     def overhead(self) -> int | None:
@@ -114,9 +106,9 @@ class Target:
 
     def with_options(self, options: Options) -> Target:
         """The same cards and Caffe."""
-        if options.profile == self.options.profile:
-            return replace(self, options=options)
-        return replace(self, options=options, found=FoundProfiles(named_profiles(options.profile)))
+        is_same = options.profile == self.options.profile
+        profiles = self.profiles if is_same else named_profiles(options.profile)
+        return replace(self, options=options, profiles=profiles)
 
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
@@ -185,14 +177,15 @@ def find_target(options: Options, model: Model | None = None, purpose: Purpose =
     if model and purpose != "run":
         caffe, set_aside = caffe_for(model, caffe, options)
     cards, card_warnings = _cards(options, model, purpose)
-    known = FoundProfiles(named) if named else find_profiles(_tightest(cards), caffe)
+    profiles, dropped = (named, ()) if named else find_profiles(_tightest(cards), caffe)
     return Target(
         options=options,
         cards=cards,
         caffe=caffe,
-        found=known._replace(warnings=(*set_aside, *known.warnings)),
+        profiles=profiles,
         memory_bytes=_memory(options, _tightest(cards), purpose),
         card_warnings=card_warnings,
+        profile_warnings=(*set_aside, *dropped),
     )
 
 

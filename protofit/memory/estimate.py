@@ -96,10 +96,9 @@ class Estimate:
         return ", ".join(names)
 
     def in_one_memory(self) -> Estimate:
-        """For a machine whose GPU has no memory but the host's, such as a Jetson."""
-        parts = ReadOnlyDict({**self.overhead_parts, "host": self.host_bytes})
-        other = self.other_engine
-        return replace(self, overhead_parts=parts, other_engine=other and other.in_one_memory())
+        """Of one build, for a machine whose GPU has no memory but the host's, such as a Jetson."""
+        parts = {**self.overhead_parts, "host": self.host_bytes}
+        return replace(self, overhead_parts=ReadOnlyDict(parts))
 
     def total_under(self, profile: Profile) -> int:
         """For its own build."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal, Mapping, NamedTuple
+from typing import Literal, Mapping
 
 from protofit.sizes import MIB
 
@@ -57,52 +57,21 @@ class Profile:
         return f"{_MACHINES[name]} (Qengineering's port)" if port else _MACHINES[name]
 
 
-class Figure(NamedTuple):
-    mib: float
-    origin: Literal["measured", "fitted", "reported", "assumed"]
-
-
-_INCLUDED = 0  # The figures that were published cannot tell it from the context, or the handle.
-
-FIGURES: Mapping[str, Mapping[str, Figure]] = {
-    # Fitted to 64 peaks that nicklhy/DLInfBench published, under CUDA 8 and cuDNN 5.1.
-    "pascal": {
-        "context": Figure(245, "fitted"),
-        "cudnn": Figure(_INCLUDED, "fitted"),
-        "thread": Figure(0, "assumed"),  # It makes a cuBLAS handle, and those were tiny then.
-        "handle": Figure(0.35, "fitted"),
-        "stream": Figure(_INCLUDED, "fitted"),
-    },
-    # Fitted to 47 more of its peaks, under CUDA 9 and cuDNN 7.1.
-    "volta": {
-        "context": Figure(680, "fitted"),
-        "cudnn": Figure(_INCLUDED, "fitted"),
-        "thread": Figure(1.4, "assumed"),
-        "handle": Figure(1.4, "fitted"),
-        "stream": Figure(_INCLUDED, "fitted"),
-    },
-    # Users' loose reports of CUDA 11 and cuDNN 8. They give 8 to 11 MiB for a handle.
-    "ampere": {
-        "context": Figure(900, "reported"),
-        "cudnn": Figure(400, "reported"),
-        "thread": Figure(10, "assumed"),
-        "handle": Figure(10, "reported"),
-        "stream": Figure(_INCLUDED, "reported"),
-    },
-    # Measured on one H200, under CUDA 13.0 and cuDNN 9.19.
-    "hopper": {
-        "context": Figure(586, "measured"),
-        "cudnn": Figure(0, "measured"),
-        "thread": Figure(66, "measured"),
-        "handle": Figure(8.78, "measured"),
-        "stream": Figure(0.55, "measured"),
-    },
-}
-
-
-def _stock(name: str, basis: Basis, algorithm: Algorithm) -> Profile:
-    sizes = {term: round(figure.mib * MIB) for term, figure in FIGURES[name].items()}
+def _stock(name: str, basis: Basis, algorithm: Algorithm, **mib: float) -> Profile:
+    """A term that is left out is 0, or the figures cannot tell it from the context or a handle."""
+    sizes = {"cudnn": 0, "stream": 0, **{term: round(size * MIB) for term, size in mib.items()}}
     return Profile(name, basis, workspace="capped", algorithm=algorithm, **sizes)
+
+
+# Fitted to 64 peaks that nicklhy/DLInfBench published, under CUDA 8 and cuDNN 5.1. A thread makes a
+# cuBLAS handle, and those were tiny then.
+_PASCAL = _stock("pascal", "fitted", "winograd", context=245, thread=0, handle=0.35)
+# Fitted to 47 more of its peaks, under CUDA 9 and cuDNN 7.1. A thread is assumed to cost a handle.
+_VOLTA = _stock("volta", "fitted", "winograd", context=680, thread=1.4, handle=1.4)
+# Users' loose reports of CUDA 11 and cuDNN 8. They give 8 to 11 MiB for a handle.
+_AMPERE = _stock("ampere", "reported", "copies", context=900, cudnn=400, thread=10, handle=10)
+# Measured on one H200, under CUDA 13.0 and cuDNN 9.19.
+_HOPPER = _stock("hopper", "measured", "copies", context=586, thread=66, handle=8.78, stream=0.55)
 
 
 def _with_port(stock: Profile) -> tuple[Profile, Profile]:
@@ -110,11 +79,5 @@ def _with_port(stock: Profile) -> tuple[Profile, Profile]:
 
 
 PROFILES: Mapping[str, Profile] = {
-    profile.name: profile
-    for profile in (
-        _stock("pascal", "fitted", "winograd"),
-        _stock("volta", "fitted", "winograd"),
-        *_with_port(_stock("ampere", "reported", "copies")),
-        *_with_port(_stock("hopper", "measured", "copies")),
-    )
+    it.name: it for it in (_PASCAL, _VOLTA, *_with_port(_AMPERE), *_with_port(_HOPPER))
 }

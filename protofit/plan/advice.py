@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import islice
 from math import ceil, sqrt
 from typing import Iterator, NamedTuple
 
@@ -10,17 +11,14 @@ from protofit.edit import Settings
 from protofit.layers import CUDNN_3D, show, with_3d_cudnn
 from protofit.machine import Target
 from protofit.machine.real_size import why_no_run_would_prove_it
-from protofit.memory import Estimate, Graph, build_nets
+from protofit.memory import Graph, build_nets
 from protofit.memory.estimate import add_up, count_nets
 from protofit.notices import Notice
-from protofit.plan import rcnn_hints
-from protofit.plan.bisecting import last_that
-from protofit.plan.estimating import if_known
-from protofit.plan.hints import MOST_HINTS, TILES, WORTH_A_WORD, Hint, hints, tried
-from protofit.plan.search import Search
-from protofit.sizes import GIB, MIB, format_size, parse_share
+from protofit.plan.estimating import cheaper_cases
+from protofit.plan.hints import MOST_HINTS, TILES, WORTH_A_WORD, Hint, hints, rcnn_settings, tried
+from protofit.plan.search import Search, last_that
+from protofit.sizes import MIB, format_size, parse_share
 
-_CARD_SIZES = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80)
 _MOST_GROWTH = 4096
 _NO_CHOICE = (
     "What can be counted is too much already. To have settings chosen, give what the warnings ask "
@@ -29,11 +27,10 @@ _NO_CHOICE = (
 
 
 class Advice(NamedTuple):
-    """The `hints` name options of `fit`. The `asides` ask nothing of the user."""
+    """The `hints` name options of `fit`."""
 
     hints: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
-    asides: tuple[str, ...] = ()
     notices: tuple[Notice, ...] = ()
 
 
@@ -50,19 +47,14 @@ def advise(search: Search, chosen: Settings | None) -> Advice:
     for run in (run for run in runs if run.has_failed):
         message = f"a test-run with a batch of {run.settings.named_batches()} did not fit"
         notices.append(Notice("trial_failed", f"{message}: {run.trial.message}"))
-    asides = [] if predictor.fits(search.editor.current) else list(_card_for_unchanged(search))
     if chosen:
         remarks += (*_about_the_size(search, chosen), *_room_to_grow(search, chosen))
-        remarks += _after_a_light_run(search, chosen)
         notices += (*_gain_if_known(search, chosen), *_try_squeeze(search, chosen))
     else:
-        helping = [*rcnn_hints.hints(predictor, would), *helping][:MOST_HINTS]
+        helping = [*_for_rcnn(search, would), *helping][:MOST_HINTS]
         notices += _where_it_fits(search)
-        smallest = search.smallest()
-        least = predictor.estimate(smallest) if smallest else predictor.before
-        remarks += (*_with_3d_cudnn(search), *_why_nothing_fits(search, smallest, least))
-        asides.insert(0, _fixed_costs(least))
-    return Advice(tuple(helping), tuple(remarks), tuple(asides), tuple(notices))
+        remarks += (*_with_3d_cudnn(search), *_why_nothing_fits(search))
+    return Advice(tuple(helping), tuple(remarks), tuple(notices))
 
 
 def worth_a_run_anyway(search: Search) -> Settings | None:
@@ -81,6 +73,15 @@ def _worded(hint: Hint, would: str, chosen: Settings | None) -> str:
     return f"It {would} fit with {hint.words}{at}. {hint.cost}".strip()
 
 
+def _for_rcnn(search: Search, would: str) -> Iterator[str]:
+    for values in rcnn_settings(search.predictor):
+        words = " ".join(f"{key} {value}" for key, value in values.items())
+        yield (
+            f"It {would} fit if you add this to py-faster-rcnn's command, which changes the "
+            f"results: `--set {words}`"
+        )
+
+
 def _at(batch: int | None) -> str:
     return f", at a batch of {batch}" if batch else ""
 
@@ -93,25 +94,17 @@ def _memory_for(need: int, target: Target) -> int:
 
 def _gain_if_known(search: Search, chosen: Settings) -> Iterator[Notice]:
     """What the cheapest profile would allow, or else the cheaper build."""
-    predictor, target, options = search.predictor, search.predictor.target, search.options
-    if predictor.runs or target.device == "cpu" or search.has_all_it_may(chosen):
+    predictor, target = search.predictor, search.predictor.target
+    if predictor.runs or search.has_all_it_may(chosen):
         return
-    found = predictor.estimate(chosen)
-    profile = min(target.profiles, key=lambda each: found.under(each).total_bytes)
-    if len(target.profiles) > 1 and target.uses_profile:
-        known, engine = replace(options, profile=profile.name), None
-    elif found.other_engine:
-        engine = found.other_engine.engine
-        known = replace(options, engine=engine)
-    else:
-        return
-    pick = tried(search, known)
-    if pick and pick.crop > (chosen.crop_size or 0):
-        yield if_known(None if engine else profile, engine, f"allows a size of {pick.crop}")
-    elif pick and pick.batch > (chosen.batch_size or 0):
-        yield if_known(None if engine else profile, engine, f"allows a batch of {pick.batch}")
-    elif predictor.with_options(known).fits(search.editor.settings({})):
-        yield if_known(None if engine else profile, engine, "lets it stay as it is")
+    for words, options, _ in islice(cheaper_cases(predictor.estimate(chosen), target), 1):
+        pick = tried(search, options)
+        if pick and pick.crop > (chosen.crop_size or 0):
+            yield Notice("assumed_profile", f"{words} allows a size of {pick.crop}")
+        elif pick and pick.batch > (chosen.batch_size or 0):
+            yield Notice("assumed_profile", f"{words} allows a batch of {pick.batch}")
+        elif all(it.predictor.fits(it.editor.settings({})) for it in search.with_options(options)):
+            yield Notice("assumed_profile", f"{words} lets it stay as it is")
 
 
 def _where_it_fits(search: Search) -> Iterator[Notice]:
@@ -123,8 +116,7 @@ def _where_it_fits(search: Search) -> Iterator[Notice]:
     for profile in target.profiles:
         for engine in dict.fromkeys([search.options.engine, *target.engines]):
             options = replace(search.options, profile=profile.name, engine=engine)
-            others = search.with_options(options)
-            if all((least := each.smallest()) and each.predictor.fits(least) for each in others):
+            if all(each.has_room_for() for each in search.with_options(options)):
                 ways.append(f"{profile.machines}: {' '.join(options.words(search.options))}")
                 break
     if ways:
@@ -139,8 +131,9 @@ def _limits(search: Search, chosen: Settings | None) -> Iterator[str]:
             yield f"The batch is left alone, because {layer} has known shapes only at this batch."
 
 
-def _why_nothing_fits(search: Search, smallest: Settings | None, least: Estimate) -> Iterator[str]:
-    predictor = search.predictor
+def _why_nothing_fits(search: Search) -> Iterator[str]:
+    predictor, smallest = search.predictor, search.smallest()
+    least = predictor.estimate(smallest) if smallest else predictor.before
     if least.blob_too_large:
         yield "As it is, one blob passes Caffe's limit (INT_MAX) even at the smallest batch."
     elif smallest and any(run.settings == smallest and not run.peak for run in predictor.runs):
@@ -163,17 +156,6 @@ def _why_nothing_fits(search: Search, smallest: Settings | None, least: Estimate
         yield "Only the overhead stands in the way, so a test-run may still pass."
 
 
-def _fixed_costs(least: Estimate) -> str:
-    fixed = {
-        "weights": least.parts["weights"],
-        "their gradients": least.parts["gradients"],
-        "solver history": least.parts["history"],
-        "overhead": least.overhead_bytes,
-    }
-    sizes = ", ".join(f"{name} {format_size(size)}" for name, size in fixed.items() if size)
-    return f"What does not shrink with the batch: {sizes or 'nothing'}."
-
-
 def _with_3d_cudnn(search: Search) -> Iterator[str]:
     """Stock Caffe's cuDNN convolution works only in 2D."""
     target, smallest = search.predictor.target, search.smallest(lean=False)
@@ -191,25 +173,6 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
             f"cuDNN convolution works in 3D, such as {CUDNN_3D}: about {format_size(need)}"
             f"{_at(smallest.batch_size)}."
         )
-
-
-def _card_for_unchanged(search: Search) -> Iterator[str]:
-    predictor, before = search.predictor, search.predictor.before
-    has_failed = any(run.has_failed for run in predictor.runs)
-    if (
-        predictor.target.device != "gpu"
-        or before.blob_too_large
-        or has_failed
-        or not before.is_whole
-    ):
-        return
-    memory = _memory_for(before.total_bytes, predictor.target)
-    size = next((size for size in _CARD_SIZES if size * GIB >= memory), None)
-    if size is None:
-        yield f"Unchanged, it would not run on any common card, up to {_CARD_SIZES[-1]} GiB."
-    else:
-        verb = "run on a card of" if before.complete else "need a card of about"
-        yield f"Unchanged, it would {verb} {size} GiB."
 
 
 def _about_the_size(search: Search, chosen: Settings) -> Iterator[str]:
@@ -273,22 +236,3 @@ def _room_to_grow(search: Search, chosen: Settings) -> Iterator[str]:
         if most:
             command = f"protofit set --crop-size {most}"
             yield f"There is room for a crop of {most} at this batch: {command}{changing}"
-
-
-def _after_a_light_run(search: Search, chosen: Settings) -> Iterator[str]:
-    predictor = search.predictor
-    peak = predictor.runs[0].peak if len(predictor.runs) == 1 else None
-    if not peak:
-        return
-    if predictor.target.uses_profile:
-        larger, step = search.best()[1], "`protofit calibrate`"
-    else:
-        overhead = f"{-(-max(peak - predictor.estimate(chosen).buffer_bytes, 0) // MIB)}MiB"
-        afresh = replace(search, predictor=replace(predictor, runs=()))
-        larger = tried(afresh, replace(search.options, overhead=overhead))
-        step = f"--overhead {overhead}"
-    if larger and larger.batch > (chosen.batch_size or 0):
-        yield (
-            f"The test-run took less than was predicted, so a batch of {larger.batch} may fit "
-            f"too: try {step}."
-        )

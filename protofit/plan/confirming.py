@@ -20,8 +20,11 @@ _WORTH_A_RUN = 1.25  # Times the batch.
 _CONTEXT_AT_WORST, _HANDLE_AT_WORST = 1024 * MIB, 16 * MIB  # Beyond the profile.
 
 
-def confirm(search: Search, first: Settings) -> tuple[Search, Settings | None]:
-    """The search with all that the runs showed, and the best settings that passed, if any did."""
+def confirm(search: Search, first: Settings) -> tuple[Search, Settings | None, str | None]:
+    """The search with all that the runs showed, and the best settings that passed, if any did.
+
+    If a run could not be measured before any passed, there is the prediction, and the reason.
+    """
     settings: Settings | None = first
     best: Settings | None = None
     chosen = False  # Whether `best` was meant as the answer, and not only to be measured.
@@ -30,7 +33,8 @@ def confirm(search: Search, first: Settings) -> tuple[Search, Settings | None]:
         trial = _run(search.predictor, settings)
         search = replace(search, predictor=search.predictor.after(settings, trial))
         if trial.outcome == "unmeasured":  # More runs would show no more.
-            return search, best or (settings if meant else None)
+            predicted = settings if meant else None
+            return (search, best, None) if best else (search, predicted, trial.message)
         count, was_for_more = len(search.predictor.runs), chosen
         if trial.outcome == "fits":
             best, chosen = settings, meant and search.predictor.before.complete
@@ -40,7 +44,7 @@ def confirm(search: Search, first: Settings) -> tuple[Search, Settings | None]:
             break
         much = chosen or count >= _ENOUGH_TRIALS
         settings = _better_than(search, best, much) if best else _after_failure(search)
-    return search, best
+    return search, best, None
 
 
 def _run(predictor: Predictor, settings: Settings) -> Trial:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
 from protofit.edit import Settings
 from protofit.machine import Target
-from protofit.memory import Algorithm, Estimate, Profile, Workspace
+from protofit.memory import Estimate, Profile
 from protofit.options import Engine
 from protofit.sizes import MIB
 
@@ -23,11 +22,6 @@ _WORST_MISS = 0.08  # The most that a profile was too low on its own stack.
 _DEARER_HANDLES = 1.5  # Times their cost: what is kept free for handles that were not measured.
 _ROOM_FOR_A_GUESS = 0.15  # Of the buffers.
 _SETUP_MARGIN = 4  # A death in set-up gives only the least that a handle can cost.
-_WORKSPACES: tuple[tuple[Workspace, Algorithm], ...] = (
-    ("capped", "copies"),
-    ("uncapped", "copies"),
-    ("capped", "winograd"),
-)
 
 
 class Run(NamedTuple):
@@ -106,15 +100,11 @@ class _Evidence(NamedTuple):
         return [run for run in self.runs if not run.trial.survived]
 
     def fitted(self, as_given: list[Correction]) -> list[Correction]:
-        """The context and the handles come first, then the kind of workspace, then the batch."""
-        caffe, complete = self.target.caffe, self._estimate(as_given[0], self.runs[0]).complete
-        suspects = [as_given] if caffe and caffe.build else []  # Its library names the kind.
-        suspects.append([*as_given, *_with_other_workspaces(as_given)])
-        for bases in suspects if self.target.uses_profile and complete else ():
+        """The context and the handles come first, and then what grows with the batch."""
+        if self.target.uses_profile and self._estimate(as_given[0], self.runs[0]).complete:
             # The truth may lie between two explanations, so one that falls short stays in.
-            ranges = (list(self._context_or_handles(base)) for base in bases)
-            kept = [each for each in ranges if any(map(self._explains_the_deaths, each))]
-            if kept:
+            ranges = (list(self._context_or_handles(base)) for base in as_given)
+            if kept := [each for each in ranges if any(map(self._explains_the_deaths, each))]:
                 return list(chain.from_iterable(kept))
         return list(map(self._growing_with_load, as_given))
 
@@ -145,9 +135,9 @@ class _Evidence(NamedTuple):
             for run in self.deaths
             if (handles := self._estimate(correction, run).cudnn_handles) > tried
         ]
-        dearer = correction.profile.handle * (1 + _DEARER_HANDLES)
         profile_is_off = correction.fixed > _NOISE * self.target.room_bytes
-        return min(bounds, default=dearer * profile_is_off)
+        dearer = correction.profile.handle * (1 + _DEARER_HANDLES) if profile_is_off else 0
+        return min(bounds, default=dearer)
 
     def _context_or_handles(self, base: Correction) -> Iterator[Correction]:
         """Runs with as many handles cannot tell the two apart: either may be at fault, or both."""
@@ -196,15 +186,6 @@ class _Evidence(NamedTuple):
 
     def _estimate(self, correction: Correction, run: Run) -> Estimate:
         return self.estimates(correction.engine, run.settings)
-
-
-def _with_other_workspaces(bases: Sequence[Correction]) -> list[Correction]:
-    return [
-        base._replace(profile=replace(base.profile, workspace=kind, algorithm=law))
-        for base in bases
-        for kind, law in _WORKSPACES
-        if base.engine == "cudnn"
-    ]
 
 
 def _in_setup(run: Run) -> bool:

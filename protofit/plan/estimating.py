@@ -56,8 +56,8 @@ def as_it_is(model: Model, target: Target) -> Estimate:
         editor = Editor(model, Options(gpu=target.gpu))
         model = editor.on_one_card(editor.current)
     builds = [predict(model, it, target.device, target.overhead) for it in target.engines]
+    builds = [each.in_one_memory() if target.shares_host_memory else each for each in builds]
     found = larger_of(*(each.at_worst(target.profiles) for each in builds))
-    found = found.in_one_memory() if target.shares_host_memory else found
     return replace(found, warnings=(*found.warnings, *sharing.notices()))
 
 
@@ -71,20 +71,21 @@ def notices_about(found: Estimate, model: Model, target: Target) -> Iterator[Not
 
 def need_at_best(found: Estimate, target: Target) -> Iterator[Notice]:
     """Where the profile or else the build is not known, and the cheapest would need much less."""
-    cheapest = min(map(found.under, target.profiles), key=lambda each: each.total_bytes)
-    other, enough = found.other_engine, _NOTABLY_LESS * found.total_bytes
-    if cheapest.total_bytes < enough:
-        yield if_known(cheapest.profile, None, f"needs only {format_size(cheapest.total_bytes)}")
-    elif other and other.total_bytes < enough:
-        yield if_known(None, other.engine, f"needs only {format_size(other.total_bytes)}")
+    for words, _, need in cheaper_cases(found, target):
+        if need < _NOTABLY_LESS * found.total_bytes:
+            yield Notice("assumed_profile", f"{words} needs only {format_size(need)}")
+            return
 
 
-def if_known(profile: Profile | None, engine: Engine | None, gain: str) -> Notice:
-    if profile:
-        message = f"With {profile.machines} (see nvcc -V), --profile {profile.name} {gain}"
-    else:
-        message = f"If your Caffe is built {BUILDS[engine or 'caffe']}, --engine {engine} {gain}"
-    return Notice("assumed_profile", message)
+def cheaper_cases(found: Estimate, target: Target) -> Iterator[tuple[str, Options, int]]:
+    """The cheapest profile, then the cheaper build: a sentence's start, its options, the need."""
+    if target.uses_profile and len(target.profiles) > 1:
+        best = min(target.profiles, key=lambda each: found.under(each).total_bytes)
+        words = f"With {best.machines} (see nvcc -V), --profile {best.name}"
+        yield words, replace(target.options, profile=best.name), found.under(best).total_bytes
+    if other := found.other_engine:
+        words = f"If your Caffe is built {BUILDS[other.engine]}, --engine {other.engine}"
+        yield words, replace(target.options, engine=other.engine), other.total_bytes
 
 
 def _about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Callable, Sequence
+from math import inf
+from typing import Callable, Hashable, Sequence
 
 from protofit.edit import Editor, Settings
 from protofit.edit.asked import with_asked_size
+from protofit.edit.siblings import load_all
 from protofit.errors import EditError
 from protofit.files import Input
 from protofit.layers import Rule
@@ -18,10 +20,9 @@ from protofit.model import Model
 from protofit.options import Cards, Device, Engine, Options, PathLike, Prefer, Tests
 from protofit.plan.advice import advise, worth_a_run_anyway
 from protofit.plan.choices import NO_CAPS, Caps
-from protofit.plan.plan import Plan, make_plan, require_what_it_needs, unchanged_plan
+from protofit.plan.plan import Plan, make_plan, merged, require_what_it_needs, unchanged_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
-from protofit.plan.several import agreed, load_all, merged
 from protofit.sizes import Size
 
 
@@ -72,12 +73,43 @@ def fit_on(
     for search in searches:
         search.choices.require_sense()
     alone = [search.choose() for search in searches]
-    confirmed = map(_confirmed, searches, agreed(searches, alone) or alone)
+    confirmed = map(_confirmed, searches, _agreed(searches, alone) or alone)
     searches, chosen, reasons = map(list, zip(*confirmed))
-    if together := agreed(searches, chosen):
+    if together := _agreed(searches, chosen):
         return merged(list(map(_verdict, searches, together, reasons)))
-    failed = chosen.index(None) if None in chosen else 0
-    return _verdict(searches[failed], None, reasons[failed])
+
+    def lack(place: int) -> tuple[bool, float]:
+        least = searches[place].smallest()
+        return chosen[place] is None, searches[place].predictor.need(least) if least else inf
+
+    worst = max(range(len(searches)), key=lack)  # What helps that one helps all.
+    return _verdict(searches[worst], None, reasons[worst])
+
+
+def _agreed(searches: Sequence[Search], chosen: Sequence[Settings | None]) -> list[Settings] | None:
+    """Each solver's settings, with the least sizes that any chose, and the savings they need."""
+    own = list(filter(None, chosen))
+    if len(own) < len(searches) or len(own) == 1:
+        return own if len(own) == len(searches) else None
+    least: dict[Hashable, int] = {}
+    for search, settings in zip(searches, own):
+        for group, place in search.editor.places.items():
+            size = settings.batch_sizes[group] or 0
+            least[place] = min(least.get(place, size), size)
+    crop = min((each.crop_size for each in own if each.crop_size), default=None)
+
+    def lowered(search: Search, settings: Settings) -> Settings:
+        sized = search.editor.settings({at: least[it] for at, it in search.editor.places.items()})
+        sized = replace(sized, crop_size=settings.crop_size and crop, savings=settings.savings)
+        return settings if sized == settings else search.thinned(sized)
+
+    found = list(map(lowered, searches, own))
+    steps = dict.fromkeys(step for each in found for step in each.savings)
+    found = [
+        replace(settings, savings=tuple(filter(set(search.free_steps).__contains__, steps)))
+        for search, settings in zip(searches, found)
+    ]
+    return found if all(each.predictor.fits(it) for each, it in zip(searches, found)) else None
 
 
 def _predictor(model: Model, target: Target) -> Predictor:
@@ -96,7 +128,7 @@ def _predictor(model: Model, target: Target) -> Predictor:
 def _confirmed(
     search: Search, settings: Settings | None
 ) -> tuple[Search, Settings | None, str | None]:
-    """The search and the choice after the test-runs, or else why none was made."""
+    """The search and the choice after the test-runs, and why none confirms it, if that is so."""
     editor, target = search.editor, search.predictor.target
     first = (settings or worth_a_run_anyway(search)) if target.options.verify else None
     graphs = [editor.crop.graph_at((settings or editor.current).crop_size), *editor.graphs[1:]]
@@ -106,13 +138,10 @@ def _confirmed(
     if first and not unverified:
         from protofit.plan.confirming import confirm  # A prediction alone starts faster without.
 
-        return (*confirm(search, first), None)
+        search, settings, unverified = confirm(search, first)
     if settings and unverified:
-        _refuse_growth_on_a_lower_bound(editor, settings, unverified)
-        if (
-            not search.predictor.before.is_whole
-            and not search.predictor.estimate(settings).is_whole
-        ):
+        _refuse_growth_on_a_lower_bound(search, settings, unverified)
+        if not (search.predictor.before.is_whole or search.predictor.estimate(settings).is_whole):
             as_it_is = editor.settings({})  # A lower bound is no ground for a choice.
             settings = as_it_is if search.predictor.fits(as_it_is) else None
     return search, settings, unverified
@@ -129,8 +158,6 @@ def _verdict(search: Search, settings: Settings | None, unverified: str | None) 
     passed = last if last and last.outcome == "fits" else None
     if settings and predictor.runs and not last:
         unverified = "another solver changed the settings after this one's test-run"
-    elif last and last.outcome == "unmeasured":
-        unverified = last.message
     advice = advise(search, settings)
     warnings = (*advice.notices, *target.budget_warnings, *(last.warnings if last else ()))
     return replace(
@@ -142,9 +169,8 @@ def _verdict(search: Search, settings: Settings | None, unverified: str | None) 
         unverified=unverified,
         trials=len(predictor.runs),
         peak_bytes=passed.peak_bytes if passed else None,
-        advice=(*advice.hints, *advice.remarks, *advice.asides),
+        advice=(*advice.hints, *advice.remarks),
         hints=advice.hints,
-        asides=advice.asides,
     )
 
 
@@ -158,8 +184,9 @@ def _with_python_shapes(model: Model, target: Target) -> Model:
     return replace(model, learned=taught.learned, warnings=taught.warnings)
 
 
-def _refuse_growth_on_a_lower_bound(editor: Editor, settings: Settings, unverified: str) -> None:
+def _refuse_growth_on_a_lower_bound(search: Search, settings: Settings, unverified: str) -> None:
     """It would fill the budget with what is counted, and leave nothing for the rest."""
+    editor = search.editor
     is_larger = (settings.crop_size or 0) > (editor.current.crop_size or 0)
     has_more = (settings.batch_size or 0) > (editor.current.batch_size or 0)
     if editor.trains or not (is_larger or has_more):
@@ -172,17 +199,17 @@ def _refuse_growth_on_a_lower_bound(editor: Editor, settings: Settings, unverifi
             option, value = ("crop", "--crop-size") if is_larger else ("batch", "--batch-size")
             raise EditError(
                 f"--max-{option} cannot tell how much fits: {rule.layer} cannot be counted, and "
-                f"{unverified}. {_how_to_count(rule, editor.model)}. Or choose yourself, with "
-                f"`protofit set {value} N`",
+                f"{unverified}. {_how_to_count(rule, search.predictor.target)}. Or choose "
+                f"yourself, with `protofit set {value} N`",
                 rule.layer.location,
             )
 
 
-def _how_to_count(rule: Rule, model: Model) -> str:
+def _how_to_count(rule: Rule, target: Target) -> str:
     if not rule.bottom and not rule.python_module:
         return "Give the input's real size with --data-shape C,H,W"
     if not rule.python_module:
         return "Run `fit` where Caffe can test-run the model"
-    if any(notice.code == "shapes_not_learned" for notice in model.warnings):
+    if target.caffe and target.options.verify:
         return "Caffe did not show its shapes: `fit` without that option says why"
     return "Let `fit` learn its shapes: give any Caffe with --caffe, and no --no-verify"

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import islice
-from typing import Iterable, Iterator, NamedTuple
+from typing import Dict, Iterable, Iterator, NamedTuple, Sequence
 
-from protofit.edit import Offer, Settings
+from protofit.edit import Editor, Offer, Settings
 from protofit.edit.sensitivity import STEADY_STATISTICS
-from protofit.errors import ProtofitError
+from protofit.errors import NetError, ProtofitError
+from protofit.layers import forks
 from protofit.machine import shell
 from protofit.memory import BUILDS
 from protofit.options import Options
-from protofit.plan.bisecting import last_that
 from protofit.plan.choices import Choices
-from protofit.plan.search import Pick, Search
+from protofit.plan.predictor import Predictor
+from protofit.plan.search import Pick, Search, last_that
 
 TILES = "Cut a larger image into tiles that overlap, and run them one by one."
 MOST_HINTS = 3
@@ -23,6 +24,15 @@ WORTH_A_WORD = 1.25  # Times the batch, or the pixels.
 _SMALLEST_USEFUL_CROP = 16
 _FAR = 4  # Times the batch.
 _NEAR = 0.1  # Of the effective batch.
+
+Values = Dict[str, int]
+
+# py-faster-rcnn's sizes are in its configuration. Each has its least useful value and its step.
+# MAX_SIZE limits both sides of an image. SCALES is left alone: `--set` wants a list for it under an
+# old easydict, and a tuple under a new one.
+_IMAGES = {"TRAIN.IMS_PER_BATCH": (1, 1)}
+_SIZES = {"TRAIN.MAX_SIZE": (200, 20), "TEST.MAX_SIZE": (200, 20)}
+_REGIONS = {"TRAIN.BATCH_SIZE": (32, 32), "TEST.RPN_POST_NMS_TOP_N": (50, 50)}
 
 
 class Hint(NamedTuple):
@@ -34,15 +44,17 @@ class Hint(NamedTuple):
     sets_the_batch: bool
 
 
-def tried(search: Search, options: Options) -> Pick | None:
-    """What `fit` would choose with these options. None if it would refuse them, too."""
+def tried(search: Search, options: Options, least: int = 0) -> Pick | None:
+    """What `fit` would choose with these options, unless it refuses or stays under `least`."""
     try:
         searches = search.with_options(options)
-        searches[0].choices.require_sense()
-        picks = [each.best()[1] for each in searches]
+        for each in searches:
+            each.choices.require_sense()
+        picks = [each.best()[1] if each.has_room_for(least) else None for each in searches]
     except ProtofitError:
         return None
-    return None if None in picks else min(filter(None, picks))
+    pick = None if None in picks else min(filter(None, picks))
+    return pick if pick and pick.batch >= least else None
 
 
 def hints(search: Search, chosen: Settings | None) -> list[Hint]:
@@ -70,8 +82,7 @@ def _mildest(search: Search, offer: Offer, least: int) -> Hint | None:
     found: dict[int, int] = {}
 
     def helps(place: int) -> bool:
-        pick = tried(search, offer.choices[place])
-        if pick and pick.batch >= least:
+        if pick := tried(search, offer.choices[place], least):
             found[place] = pick.batch
         return place in found
 
@@ -88,8 +99,8 @@ def _mildest(search: Search, offer: Offer, least: int) -> Hint | None:
 def _offers_to_fit(search: Search) -> Iterator[Offer]:
     """The best first: those that cost nothing, then those that lift what stands in the way."""
     options, editor, target = search.options, search.editor, search.predictor.target
-    if not options.squeeze:
-        yield Offer([replace(options, squeeze=True, grow=False)], "")
+    if not (options.squeeze or options.grow):
+        yield Offer([replace(options, squeeze=True)], "")
     yield from _lower_floors(search)
     yield from _of_savings(search, last_resort=False)
     if search.choices.needs_one_pass:
@@ -124,7 +135,7 @@ def _of_savings(search: Search, last_resort: bool) -> Iterator[Offer]:
 
 def _lower_floors(search: Search) -> Iterator[Offer]:
     options, batches = search.options, search.choices.batches
-    if batches[:1] != [1] and (pick := tried(search, replace(options, min_batch=1))):
+    if 1 not in batches and (pick := tried(search, replace(options, min_batch=1))):
         floor = search.editor.sensitivity[0].floor if search.editor.trains else None
         is_below = floor and pick.batch < floor.batch
         cost = f"That can harm training: {floor.reason}." if floor and is_below else ""
@@ -138,7 +149,8 @@ def _other_effective_batch(search: Search, least: int) -> Iterator[Offer]:
         return
     steady = search.with_options(replace(search.options, grow=False))[0]
     free = Choices(editor, steady.predictor.target, search.choices.caps, any_batch=True)
-    _, pick = replace(steady, choices=free).best()
+    freed = replace(steady, choices=free)
+    pick = freed.best()[1] if freed.has_room_for(least) else None
     if pick is None:
         return
 
@@ -170,3 +182,40 @@ def _smaller_crop(search: Search) -> Iterator[Offer]:
     if not editor.trains and editor.crop.is_an_example:
         cost += f" {TILES}"
     yield Offer([replace(options, min_crop=pick.crop)], cost)
+
+
+def rcnn_settings(predictor: Predictor) -> list[Values]:
+    """Each is enough by itself: fewer images, smaller ones, fewer regions, or else all at once."""
+    used = forks.faster_rcnn.settings_used(predictor.editor.graphs[0].rules)
+    images, sizes, regions = (
+        [
+            {key: value}
+            for key, (least, step) in kind.items()
+            for value in range(least, used.get(key, 0), step)
+        ]
+        for kind in (_IMAGES, _SIZES, _REGIONS)
+    )
+    if found := list(
+        filter(None, (_last_that_fits(predictor, it) for it in (images, sizes, regions)))
+    ):
+        return found
+    fewest = {key: value for each in (*images[:1], *regions[:1]) for key, value in each.items()}
+    lean = fewest and _last_that_fits(predictor, [{**size, **fewest} for size in sizes or [{}]])
+    if not lean:
+        return []
+    # At that size, there may be room for more regions again, or for all of them.
+    rest = {key: value for key, value in lean.items() if key not in _REGIONS}
+    return [_last_that_fits(predictor, [{**rest, **more} for more in (*regions, {})]) or lean]
+
+
+def _last_that_fits(predictor: Predictor, rising: Sequence[Values]) -> Values | None:
+    model, target = predictor.editor.asked.original, predictor.target
+
+    def fits(values: Values) -> bool | None:
+        try:
+            editor = Editor(replace(model, config={**model.config, **values}), target.options)
+        except NetError:
+            return None
+        return Predictor(editor, target).fits(editor.current)
+
+    return last_that(fits, rising)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence, get_args
 
 from protofit.edit import Editor, Settings, Step, consequences
-from protofit.edit.siblings import require_no_other_solver
+from protofit.edit.siblings import require_no_other_solver, with_files
 from protofit.errors import EditError, OptionError
 from protofit.files import Change, Written, changes, short, writing
 from protofit.machine import Target, shell
 from protofit.machine.fields import with_fields_checked
 from protofit.memory import Estimate, Graph, build_nets
 from protofit.memory.pretrained import require_loadable
-from protofit.model import Model
+from protofit.model import File, Model
 from protofit.notices import Notice, Training, training_after
 from protofit.options import Device, PathLike, as_path
 from protofit.plan.estimating import as_it_is, notices_about
@@ -37,9 +37,9 @@ class Plan:
 
     `fits` is None when that is not known, as it always is for `set`. `verified` is the device on
     which a test-run of exactly `model` passed; if there was none, `unverified` says why. `advice`
-    has the `hints`, which name options that would help, then remarks on the choice, and last the
-    `asides`, which ask nothing of the user. `savings` names those made, in a few words each.
-    `others` are the plans of the further solvers, which are written with this one.
+    has the `hints`, which name options that would help, and then remarks on the choice. `savings`
+    names those made, in a few words each. `others` are the plans of the further solvers, which are
+    written with this one.
     """
 
     model: Model
@@ -109,14 +109,15 @@ def make_plan(predictor: Predictor, settings: Settings) -> Plan:
     editor, target = predictor.editor, predictor.target
     after = predictor.estimate(settings)
     notices = consequences(editor, settings, target.caffe)
-    edited = editor.asked.then(editor.edits(settings))
+    edits = editor.edits(settings)
+    edited = editor.asked.then(edits)
     skipped = tuple(_skipped_tests(editor, settings, target))
     paths = [file.path for file in editor.model.files]
     warnings = (
         *after.warnings,
         *notices,
         *_about_the_savings(predictor, settings),
-        *notices_about(after, edited.model, target),
+        *notices_about(after, editor.model.previewed(edits), target),
         *_how_to_score(skipped, paths, editor.model.root),
     )
     is_as_given = edited.before is editor.model
@@ -140,6 +141,41 @@ def unchanged_plan(predictor: Predictor, shown: Settings) -> Plan:
     notices = notices_about(before, editor.model, predictor.target)
     warnings = (*before.warnings, *editor.sharing.notices(), *notices)
     return Plan(editor.asked.original, editor.current, (), before, None, "identical", warnings)
+
+
+def merged(plans: Sequence[Plan]) -> Plan:
+    """The first solver's plan, with the `others`.
+
+    The figures and the advice are those of the one that needs most. A solver that runs no test
+    leaves the test net alone, so each net is the most changed version.
+    """
+    if len(plans) == 1:
+        return plans[0]
+    files: dict[Path, File] = {}
+    changes = tuple(dict.fromkeys(change for plan in plans for change in plan.changes))
+    for plan in plans:
+        for file in plan.model.files:
+            if all(it in plan.changes for it in changes if it.file == file.document.source.name):
+                files[file.path.resolve()] = file
+    first, *others = (replace(plan, model=with_files(plan.model, files)) for plan in plans)
+    largest = max(plans, key=lambda plan: (plan.after or plan.before).total_bytes)
+    least_sure = min(plans, key=lambda plan: (bool(plan.fits), bool(plan.verified)))
+    return replace(
+        first,
+        others=tuple(others),
+        changes=changes,
+        before=largest.before,
+        after=largest.after,
+        advice=largest.advice,
+        hints=largest.hints,
+        training=max((plan.training for plan in plans), key=get_args(Training).index),
+        warnings=tuple(dict.fromkeys(notice for plan in plans for notice in plan.warnings)),
+        fits=least_sure.fits,
+        verified=least_sure.verified,
+        unverified=least_sure.unverified,
+        trials=sum(plan.trials for plan in plans),
+        peak_bytes=largest.peak_bytes if least_sure.verified else None,
+    )
 
 
 def _about_the_savings(predictor: Predictor, settings: Settings) -> Iterator[Notice]:
@@ -186,10 +222,12 @@ def _how_to_score(
     skipped: Sequence[SkippedTest], paths: Sequence[Path], root: Path
 ) -> Iterator[Notice]:
     for file, program, options, modules in skipped:
-        message = "a test net was written inside the solver, so only the old solver can run it"
-        if file is not None:
+        if file is None:
+            message = "a test net was written inside the solver, so only the old solver can run it"
+            yield Notice("tests_skipped", message)
+        else:
             net = short(paths[file], root)
             words = [program, "test", "--model", net, "--weights", "SNAPSHOT.caffemodel", *options]
             command = shell.importing_from(modules) + shell.quoted(*words)
             message = f"training no longer runs the tests. To score a snapshot: `{command}`"
-        yield Notice("tests_skipped", message)
+            yield Notice("tests_skipped", message, command=command)

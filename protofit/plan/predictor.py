@@ -48,7 +48,7 @@ class Predictor:
         steps = (
             it for it in settings.savings if engine == "cudnn" or not savings[it.saving].needs_cudnn
         )
-        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(steps))
+        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(sorted(steps)))
         return self._kept((engine, key, self.target.overhead), lambda: self._add_up(engine, key))
 
     def accepts(self, settings: Settings) -> bool:

@@ -6,16 +6,18 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from math import isqrt
-from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
+from math import isfinite, isqrt
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 from protofit.edit import Editor, Settings, Step
 from protofit.edit.sensitivity import STEADY_STATISTICS
 from protofit.options import Options
-from protofit.plan.bisecting import last_with_room
 from protofit.plan.choices import Caps, Choices
 from protofit.plan.predictor import Predictor
 
+_T = TypeVar("_T")
+
+_MOST_CUTS = 6  # If a line has not found it by then, halving will.
 _NEAR_CROPS = 33  # As far as the usual largest stride.
 _LOOK_AHEAD = 8
 _WORTH_SAVINGS, _WORTH_THEM_UNDER_BATCH_NORM = 4, 2  # Times the batch.
@@ -71,12 +73,12 @@ class Search:
         search, pick = self.best()
         if pick is None:
             return None
-        steps = () if search.steps == () else search._thinned(search._at(pick)).savings
+        steps = () if search.steps == () else search.thinned(search._at(pick)).savings
         if self.options.squeeze:  # The test batches gain only by what cannot slow the net down.
             steps = tuple(it for it in self.free_steps if it in steps or it.rank < 0)
         search = replace(search, steps=steps)
         settings = search._at(pick, search._largest_tests(pick, self.choices.test_batches))
-        return search._thinned(settings) if self.options.squeeze else settings
+        return search.thinned(settings) if self.options.squeeze else settings
 
     def best(self) -> tuple[Search, Pick | None]:
         """The best batch and crop, and the search whose savings they need."""
@@ -89,11 +91,11 @@ class Search:
 
     def smallest(self, lean: bool = True) -> Settings | None:
         """The allowed settings that need least, whether they fit or not."""
-        searches = [self, replace(self, steps=None)] if lean and self.free_steps else [self]
-        found = (
-            each._first_accepted(self.choices.batches, self.choices.crops[0]) for each in searches
-        )
-        return min(filter(None, found), key=self.predictor.need, default=None)
+        return min(self._least(0, lean), key=self.predictor.need, default=None)
+
+    def has_room_for(self, batch: int = 0) -> bool:
+        """Whether any allowed settings fit that have this batch or more."""
+        return any(map(self.predictor.fits, self._least(batch, lean=True)))
 
     def shrunk(self, settings: Settings, factor: int) -> Settings | None:
         """The allowed settings nearest to 1/`factor` of this batch, with the least test batches."""
@@ -122,7 +124,7 @@ class Search:
             settings = settings_for(size)
             return self.predictor.spare(settings) if settings else None
 
-        best = last_with_room(spare, sizes)
+        best = _last_with_room(spare, sizes)
         above = sizes[0 if best is None else bisect_right(sizes, best) :]
         for place, size in enumerate(above[:_LOOK_AHEAD]):
             settings = settings_for(size)
@@ -202,6 +204,14 @@ class Search:
             and self.predictor.fits(self._at(Pick(batch, size)))
         )
         return Pick(batch, next(better, crop))
+
+    def _least(self, batch: int, lean: bool) -> Iterator[Settings]:
+        """The smallest with this batch or more, and if `lean`, the same with its savings."""
+        batches = self.choices.batches[bisect_left(self.choices.batches, batch) :]
+        if settings := self._first_accepted(batches, self.choices.crops[0]):
+            yield settings
+            if lean:
+                yield replace(settings, savings=tuple(self._gains(settings)))
 
     def _first_accepted(self, batches: Sequence[int], crop: int) -> Settings | None:
         if not self.choices.exist:
@@ -294,7 +304,7 @@ class Search:
         order = sorted(gains, key=lambda step: (step.rank, -gains[step]))
         return {step: gains[step] for step in order if gains[step] > 0}
 
-    def _thinned(self, settings: Settings) -> Settings:
+    def thinned(self, settings: Settings) -> Settings:
         """These settings, which fit, without the last of their steps, as far as they still do."""
         gains = self._gains(settings) if settings.savings else {}
         steps = [step for step in gains if step in settings.savings]
@@ -305,3 +315,60 @@ class Search:
 
         most = self.largest(given_up, without)
         return settings if most is None else without(most)
+
+
+def last_that(
+    holds: Callable[[_T], bool | None],
+    rising: Sequence[_T],
+    where_next: Callable[[], int | None] = lambda: None,
+) -> _T | None:
+    """The last value for which `holds`, which is true up to some point and false from there on.
+
+    `holds` may give None for a value that is out of the question, which says nothing of the others.
+    `where_next` may name an index that is better to try than the middle one.
+    """
+    best = None
+    low, high = 0, len(rising) - 1
+    middle = high  # Most often, nothing needs to change.
+    while low <= high:
+        wished = where_next()
+        start = middle if wished is None else min(max(wished, low), high)
+        tried, verdict = start, holds(rising[start])
+        while verdict is None and tried > low:
+            tried -= 1
+            verdict = holds(rising[tried])
+        if verdict:
+            best = rising[tried]
+        if verdict is False:
+            high = tried - 1
+        else:
+            low = start + 1
+        middle = (low + high) // 2
+    return best
+
+
+def _last_with_room(spare: Callable[[int], float | None], rising: Sequence[int]) -> int | None:
+    """The last size that leaves memory to `spare`.
+
+    Memory is close to a straight line, so after the two ends it cuts where that line reaches zero.
+    """
+    points: list[tuple[int, float]] = []
+
+    def has_room(size: int) -> bool | None:
+        left = spare(size)
+        if left is None:
+            return None
+        points.append((size, left))
+        return left >= 0
+
+    def crossing() -> int | None:
+        if len(points) < 2:
+            return len(rising) if points else 0
+        if len(points) > _MOST_CUTS:
+            return None
+        (far, far_left), (near, near_left) = points[-2:]
+        if far_left == near_left or not isfinite(far_left + near_left):
+            return None
+        return bisect_right(rising, near + near_left * (far - near) / (near_left - far_left)) - 1
+
+    return last_that(has_room, rising, crossing)

@@ -13,6 +13,7 @@ from protofit.edit import Editor, Settings
 from protofit.edit.batches import require_one_size
 from protofit.edit.crop import Cropping
 from protofit.edit.resizing import LONGEST_GAP
+from protofit.edit.siblings import load_all
 from protofit.errors import EditError, NetError, OptionError
 from protofit.files import Input
 from protofit.layers import rules_of
@@ -22,9 +23,8 @@ from protofit.model import Model
 from protofit.options import Cards, Engine, Options, PathLike, Tests
 from protofit.plan.choices import Choices
 from protofit.plan.estimating import need_at_best
-from protofit.plan.plan import Plan, make_plan, require_what_it_needs
+from protofit.plan.plan import Plan, make_plan, merged, require_what_it_needs
 from protofit.plan.predictor import Predictor
-from protofit.plan.several import load_all, merged
 from protofit.sizes import Size
 
 

@@ -7,16 +7,17 @@ import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from protofit.edit import Editor
 from protofit.edit.resizing import LONGEST_GAP
 from protofit.errors import OptionError
 from protofit.files import Input, load, replace_files
+from protofit.files.writing import replaced_notices
 from protofit.machine import find_target
 from protofit.memory import BUILDS, Estimate, Profile
 from protofit.model import Model
-from protofit.notices import printable
+from protofit.notices import Notice, printable
 from protofit.options import Cards, Device, Engine, Options, PathLike, Tests, as_path
 from protofit.plan.predictor import Predictor
 from protofit.sizes import MIB, Size, format_size
@@ -36,13 +37,6 @@ _GROUPS = {
 }
 
 
-class _Curve(NamedTuple):
-    """`total_bytes` by the first net's batch, rising. The test batches stay as they are."""
-
-    crop_size: int | None
-    total_bytes: list[tuple[int, int]]
-
-
 def plot(
     model: Model | Input,
     path: PathLike,
@@ -59,16 +53,18 @@ def plot(
     freeze_to: str | None = None,
     freeze_norm: bool = False,
     fold: bool = False,
-) -> None:
-    """Draw a model's estimate into a PNG or SVG file, with the budget if there is one."""
+) -> tuple[Notice, ...]:
+    """Draw a model's estimate into a PNG or SVG file, with the budget if there is one.
+
+    A different file of that name is kept as a backup, which the warning that is returned names.
+    """
     options, model = Options.of(locals()), load(model)
     target = find_target(options, model, "estimate")
     predictor = Predictor(Editor(target.reading(model), options), target)
-    budget = target.budget_bytes if target.memory_bytes else None
-    _draw(Path(as_path("--plot", path)), predictor, budget)
+    return _draw(Path(as_path("--plot", path)), predictor)
 
 
-def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
+def _draw(path: Path, predictor: Predictor) -> tuple[Notice, ...]:
     kind = path.suffix.lower()[1:]
     if kind not in ("png", "svg"):
         raise OptionError(f"--plot writes a .png or an .svg file, not {path.name}")
@@ -77,23 +73,24 @@ def _draw(path: Path, predictor: Predictor, budget: int | None) -> None:
     except ImportError:
         raise OptionError("--plot needs matplotlib: pip install matplotlib") from None
     estimate = predictor.before
-    curves = [_curve(predictor, crop) for crop in _crops(predictor.editor)]
+    crops = _crops(predictor.editor)
     figure = Figure(figsize=(11, 4.8), dpi=100, constrained_layout=True)
-    panels = 2 if curves else 1
+    panels = 2 if crops else 1
     _by_layer(figure.add_subplot(1, panels, 1), estimate)
-    if curves:
-        _by_batch(figure.add_subplot(1, panels, 2), curves, budget, estimate)
+    if crops:
+        _by_batch(figure.add_subplot(1, panels, 2), predictor, crops)
     bound = "" if estimate.complete else "a guess of " if estimate.guessed else "at least "
     build = (
         f"{BUILDS[estimate.engine]}, profile {estimate.profile.name}" if estimate.profile else ""
     )
     facts = (format_size(estimate.total_bytes), estimate.named_batches(), build or "on the CPU")
-    figure.suptitle(f"Predicted: {bound}{', '.join(filter(None, facts))}")
+    case = " for the worst card and build" if estimate.is_worst_case else ""
+    figure.suptitle(f"Predicted{case}: {bound}{', '.join(filter(None, facts))}")
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A name in a script that the font lacks.
         figure.savefig(picture, format=kind)
-    replace_files({path: picture.getvalue()})
+    return replaced_notices(replace_files({path: picture.getvalue()}))
 
 
 def _crops(editor: Editor) -> list[int | None]:
@@ -106,24 +103,6 @@ def _crops(editor: Editor) -> list[int | None]:
     downwards = (range(int(current * share), 0, -1)[:LONGEST_GAP] for share in _CROP_SHARES)
     smaller = (next(filter(editor.crop.accepts, sizes), current) for sizes in downwards)
     return list(dict.fromkeys([current, *smaller]))
-
-
-def _curve(predictor: Predictor, crop: int | None) -> _Curve:
-    editor = predictor.editor
-    current = editor.current.batch_size or 1
-    steps = (max(current, _POINTS) * step // _POINTS for step in range(1, _POINTS + 1))
-    settings = {
-        size: replace(editor.settings({0: size}), crop_size=crop)
-        for size in sorted({1, current, *steps})
-    }
-    return _Curve(
-        crop,
-        [
-            (size, predictor.estimate(each).total_bytes)
-            for size, each in settings.items()
-            if predictor.accepts(each)
-        ],
-    )
 
 
 def _by_layer(axes: Axes, estimate: Estimate) -> None:
@@ -151,22 +130,22 @@ def _by_layer(axes: Axes, estimate: Estimate) -> None:
         axes.legend(loc="lower right", frameon=False)
 
 
-def _by_batch(axes: Axes, curves: Sequence[_Curve], budget: int | None, estimate: Estimate) -> None:
-    for curve in curves:
-        sizes, totals = (
-            [size for size, _ in curve.total_bytes],
-            [total / MIB for _, total in curve.total_bytes],
-        )
-        axes.plot(
-            sizes,
-            totals,
-            marker=".",
-            label=f"crop {curve.crop_size}" if curve.crop_size else "total",
-        )
+def _by_batch(axes: Axes, predictor: Predictor, crops: Sequence[int | None]) -> None:
+    """One curve for each crop, by the first net's batch. The test batches stay as they are."""
+    editor, estimate, target = predictor.editor, predictor.before, predictor.target
+    current = editor.current.batch_size or 1
+    steps = (max(current, _POINTS) * step // _POINTS for step in range(1, _POINTS + 1))
+    batches = [editor.settings({0: size}) for size in sorted({1, current, *steps})]
+    for crop in crops:
+        shown = list(filter(predictor.accepts, (replace(it, crop_size=crop) for it in batches)))
+        totals = [predictor.estimate(each).total_bytes / MIB for each in shown]
+        label = f"crop {crop}" if crop else "total"
+        axes.plot([each.batch_size or 0 for each in shown], totals, marker=".", label=label)
     axes.plot(
         [estimate.nets[0].batch_size or 0], [estimate.total_bytes / MIB], "ko", label="as it is"
     )
-    if budget is not None:
+    if target.memory_bytes:
+        budget = target.budget_bytes
         axes.axhline(
             budget / MIB, color="#d00000", linestyle="--", label=f"budget, {format_size(budget)}"
         )

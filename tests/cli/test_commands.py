@@ -158,7 +158,7 @@ def test_an_incomplete_estimate_never_says_that_it_fits():
     solver = classifier(body=layer("Mystery", "odd", "data", "loss_weight: 1"))
     result = cli("fit", solver, "--memory", "2GiB")
     assert result.status == 0
-    assert "not known whether it fits" in result.text
+    assert result.text.startswith("It may fit")
     assert cli("fit", solver, "--memory", "2GiB", "--json").json["fits"] is None
 
 
@@ -197,7 +197,7 @@ def test_an_error_is_one_json_object_too():
 def test_a_name_is_only_ever_text(name):
     path = write(
         "net.prototxt",
-        inputs("data", 1, 3, 9, 9) + conv("c", "data").replace('name: "c"', f'name: "{name}"'),
+        inputs("data", 1, 3, 64, 64) + conv("c", "data").replace('name: "c"', f'name: "{name}"'),
     )
     shown = cli("estimate", path, "--plot", "plot.svg").out
     assert name.replace("\\033", "\\x1b").replace("\\007", "\\x07").replace("\\\\", "\\") in shown
@@ -208,9 +208,22 @@ def test_plots():
     assert cli("estimate", CAFFENET, "--memory", "2GiB", "--plot", "memory.png").status == 0
     assert Image.open("memory.png").size == (1100, 480)
     cli("estimate", CAFFENET, "--memory", "2GiB", "--plot", "memory.svg")
-    for words in ("conv1", "crop 227", "crop 170", "budget, 1843 MiB"):
+    for words in ("conv1", "crop 227", "crop 170", "worst card", "budget, 1843 MiB"):
         assert words in Path("memory.svg").read_text()
     assert cli("estimate", CAFFENET, "--plot", "memory.txt").status == 2
+
+
+def test_a_plot_names_the_backup_of_a_file_that_it_replaces():
+    write("old.svg", "precious")
+    shown = cli(
+        "estimate",
+        write("net.prototxt", inputs("data", 1, 2)),
+        "--profile=pascal",
+        "--plot",
+        "old.svg",
+    )
+    assert "kept as old.svg.bak" in shown.text and Path("old.svg.bak").read_text() == "precious"
+    assert "worst" not in Path("old.svg").read_text()
 
 
 @pytest.mark.parametrize("command", ["", *app.list_commands(None)])
@@ -219,7 +232,7 @@ def test_every_help_has_an_example(command):
 
 
 def test_a_console_that_is_not_utf_8():
-    path = write("net.prototxt", inputs("данные", 1, 3, 9, 9) + conv("畳み込み", "данные"))
+    path = write("net.prototxt", inputs("данные", 1, 3, 64, 64) + conv("畳み込み", "данные"))
     result = process("estimate", path, PYTHONIOENCODING="ascii")
     assert (result.returncode, result.stderr) == (0, b"")
     assert b"\\u7573" in result.stdout

@@ -7,7 +7,7 @@ import pytest
 import protofit
 from protofit.edit import Editor
 from protofit.layers.forks.faster_rcnn import is_configured
-from protofit.plan import rcnn_hints
+from protofit.plan.hints import rcnn_settings
 from protofit.plan.predictor import Predictor
 from protofit.sizes import GIB, MIB
 from tests import nets
@@ -191,7 +191,7 @@ def as_yaml(values):
 def test_following_a_hint_fits(net, short_by, keys):
     model = protofit.load(net)
     memory = predictor(model, GIB).before.total_bytes - short_by * MIB
-    hints = rcnn_hints.that_fit(predictor(model, memory))
+    hints = rcnn_settings(predictor(model, memory))
     assert [{key.split(".")[1] for key in hint} for hint in hints] == keys
     for hint in hints:
         followed = protofit.load(net, config=config(as_yaml(hint)))
@@ -209,7 +209,7 @@ def test_a_test_net_can_be_set_to_the_batch_that_it_has():
 
 def test_other_models_get_no_such_hint():
     other = predictor(protofit.load(nets.classifier()), MIB)
-    assert not is_configured(other.editor.graphs[0].rules) and rcnn_hints.that_fit(other) == []
+    assert not is_configured(other.editor.graphs[0].rules) and rcnn_settings(other) == []
     assert is_configured(Editor(protofit.load(DEPLOY)).graphs[0].rules)
 
 

@@ -136,8 +136,6 @@ def test_when_nothing_fits_the_advice_works():
     with pytest.raises(protofit.EditError):
         plan.write("out")
     advice = " ".join(plan.advice)
-    assert "weights 233 MiB" in advice
-    assert "solver history 233 MiB" in advice
     least, crop = (
         int(re.search(pattern, advice)[1])
         for pattern in (r"--memory (\d+)MiB", r"--min-crop (\d+)")
@@ -180,12 +178,7 @@ def test_min_batch():
     )
 
 
-def test_the_smallest_card_for_the_unchanged_model():
-    assert "Unchanged, it would run on a card of 4 GiB." in fit(CAFFENET, "2GiB").advice
-    assert (
-        "Unchanged, it would run on a card of 6 GiB."
-        in fit(CAFFENET, "2GiB", headroom="10%").advice
-    )
+def test_a_model_that_fits_gets_no_advice():
     assert fit(CAFFENET, "4GiB").advice == ()
 
 

@@ -110,6 +110,14 @@ def test_the_hints_of_set_on_random_models():
     assert followed > 10
 
 
+def test_squeeze_is_no_hint_where_grow_contradicts_it():
+    solver = nets.classifier(batch=1, test_batch=1, crop=64)
+    how = ["--overhead=0", "--engine=caffe", "--headroom=0"]
+    how.append(f"--memory={cli('estimate', solver, *how, '--json').json['total_bytes'] - 1}")
+    assert "--squeeze" in keeps_its_promises(solver, *how)
+    assert "--squeeze" not in cli("fit", solver, *how, "--grow").out
+
+
 def test_a_batch_that_a_shared_test_net_refuses_too():
     solver = nets.solver(nets.database(None, 101, 16) + nets.BODY, test_iter=7)
     assert (

@@ -1,6 +1,8 @@
 """Several solvers of one net change together, and none is left behind."""
 
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -88,3 +90,23 @@ def test_a_net_alone_is_not_changed_under_its_solver():
 def test_a_second_file_that_is_no_solver_is_refused():
     with pytest.raises(protofit.OptionError, match="--deploy"):
         protofit.set([*solvers(""), "net.prototxt"], batch_size=3)
+
+
+def test_the_least_memory_that_is_named_does_for_every_solver():
+    files = solvers("", 'type: "Adam"')
+    write("net.prototxt", Path("net.prototxt").read_text().replace("output: 3", "output: 300"))
+    memory = re.search(r"that is --memory (\w+)", cli("fit", *files, "--memory=9KiB", *WORDS).out)[
+        1
+    ]
+    assert cli("fit", *files, "--memory", memory, *WORDS).status == 0
+
+
+def test_a_saving_is_dropped_where_another_solver_lowers_the_batch_anyway():
+    body = nets.conv("a", "data", 16) + nets.layer("ReLU", "r", "a") + nets.dense("score", "r")
+    nets.classifier(batch=7, crop=64, body=body + nets.softmax_loss())
+    sgd, adam = (write(it, f'net: "net.prototxt" type: "{it}"') for it in ("SGD", "Adam"))
+    how = {"headroom": 0, "verify": False, **EXACT}
+    memory = protofit.fit(sgd, memory=need(sgd) - 1, **how).after.total_bytes
+    alone, both = (protofit.fit(it, memory=memory, **how) for it in (sgd, [sgd, adam]))
+    assert (alone.settings.batch_size, alone.savings) == (7, ("1 ReLU layer in place",))
+    assert (both.settings.batch_size, both.savings) == (1, ())

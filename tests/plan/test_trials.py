@@ -13,7 +13,6 @@ from protofit.memory import estimate
 from protofit.sizes import MIB
 from tests import nets
 from tests.nets import codes, layer, shape
-from tests.run import models
 from tests.support import SAMPLES, cli, write
 
 HOARDER = """
@@ -155,10 +154,14 @@ def test_a_cpu_only_build_is_no_proof_for_a_gpu(caffe_python):
     assert plan.unverified
 
 
-def test_a_run_far_under_the_allowance_says_how_to_use_the_room(on_cpu, monkeypatch):
-    monkeypatch.setattr(estimate, "_CPU_PROCESS", 180 * MIB)
-    model = protofit.load(models.simple(train=64))
-    plan = protofit.fit(model, memory="200MiB", **on_cpu)
-    assert plan.trials == 1 and plan.settings.batch_size < 64
-    overhead = re.search(r"try --overhead (\w+)", plan.advice[-1])[1]
-    assert protofit.fit(model, memory="200MiB", overhead=overhead, **on_cpu).changes == ()
+def test_a_run_that_was_not_measured_counts_as_none(machine, pretend_caffe, monkeypatch):
+    machine.add_card(4000)
+    unmeasured = protofit.Trial("unmeasured", "gpu", None, None, "no figure", survived=True)
+    monkeypatch.setattr("protofit.plan.confirming.run_trial", lambda *_: unmeasured)
+    caffe, net = pretend_caffe(1, 1, 1), nets.inputs("data", 2, 3, 64, 64)
+    plan = protofit.fit(net + nets.conv("c", "data"), caffe=caffe)
+    assert (plan.fits, plan.verified, plan.unverified) == (True, None, "no figure")
+    with pytest.raises(protofit.EditError, match=r"cannot tell how much fits.*no figure"):
+        protofit.fit(net + layer("Mystery", "odd", "data"), caffe=caffe, max_batch=64)
+    shown = cli("fit", nets.classifier(), "--caffe", caffe, "--memory=200MiB")
+    assert shown.status == 1 and "This is a prediction" in shown.text
