@@ -140,6 +140,10 @@ def _lmdb(path: Path) -> Iterator[tuple[int, _Pairs]]:
             yield records
     else:
         with database, database.begin() as reading:
+            # The file is mapped, so reading past its end would kill this process.
+            size = (path / "data.mdb" if path.is_dir() else path).stat().st_size
+            if size <= database.info()["last_pgno"] * database.stat()["psize"]:
+                raise FileError(f"{path} seems to be cut short, as by a copy that did not finish")
             yield database.stat()["entries"], iter(reading.cursor())
 
 

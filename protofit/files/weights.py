@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import os
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Iterator, NamedTuple, Tuple
 
+from google.protobuf.message import DecodeError
+
 from protofit.errors import FileError
 from protofit.model import Shape
+from protofit.model.schema import message_class
 
 _HDF5_MAGIC = b"\x89HDF"
 _VARINT, DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_LONGEST_FIELD = 1 << 16  # Of those that are read whole: names and shapes.
 _LEGACY_AXES = (1, 2, 3, 4)  # A blob's `num`, `channels`, `height` and `width`.
-_BLOB_SHAPE, _SHAPE_DIM = 7, 1
+_BLOB_SHAPE = 7
 _VALUE_WIDTHS = {5: 4, 8: 8}  # A blob's `data` and `double_data`.
 
 
@@ -77,15 +78,11 @@ def weight_shapes(path: Path) -> dict[str, list[Shape]]:
 
 
 def layer_names(path: Path) -> set[str]:
-    """Empty if the file is there but says nothing that can be read."""
+    """Empty if the file cannot be read."""
     try:
         return set(weight_shapes(path))
-    except _Unreadable:
+    except FileError:
         return set()
-
-
-class _Unreadable(FileError):
-    pass
 
 
 @contextmanager
@@ -97,9 +94,9 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise FileError(f"cannot read the weights {path}: {error.strerror or error}") from None
     except ImportError:
-        raise _Unreadable(f"reading the weights {path} needs `pip install h5py`") from None
-    except ValueError as error:
-        raise _Unreadable(f"{path} is cut short, or is not a caffemodel: {error}") from None
+        raise FileError(f"reading the weights {path} needs `pip install h5py`") from None
+    except (ValueError, DecodeError) as error:
+        raise FileError(f"{path} is cut short, or is not a caffemodel: {error}") from None
 
 
 def is_hdf5(stream: IO[bytes]) -> bool:
@@ -145,7 +142,7 @@ def _layer(stream: IO[bytes], size: int, layout: _Layout) -> tuple[bytes | None,
         if wire_type != DELIMITED:
             continue
         if number == layout.name:
-            name = _small_field(stream, length)
+            name = stream.read(length)
         elif number == layout.blobs:
             blobs.append(_blob(stream, length))
         elif number == layout.wrapped:
@@ -162,21 +159,11 @@ def _blob(stream: IO[bytes], size: int) -> Stored:
         if number in _LEGACY_AXES and wire_type == _VARINT:
             legacy[number] = value
         elif number == _BLOB_SHAPE and wire_type == DELIMITED:
-            dims += _dims(stream, value)
+            dims += message_class("BlobShape").FromString(stream.read(value)).dim
         elif number in _VALUE_WIDTHS and wire_type == DELIMITED:
             values = stream.tell() - start, value, _VALUE_WIDTHS[number]
     shape = LegacyShape(legacy.get(axis, 0) for axis in _LEGACY_AXES) if legacy else tuple(dims)
     return Stored(shape, start, size, values)
-
-
-def _dims(stream: IO[bytes], size: int) -> Iterator[int]:
-    for number, wire_type, value in _fields(stream, size):
-        if number == _SHAPE_DIM and wire_type == _VARINT:
-            yield value
-        elif number == _SHAPE_DIM and wire_type == DELIMITED:
-            packed = io.BytesIO(_small_field(stream, value))
-            while packed.tell() < value:
-                yield _varint(packed)
 
 
 def _fields(stream: IO[bytes], size: int) -> Iterator[tuple[int, int, int]]:
@@ -193,12 +180,6 @@ def _fields(stream: IO[bytes], size: int) -> Iterator[tuple[int, int, int]]:
             raise ValueError("a field runs past the end")
         yield number, wire_type, value
         stream.seek(following)
-
-
-def _small_field(stream: IO[bytes], length: int) -> bytes:
-    if length > _LONGEST_FIELD:
-        raise ValueError("a name or a shape is too long")
-    return stream.read(length)
 
 
 def _text(name: bytes) -> str:

@@ -282,7 +282,11 @@ def _path_edits(model: Model, paths: Sequence[Path], weights: Path | None) -> li
 
 def _as_written(net: Path, root: Path) -> str:
     """Refuses a path that would not be read back as it is."""
-    text = short(net, root).as_posix()
+    path = short(net, root)
+    if not str(path).isascii() and path.drive == root.drive:  # Caffe on Windows opens only ASCII.
+        relative = Path(os.path.relpath(root / path, root))
+        path = relative if str(relative).isascii() else path
+    text = path.as_posix()
     if any(character < " " or character == "\\" for character in text):
         raise FileError(
             f"the solver cannot name its net as {text!r}, with a control character or a backslash "

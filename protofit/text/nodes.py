@@ -74,11 +74,6 @@ class Node(NamedTuple):
         return self.end != self.value_end
 
     @property
-    def text(self) -> bytes:
-        """The value as it stands in the source. In a preview, that is as it was."""
-        return self.source.data[self.value_start : self.value_end]
-
-    @property
     def indent(self) -> bytes | None:
         """What stands before it on its line, if that is only white space."""
         before = self.source.data[self.source.line_start(self.start) : self.start]

@@ -60,6 +60,13 @@ def test_records_are_counted_and_compared(backend, files):
     assert files.image_sizes("db") == ((4, 4), True, (6, 6))
 
 
+def test_an_lmdb_that_is_cut_short_is_not_read(files):
+    opened_database("lmdb", [99] * 9).close()
+    os.truncate("db/data.mdb", 20_000)
+    with pytest.raises(DataUnread, match="cut short"):
+        files.record("db")
+
+
 def test_a_large_leveldb_is_not_counted(files, monkeypatch):
     opened_database("leveldb", [4]).close()
     monkeypatch.setattr(databases, "_LARGEST_COUNTED_LEVELDB", 10)

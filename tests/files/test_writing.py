@@ -63,6 +63,12 @@ def test_a_folder_outside_the_root_is_named_in_full(plan, tmp_path_factory):
     )
 
 
+def test_a_name_above_the_root_that_is_not_ascii_stays_out_of_the_solver():
+    write("José/project/net.prototxt", nets.database(None, 8, 12) + BODY)
+    model = protofit.load(write("José/project/solver.prototxt", 'net: "net.prototxt"'))
+    assert write_to(model, Path("José/out")).paths[0].read_text() == 'net: "../out/net.prototxt"'
+
+
 def test_a_folder_never_overwrites_an_input(plan):
     Path("out").mkdir()
     Path("out/net.prototxt").symlink_to("../net.prototxt")

@@ -98,7 +98,7 @@ def test_an_edit_that_does_more_than_it_says_is_refused(raw, complaint):
 @given(texts(), st.data())
 def test_digits_for_digits_give_the_intended_fields_without_a_proof(case, data):
     document = Document.parse(b"input_dim: 1\n" + case[0], "net")
-    numbers = [node for node in document.root.walk() if node.text.isdigit()]
+    numbers = [node for node in document.root.walk() if node.raw and node.raw.isdigit()]
     places = data.draw(st.sets(st.sampled_from(range(len(numbers))), min_size=1))
     edits = [Replace(numbers[place], b"%d" % data.draw(st.integers(0, 10**9))) for place in places]
     assert same_fields(document.edited(edits).root, document.previewed(edits).root)
