@@ -93,7 +93,7 @@ def paragraph(text: str, style: str = "", label: str = "") -> None:
     label = printable(label)
     folded = textwrap.fill(
         label + printable(text),
-        shutil.get_terminal_size((sys.maxsize, 0)).columns,
+        shutil.get_terminal_size((0, 0)).columns or sys.maxsize,  # Some terminals say 0, too.
         subsequent_indent=" " * min(len(label), 2 + len(label) - len(label.lstrip())),
         break_long_words=False,
         break_on_hyphens=False,
