@@ -104,25 +104,23 @@ def paragraph(text: str, style: str = "", label: str = "") -> None:
 
 def items(sentences: Iterable[str]) -> None:
     for sentence in sentences:
-        _with_its_command(sentence, "", "- ")
+        paragraph(sentence, label="- ")
 
 
 def warnings(notices: Iterable[Notice], verbose: bool = True) -> None:
     """The gravest first. Those that ask nothing of the user are only for `verbose`."""
     for notice in gravest_first(notices):
         if notice.gravity != "note":
-            _with_its_command(notice.message, "yellow", "warning: ")
+            _show(notice, "yellow", "warning: ")
         elif verbose:
-            _with_its_command(notice.message, "dim", "note: ")
+            _show(notice, "dim", "note: ")
 
 
-def _with_its_command(text: str, style: str, label: str) -> None:
-    """A command that ends the text gets a line of its own, so that it can be copied."""
-    lead, mark, command = text.rpartition(": `")
-    is_command = bool(mark) and command.endswith("`") and "`" not in command[:-1]
-    paragraph(f"{lead}:" if is_command else text, style, label)
-    if is_command:
-        line(f"  {command[:-1]}", "cyan")
+def _show(notice: Notice, style: str, label: str) -> None:
+    """Its command gets a line of its own, so that it can be copied."""
+    paragraph(notice.message.replace(f" `{notice.command}`", ""), style, label)
+    if notice.command:
+        line(f"  {notice.command}", "cyan")
 
 
 def error(message: str) -> None:

@@ -57,7 +57,6 @@ class Plan:
     peak_bytes: int | None = None
     advice: tuple[str, ...] = ()
     hints: tuple[str, ...] = field(default=(), repr=False)
-    asides: tuple[str, ...] = field(default=(), repr=False)
     savings: tuple[str, ...] = ()
     others: tuple[Plan, ...] = field(default=(), repr=False)
     _skipped: tuple[SkippedTest, ...] = field(default=(), repr=False)

@@ -201,7 +201,7 @@ def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
     budget = f"a budget of {format_size(plan.budget_bytes or 0)}"
     if plan.after is None:
         verdict = f"{_need(plan.before)}, and no harmless edit brings it within {budget}."
-        remarks = (each for each in plan.advice if each not in (*plan.hints, *plan.asides))
+        remarks = (each for each in plan.advice if each not in plan.hints)
         yield Hint(" ".join([verdict, *remarks]))
         yield from map(Hint, plan.hints)
         lead = "Add one of those options to this command" if plan.hints else "Try your own files"
