@@ -13,7 +13,7 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Un
 from protofit.edit.other_phases import IdleNet, idle_nets
 from protofit.edit.tracking import blob_shapes
 from protofit.errors import NetError
-from protofit.layers import Blob, DataRule, Slot, show, staged_deploys
+from protofit.layers import Blob, DataRule, Slot, shaping, show, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
 from protofit.memory.graph import Adapt
 from protofit.memory.passes import share_weights
@@ -390,7 +390,8 @@ def _meetings(graph: Graph, inputs: Iterable[Blob]) -> Iterator[tuple[Shape, Blo
     sized_by = {top: top.shape[-2:] for top in inputs}
     unflattened: dict[Blob, Blob] = {}
     for rule in (each for each in graph.steps if each.bottom):
-        maps, cuts = [unflattened.get(it, it) for it in rule.bottom], rule.layer.type == "Crop"
+        maps = [unflattened.get(it, it) for it in rule.bottom]
+        cuts = isinstance(rule, shaping.Crop)
         for own, other in permutations(maps, 2):
             if own not in sized_by or other in sized_by or len(other.shape) < 4:
                 continue

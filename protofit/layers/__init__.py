@@ -18,8 +18,10 @@ from protofit.layers import (
     savings,
     scaling,
     shaping,
+    unknown,
 )
 from protofit.layers.blob import INT_MAX, TYPE_FIELDS, Blob, Buffer, Kind, show, solver_width, touch
+from protofit.layers.choosing import data_rules_of, python_rules, rule_for, rules_of
 from protofit.layers.custom import LayerNeeds, register_layer
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dependence import (
@@ -31,13 +33,12 @@ from protofit.layers.dependence import (
     Samples,
     Total,
 )
-from protofit.layers.forks import CUDNN_3D, fork_reading, with_3d_cudnn
+from protofit.layers.forks import CUDNN_3D, with_3d_cudnn
 from protofit.layers.inputs import staged_deploys, writes_its_shapes
 from protofit.layers.routing import implicit_split
 from protofit.layers.rule import (
     Context,
     Convolved,
-    EngineSlot,
     Flow,
     Guess,
     LayerNotice,
@@ -47,4 +48,3 @@ from protofit.layers.rule import (
     Slot,
 )
 from protofit.layers.savings import frozen_at_zero, needs_trained_weights
-from protofit.layers.unknown import data_rules_of, python_rules, rule_for, rules_of

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from protofit.layers.blob import show, touch
-from protofit.layers.rule import MANY, Convolved, EngineSlot, Rule, rule
+from protofit.layers.rule import MANY, Convolved, Rule, rule
 from protofit.model import Shape
 
 STREAMS_PER_GROUP = 3
@@ -166,10 +166,6 @@ class Convolution(Windowed):
                 "`engine: CAFFE`, so it is counted without cuDNN",
             )
         return len(self.map) == 2
-
-    def engine_slot(self) -> EngineSlot | None:
-        slot = super().engine_slot()
-        return slot and slot._replace(rank=1 if prod(self.kernel) == 1 else 2)
 
     def forward(self) -> None:
         super().forward()

@@ -13,7 +13,7 @@ from typing import Any, Callable, Sequence
 from protofit.errors import OptionError
 from protofit.layers.blob import Buffer, show
 from protofit.layers.data_rule import DataRule
-from protofit.layers.dependence import NO_RULE, Dependence
+from protofit.layers.dependence import NO_RULE, Dependence, Total
 from protofit.layers.rule import BUILT_IN, MANY, RULES, Context, Rule, Slot, variant
 from protofit.layers.unknown import UnknownData
 from protofit.model import Layer, Shape
@@ -53,6 +53,8 @@ def register_layer(
 
     class Custom(Rule):
         bottom_range = top_range = (0, MANY)
+        may_be_python = True
+        read_from = "a registered rule"
 
         def set_up(self) -> list[Shape]:
             found = needs(self.layer, [blob.shape for blob in self.bottom])
@@ -73,18 +75,13 @@ def register_layer(
         def dependence(self) -> Dependence | None:
             return None if independent_samples else NO_RULE
 
-        def averages_over_batch(self) -> bool:
-            return self.collapses_batch()
-
-        def collapses_batch(self) -> bool:
-            return self.layer.is_loss and all(top.count <= 1 for top in self.top)
+        def total(self) -> Total | None:
+            is_one_figure = self.layer.is_loss and all(top.count <= 1 for top in self.top)
+            return Total.MEAN if is_one_figure else None
 
         def batch_slots(self) -> list[Slot]:
             nodes = self.layer.find_all(batch_field) if batch_field else []
             return [self.slot(node) for node in nodes]
-
-        def derived_from(self) -> str:
-            return "a registered rule"
 
     @variant(Custom, when=lambda rule: not rule.layer.bottoms)
     class CustomData(Custom, DataRule):

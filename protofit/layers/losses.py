@@ -52,8 +52,8 @@ class Loss(Rule):
     def backward(self) -> None:
         touch(*(bottom.diff for bottom, wanted in zip(self.bottom, self.propagates) if wanted))
 
-    def averages_over_batch(self) -> bool:
-        return True
+    def total(self) -> Total:
+        return Total.MEAN
 
     def dependence(self) -> Dependence | None:
         if any(node.name not in self.fork_fields + TYPE_FIELDS for node in self.layer.foreign):
@@ -74,8 +74,8 @@ class NormalizedLoss(Loss):
             return "VALID" if settings.normalize else "BATCH_SIZE"
         return self.default_normalization
 
-    def averages_over_batch(self) -> bool:
-        return self.normalization() != "NONE"
+    def total(self) -> Total:
+        return Total.SUM if self.normalization() == "NONE" else Total.MEAN
 
     def dependence(self) -> Dependence | None:
         ignores = self.normalization() == "VALID" and self.param.loss_param.HasField("ignore_label")
@@ -239,6 +239,9 @@ class Accuracy(Rule):
 
     def backward(self) -> None:
         pass
+
+    def total(self) -> Total:
+        return Total.MEAN
 
     def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
         return super().follow(bottoms)._replace(tops=[Total.MEAN] * len(self.top))

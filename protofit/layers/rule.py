@@ -14,7 +14,7 @@ from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Layou
 from protofit.model import Layer, Model, Net, Shape
 from protofit.model.forks import NVCAFFE, fork_of
 from protofit.notices import Code
-from protofit.text import Edit, Node, Word
+from protofit.text import Edit, Node
 
 
 class ShapeClue(NamedTuple):
@@ -90,16 +90,6 @@ class Flow(NamedTuple):
     slots: Sequence[Slot] = ()
 
 
-class EngineSlot(NamedTuple):
-    """A layer that `write` gives `engine: CAFFE`, so that it makes no cuDNN handle.
-
-    `rank` is 0 if it is no convolution, 1 for a 1×1 convolution, and 2 for any other.
-    """
-
-    rank: int
-    write: Callable[[], list[Edit]]
-
-
 class Convolved(NamedTuple):
     """What the workspace of a convolution on cuDNN depends on. Sizes are for one group."""
 
@@ -164,6 +154,7 @@ class Rule:
     # Whether it keeps the samples apart in place too, but for what `spoils_gradient` says.
     sound_in_place: ClassVar[bool] = False
     is_loss: ClassVar[bool] = False
+    may_be_python: ClassVar[bool] = False  # Whether a Python class of its name is this layer.
     label_bottom: ClassVar[int | None] = None  # The one that force_backward leaves out.
     backward_ignores_propagate: ClassVar[bool] = False
     axis_field: ClassVar[str] = ""  # Names the first axis that it works across, if that is not 1.
@@ -201,13 +192,8 @@ class Rule:
         self.buffers: list[Buffer] = []
         self.warnings: list[LayerNotice] = []
 
-    @classmethod
-    def recognises(cls, layer: Layer) -> bool:
-        """False for another fork's layer that only shares the type's name."""
-        return True
-
     def matches(self) -> bool:
-        """As `recognises`, but asked of the variant that was chosen, which can see the net."""
+        """False for another fork's layer that only shares the type's name."""
         return True
 
     # What the layer does on the GPU.
@@ -259,8 +245,8 @@ class Rule:
         is_mixed = len(set(orders)) > 1
         dependence = MIXES_SAMPLES if is_mixed else self.crosses(lead.axis)
         tops: list[Layout] = [self._rows_of(top, lead, bool(dependence)) for top in self.top]
-        if tops and self.collapses_batch():
-            tops[0] = Total.MEAN if self.averages_over_batch() else Total.SUM
+        if tops and (total := self.total()):
+            tops[0] = total
         return Flow(tops, dependence, () if self.layer.placeholders else self.batch_slots())
 
     def crosses(self, axis: int) -> Dependence | None:
@@ -304,13 +290,9 @@ class Rule:
         """The edits that it needs when an update has this many times the passes."""
         return []
 
-    def averages_over_batch(self) -> bool:
-        """Whether a loss on its top is a mean over the samples, and not their sum."""
-        return False
-
-    def collapses_batch(self) -> bool:
-        """Whether its top is one figure for the whole batch."""
-        return self.is_loss
+    def total(self) -> Total | None:
+        """What its first top is, if that is one figure for the whole batch."""
+        return None
 
     def may_cut_samples(self) -> bool:
         """Whether only its bottom's shape, which is not known, would tell if it cuts the batch."""
@@ -329,21 +311,6 @@ class Rule:
     def batch_slots(self) -> list[Slot]:
         """The numbers that are in proportion to the batch."""
         return []
-
-    def loss_weight_field(self, place: int) -> Node | None:
-        """Of the top in that place. If there is none, `add_loss_weight` writes one."""
-        written = self.layer.find_all("loss_weight")
-        return written[place] if written else None
-
-    def add_loss_weight(self, weight: float) -> list[Edit]:
-        return self.layer.assign("loss_weight", weight, after="top")
-
-    def engine_slot(self) -> EngineSlot | None:
-        """None unless it makes a handle, and can be told not to."""
-        if not (self.handles and self.engine_block) or self.layer.dialect == "V0":
-            return None
-        path = f"{self.engine_block}.engine"
-        return EngineSlot(0, partial(self.layer.assign, path, Word("CAFFE"), after="group"))
 
     def follow_size(self, bottom: Shape, sizes: Sizes) -> list[Edit]:
         """The edits that it needs under a new crop, which gives its first bottom this shape."""
@@ -455,18 +422,13 @@ class Rule:
         self.complete, self.guess = False, Guess(self.layer.name, code, what, cure)
 
     def ask_for_shape(self, top: str, why: str) -> None:
-        self.lack_shape(
-            top,
-            f"({self.layer.location}) gives '{top}' a size that is not known: {why}. Say it with "
-            f"--data-shape {top}=C,H,W",
-        )
-
-    def lack_shape(self, top: str, message: str) -> None:
         """All the blobs of unknown size share one notice."""
         self.complete = False
-        self.warnings.append(
-            LayerNotice("unknown_shape", f"{self.layer} {message}", top, "", asks_for_shape=True)
+        message = (
+            f"{self.layer} ({self.layer.location}) gives '{top}' a size that is not known: {why}. "
+            f"Say it with --data-shape {top}=C,H,W"
         )
+        self.warnings.append(LayerNotice("unknown_shape", message, top, "", asks_for_shape=True))
 
 
 class OnHost(Rule):

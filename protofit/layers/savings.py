@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from math import prod
 from typing import Iterable, Iterator
 
 from protofit.errors import EditError
@@ -16,7 +17,7 @@ from protofit.layers.normalization import BatchNorm, LocalResponse
 from protofit.layers.rule import Rule
 from protofit.layers.scaling import Scale
 from protofit.model import Layer
-from protofit.text import Add, Edit, Node, Remove
+from protofit.text import Add, Edit, Node, Remove, Word
 
 _NORM = r"BN\b|Batch_?(?:Re)?[Nn]orm"  # In the name of a type, of any fork.
 _FROZEN = b"{ lr_mult: 0 }"
@@ -146,6 +147,20 @@ def may_work_in_place(layer: Layer) -> bool:
 def keeps_signs(layer: Layer) -> bool:
     """Of the values that get a gradient."""
     return layer.type == "Dropout"
+
+
+def may_leave_cudnn(rule: Rule) -> bool:
+    """Whether it makes a handle, and can be told not to."""
+    return bool(rule.handles and rule.engine_block) and rule.layer.dialect != "V0"
+
+
+def engine_rank(rule: Rule) -> int:
+    """What it loses without cuDNN: 0 if it is no convolution, 1 for a 1×1, and 2 for any other."""
+    return min(prod(rule.kernel), 2) if isinstance(rule, Convolution) else 0
+
+
+def engine_edits(rule: Rule) -> list[Edit]:
+    return rule.layer.assign(f"{rule.engine_block}.engine", Word("CAFFE"), after="group")
 
 
 def needless_engine(rule: Rule) -> Node | None:

@@ -8,62 +8,20 @@ import warnings
 from fractions import Fraction
 from functools import partial
 from math import prod
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from protofit.errors import EditError, ParseError
-from protofit.layers.blob import Blob, Buffer, touch
+from protofit.layers.blob import Buffer, touch
 from protofit.layers.data_rule import DataRule
 from protofit.layers.dense import InnerProduct
 from protofit.layers.dependence import NO_RULE, Dependence
-from protofit.layers.rule import MANY, RULES, VARIANTS, Context, Rule, Slot, variant
+from protofit.layers.rule import MANY, Context, Rule, Slot, variant
 from protofit.model import Layer, Model, Net, Shape
 from protofit.text import Edit, Node, Replace, decode
 
 _STOCK_PREFETCH = 4
 _LONGEST_PARAM_STR = 1 << 16
 _BATCH_KEYS = ("batch_size", "batchsize", "batchSize", "BATCH_SIZE")
-
-
-def rule_for(layer: Layer, context: Context, bottoms: Sequence[Blob] = ()) -> Rule:
-    rule = _registered(layer)(layer, context)
-    rule.bottom = list(bottoms)
-    for applies, reading in VARIANTS.get(type(rule), ()):
-        if applies(rule):
-            rule = reading(layer, context)
-            rule.bottom = list(bottoms)
-            break
-    if layer in context.ruleless or not rule.matches():
-        rule = (Unknown if layer.bottoms else UnknownData)(layer, context)
-        rule.bottom = list(bottoms)
-    return rule
-
-
-def rules_of(model: Model, net: Net, layers: Iterable[Layer] | None = None) -> list[Rule]:
-    """A rule for each layer, or each of these, cheaply: they are not set up, and have no blobs."""
-    context = Context.of(model, net)
-    return [rule_for(layer, context) for layer in (net.layers if layers is None else layers)]
-
-
-def data_rules_of(model: Model, net: Net) -> list[DataRule]:
-    """As `rules_of`, for the data layers."""
-    return [rule for rule in rules_of(model, net, net.data_layers) if isinstance(rule, DataRule)]
-
-
-def python_rules(model: Model) -> list[Rule]:
-    """Those of the Python layers, in every net."""
-    found = ((net, [each for each in net.layers if each.type == "Python"]) for net in model.nets)
-    return [rule for net, layers in found if layers for rule in rules_of(model, net, layers)]
-
-
-def _registered(layer: Layer) -> type[Rule]:
-    names = [layer.type]
-    if layer.type == "Python":
-        python = layer.param.python_param
-        names = [f"{python.module}.{python.layer}", python.layer]
-    for name in names:
-        if name in RULES and RULES[name].recognises(layer):
-            return RULES[name]
-    return Unknown if layer.bottoms else UnknownData
 
 
 class Unknown(Rule):
@@ -150,11 +108,9 @@ class UnknownData(Unknown, DataRule):
                 self._say_if_the_batch_is_elsewhere(count)
             return shapes
         missing = [name for name in self.layer.tops if name not in self.context.given]
-        if self.layer.tops and self.layer.tops[0] in missing:
-            self._ask_for_first_top()
-        else:
-            for name in missing:
-                self.ask_for_shape(name, "the layer has no rule")
+        lacks_first = missing[:1] == list(self.layer.tops[:1])  # The labels mostly follow from it.
+        for name in missing[:1] if lacks_first else missing:
+            self.ask_for_shape(name, "the layer has no rule, so give the largest sample")
         self._say_if_the_batch_is_elsewhere(*self.batch())
         if self.complete:
             self.say_size_varies(
@@ -169,15 +125,6 @@ class UnknownData(Unknown, DataRule):
                 f", so it is counted at {count}. A smaller batch or smaller images must be set in "
                 "its own code or configuration",
             )
-
-    def _ask_for_first_top(self) -> None:
-        """Its labels mostly follow from that. With no place in it, all nets share the notice."""
-        top = self.layer.tops[0]
-        self.lack_shape(
-            top,
-            f"has no rule, so the size of '{top}' is not known. Give the largest sample with "
-            f"--data-shape {top}=C,H,W",
-        )
 
     def batch(self) -> Shape:
         return (next((slot.value for slot in self.batch_slots()), 0) or self._labels_read(),)

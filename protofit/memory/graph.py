@@ -7,17 +7,7 @@ from math import prod
 from typing import Any, Callable, Iterator, Sequence
 
 from protofit.errors import NetError, PlaceholderError
-from protofit.layers import (
-    INT_MAX,
-    Blob,
-    Context,
-    DataRule,
-    Rule,
-    fork_reading,
-    implicit_split,
-    rule_for,
-    show,
-)
+from protofit.layers import INT_MAX, Blob, Context, DataRule, Rule, implicit_split, rule_for, show
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
@@ -106,7 +96,6 @@ class Graph:
 
     def _add(self, layer: Layer, bottoms: list[Blob]) -> Rule:
         rule = rule_for(layer, self.context, bottoms)
-        rule = fork_reading(rule) or rule
         self._add_tops(rule)
         _check_count(rule, "bottom", len(rule.bottom), rule.bottom_range)
         _check_count(rule, "top", len(rule.top), rule.top_range)

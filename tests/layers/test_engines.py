@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 import protofit
+from protofit.layers import savings
 from protofit.memory import build_nets, predict
 from tests.nets import FILLED, conv, inputs, layer, pool, softmax_loss
 from tests.support import write
@@ -58,14 +59,13 @@ for name in sys.argv[1:]:
 """
 
 
-def slots(model):
-    found = (rule.engine_slot() for rule in build_nets(model, cudnn=True)[0].rules)
-    return [slot for slot in found if slot]
+def on_cudnn(model):
+    return list(filter(savings.may_leave_cudnn, build_nets(model, cudnn=True)[0].rules))
 
 
 def plain(text):
     model = protofit.load(text, mode="inference")
-    return model.edited([edit for slot in slots(model) for edit in slot.write()])
+    return model.edited([edit for rule in on_cudnn(model) for edit in savings.engine_edits(rule)])
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,9 @@ def plain(text):
     ids=["current", "V1", "written", "TSN", "NVCaffe"],
 )
 def test_the_edits_leave_no_handle(text, ranks):
-    assert [slot.rank for slot in slots(protofit.load(text, mode="inference"))] == ranks
+    assert [
+        savings.engine_rank(rule) for rule in on_cudnn(protofit.load(text, mode="inference"))
+    ] == ranks
     edited = plain(text)
     assert edited.files[0].document.data.count(b"engine") == len(ranks)
     assert predict(edited, "cudnn").cudnn_handles == 0
@@ -100,7 +102,7 @@ def test_the_edits_leave_no_handle(text, ranks):
 def test_some_handles_cannot_be_avoided(text):
     model = protofit.load(text)
     assert predict(model, "cudnn").cudnn_handles
-    assert not slots(model)
+    assert not on_cudnn(model)
 
 
 def test_caffe_gives_the_same_outputs(caffe_python):

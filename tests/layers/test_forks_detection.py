@@ -3,6 +3,7 @@
 import pytest
 
 from protofit import EditError
+from protofit.layers import Total
 from tests.layers.fork_nets import BACKWARD, Counted, changed, inputs, layer, rejection
 
 REGIONS = inputs(x=(1, 18, 10, 10), rois=(4, 5))
@@ -59,7 +60,7 @@ def test_smooth_l1_loss(bottoms, settings):
     settings = settings and f"smooth_l1_loss_param {{ {settings} }}"
     net = Counted(BOXES + layer("SmoothL1Loss", bottoms, "loss", settings))
     assert net.floats("scratch") == 2 * 32
-    assert (net.training, net.rule.averages_over_batch()) == ("identical", True)
+    assert (net.training, net.rule.total() is Total.MEAN) == ("identical", True)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_smooth_l1_loss_ohem(settings, averages):
     net = Counted(BOXES + layer("SmoothL1LossOHEM", "a b c", "loss each", settings))
     assert net.blobs["each"] == (4, 1, 1, 1)
     assert (net.floats("scratch"), net.floats("activations")) == (64, 2)
-    assert (net.training, net.rule.averages_over_batch()) == ("identical", averages)
+    assert (net.training, net.rule.total() is Total.MEAN) == ("identical", averages)
 
 
 def test_softmax_with_loss_ohem():

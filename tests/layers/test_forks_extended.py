@@ -43,6 +43,11 @@ def test_a_loss_with_weights_is_counted_and_edited_but_promises_nothing():
     assert halved(SCORES + layer("SoftmaxWithLoss", "ip y", "loss")).training == "identical"
 
 
+def test_accuracy_with_weights_is_counted_as_the_stock_layer():
+    net = Counted(SCORES + layer("Accuracy", "ip y w", "score"))
+    assert net.estimate.complete and net.blobs["score"] == ()
+
+
 @pytest.mark.parametrize("kind", ["InnerProduct", "Convolution", "Reshape", "ReLU", "Pooling"])
 def test_a_further_bottom_makes_the_top_a_guess(kind):
     text = SCORES + layer(kind, "ip w", "z") + layer("SoftmaxWithLoss", "z y", "loss", name="l")

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import protofit
+from protofit.layers import Total
 from protofit.model.schema import message_class
 from tests.layers.fork_nets import BACKWARD, Counted, changed, inputs, layer, rejection
 
@@ -161,7 +162,7 @@ def test_multibox_loss_with_every_prior_picked(settings, floats):
 )
 def test_multibox_loss_depends_on_the_batch_by_its_divisor(normalization, training, averages):
     net = Counted(multibox(more=f"loss_param {{ normalization: {normalization} }}"))
-    assert (net.training, net.rule.averages_over_batch()) == (training, averages)
+    assert (net.training, net.rule.total() is Total.MEAN) == (training, averages)
 
 
 def test_detections_stay_on_the_host():

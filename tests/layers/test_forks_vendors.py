@@ -85,7 +85,8 @@ def test_batch_norm_cannot_be_frozen_in_training():
 @pytest.mark.parametrize(
     ("head", "settings", "blobs"),
     [
-        (FULL, "", 2 + 1),
+        (FULL, "", 3 + 2),
+        ("eltwise_mem_sharing: true\n", "", 2 + 1),
         ("eltwise_mem_sharing: false\n", "", 3 + 3),
         (FULL, "eltwise_param { coeff: [1, -1] }", 3 + 3),
     ],

@@ -62,6 +62,12 @@ def test_sources_outputs_and_modules():
     assert [each.may_be_a_loss() for each in found] == [False, False, False, True, False]
 
 
+@pytest.mark.parametrize("name", ["Softmax", "Crop", "Normalize"])
+def test_a_python_class_is_not_the_layer_type_of_its_name(name):
+    own = layer("Python", "p", "data", f'python_param {{ module: "m" layer: "{name}" }}')
+    assert "unknown_layer" in nets.codes(protofit.estimate(DATA + own))
+
+
 def test_frozen_at_zero():
     def frozen(name, filler="", shared=""):
         settings = f"convolution_param {{ num_output: 1 kernel_size: 1 {filler} }}"

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import protofit
+from protofit.layers.forks.base import ForkRule
 from protofit.layers.rule import RULES, VARIANTS
 from protofit.memory import build_nets, predict
 from tests.support import PROJECT
@@ -49,7 +50,7 @@ def test_the_docs_name_every_type(page):
 
 def test_the_docs_name_every_source(page):
     rules = [*RULES.values(), *(rule for each in VARIANTS.values() for _, rule in each)]
-    sources = {rule.read_from for rule in rules} - {"rbgirshick/py-faster-rcnn"}  # In its own page.
+    sources = {rule.read_from for rule in rules if issubclass(rule, ForkRule)}
     assert {source for source in sources if source not in page[0]} == set()
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Iterator, Sequence
 
 from protofit.edit.savings.saving import Saving, Step
-from protofit.layers import EngineSlot, savings
+from protofit.layers import Rule, savings
 from protofit.machine import Target
 from protofit.machine.fields import has_field
 from protofit.memory import build_nets
@@ -36,12 +36,13 @@ class OffCudnn(Saving):
 
     def steps(self) -> list[Step]:
         return [
-            Step(self.name, layer, max(slot.rank for slot in slots))
-            for layer, slots in self._slots.items()
+            Step(self.name, layer, max(map(savings.engine_rank, rules)))
+            for layer, rules in self._on_cudnn.items()
         ]
 
     def edits(self, steps: Sequence[Step]) -> list[Edit]:
-        return [edit for step in steps for slot in self._slots[step.layer] for edit in slot.write()]
+        rules = (rule for step in steps for rule in self._on_cudnn[step.layer])
+        return [edit for rule in rules for edit in savings.engine_edits(rule)]
 
     def summary(self, steps: Sequence[Step]) -> str:
         return f"engine: CAFFE in {counted(len(steps), 'layer')}"
@@ -50,13 +51,13 @@ class OffCudnn(Saving):
         yield _ONLY_ROUNDING
 
     @cached_property
-    def _slots(self) -> dict[str, list[EngineSlot]]:
-        slots: dict[str, list[EngineSlot]] = {}
+    def _on_cudnn(self) -> dict[str, list[Rule]]:
+        found: dict[str, list[Rule]] = {}
         graphs = build_nets(self.model, cudnn=True, guess=True)  # A wrong guess does no harm here.
         for rule in (rule for graph in graphs for rule in graph.rules):
-            if slot := rule.engine_slot():
-                slots.setdefault(rule.layer.name, []).append(slot)
-        return slots
+            if savings.may_leave_cudnn(rule):
+                found.setdefault(rule.layer.name, []).append(rule)
+        return found
 
 
 class OnCudnn(Saving):

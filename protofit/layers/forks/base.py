@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Callable, ClassVar, Sequence
 
 from protofit.errors import ParseError, PlaceholderError
-from protofit.layers.rule import RULES, Rule, Sizes
-from protofit.model import Layer
+from protofit.layers.data import Images
+from protofit.layers.rule import MANY, RULES, Rule, Sizes
 from protofit.text import Edit, Node, Word
 
 
@@ -21,18 +21,18 @@ class ForkRule(Rule):
     block: ClassVar[str] = ""
     needs: ClassVar[tuple[str, ...]] = ()  # A layer with none of these fields is another fork's.
 
-    @classmethod
-    def recognises(cls, layer: Layer) -> bool:
-        other_settings = any(node.is_block and layer.find(node.name) for node in layer.foreign)
-        return len(layer.bottoms) <= cls.bottom_range[1] and not (
-            other_settings and not layer.find(cls.block)
-        )
-
     def matches(self) -> bool:
-        blobs = len(self.layer.bottoms), max(len(self.layer.tops), self.is_loss)
-        has_enough = blobs[0] >= self.bottom_range[0] and blobs[1] >= self.top_range[0]
-        is_stock = not issubclass(RULES[self.layer.type], ForkRule)
-        return is_stock or (has_enough and (not self.needs or any(map(self.has, self.needs))))
+        layer = self.layer
+        if not issubclass(RULES[layer.type], ForkRule):
+            return True  # It is a reading of a stock type.
+        other_settings = any(node.is_block and layer.find(node.name) for node in layer.foreign)
+        most_tops = MANY if isinstance(self, Images) else self.top_range[1]  # They add labels.
+        return (
+            self.bottom_range[0] <= len(layer.bottoms) <= self.bottom_range[1]
+            and self.top_range[0] <= max(len(layer.tops), self.is_loss) <= most_tops
+            and (not other_settings or bool(layer.find(self.block)))
+            and (not self.needs or any(map(self.has, self.needs)))
+        )
 
     def unknown_fields(self) -> Sequence[Node]:
         return ()

@@ -66,6 +66,7 @@ class ConfiguredData(Configured, DataRule):
 class PythonLayer(Configured, OnHost):
     """A fork's layer of the same name, in another module or with other blobs, is not this one."""
 
+    may_be_python = True
     module: ClassVar[str]
     regions_top: ClassVar[int | None] = None  # The labels and the boxes follow it.
 
@@ -77,6 +78,9 @@ class PythonLayer(Configured, OnHost):
         )
 
     def matches(self) -> bool:
+        return self.recognises(self.layer) and self._has_the_usual_tops()
+
+    def _has_the_usual_tops(self) -> bool:
         """Not if another top is read as the regions, or as their labels."""
         if self.regions_top is None:
             return True

@@ -18,6 +18,7 @@ from protofit.model.forks import NVCAFFE
 from protofit.text import Edit
 
 _AUTOMATIC_QUEUES = 8  # The most that it picks for itself.
+_SHARING = "eltwise_mem_sharing"
 _UPSCALE = "transform_param.allow_upscale"
 
 
@@ -172,19 +173,24 @@ def _is_shared_sum(rule: Rule) -> bool:
         and not _is_early(rule)
         and settings.operation == settings.SUM
         and all(coefficient == 1 for coefficient in settings.coeff)
-        and rule.context.net.definition.flag("eltwise_mem_sharing", True)
+        and rule.context.net.definition.flag(_SHARING, True)
     )
 
 
 @variant(Eltwise, when=_is_shared_sum)
 class SharedSum(ForkRule, Eltwise):
-    """Adds into its first bottom, and hands all of them the top's own gradient."""
+    """0.17 adds into its first bottom, and hands all of them the top's own gradient.
+
+    0.16 hands it only to the first. That is counted unless a field of 0.17 asks for the rest.
+    """
 
     read_from = NVCAFFE
 
     def forward(self) -> None:
-        self.top[0].data = self.bottom[0].data
-        for bottom in self.bottom:
+        shares_all = self.context.net.definition.flag(_SHARING)
+        if shares_all:
+            self.top[0].data = self.bottom[0].data
+        for bottom in self.bottom if shares_all else self.bottom[:1]:
             bottom.diff = self.top[0].diff
         super().forward()
 

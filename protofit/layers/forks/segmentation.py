@@ -7,7 +7,7 @@ from typing import Sequence
 from protofit.layers.blob import show, touch
 from protofit.layers.convolution import Convolution, Window
 from protofit.layers.data import ImageList
-from protofit.layers.dependence import Dependence
+from protofit.layers.dependence import Dependence, Total
 from protofit.layers.forks.base import ForkRule, has_field
 from protofit.layers.losses import SoftmaxWithLoss
 from protofit.layers.neurons import Dropout
@@ -159,11 +159,8 @@ class SegAccuracy(ForkRule, OnHost):
         batch, _, *sides = self.nchw(self.bottom[0])
         return (batch, 1, *sides)
 
-    def collapses_batch(self) -> bool:
-        return True
-
-    def averages_over_batch(self) -> bool:
-        return True
+    def total(self) -> Total:
+        return Total.MEAN
 
 
 @rule("MatWrite")

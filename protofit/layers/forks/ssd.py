@@ -11,7 +11,7 @@ from protofit.layers.dependence import Dependence, Samples
 from protofit.layers.forks.base import ForkRule
 from protofit.layers.losses import NormalizedLoss
 from protofit.layers.rule import Flow, OnHost, Sizes, rule
-from protofit.model import Layer, Shape
+from protofit.model import Shape
 from protofit.text import Edit, Node
 
 SSD = "weiliu89/caffe"
@@ -24,10 +24,6 @@ _DECIMALS = 4
 class Normalize(ForkRule):
     block = "norm_param"
     backward_ignores_propagate = has_weights = True
-
-    @classmethod
-    def recognises(cls, layer: Layer) -> bool:
-        return len(layer.tops) == 2 or super().recognises(layer)  # A variant takes two tops.
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")
