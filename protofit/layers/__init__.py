@@ -23,7 +23,7 @@ from protofit.layers import (
 from protofit.layers.blob import INT_MAX, TYPE_FIELDS, Blob, Buffer, Kind, show, solver_width, touch
 from protofit.layers.choosing import data_rules_of, python_rules, rule_for, rules_of
 from protofit.layers.custom import LayerNeeds, register_layer
-from protofit.layers.data_rule import DataRule
+from protofit.layers.data_rule import DataRule, source_fields
 from protofit.layers.dependence import (
     LIVE_STATISTICS,
     MIXES_SAMPLES,

@@ -150,3 +150,9 @@ class DataRule(Rule):
     def say_batch_is_elsewhere(self, point: str, details: str) -> None:
         self.warn("batch_elsewhere", point, details)
         self.batch_elsewhere = self.warnings[-1].message
+
+
+def source_fields(rule: Rule) -> list[Node]:
+    """The fields that may name a database."""
+    nodes = rule.layer.view.walk()
+    return [node for node in nodes if node.is_string and node.name.endswith("source")]

@@ -30,14 +30,10 @@ class Fanout(Rule):
         return True
 
 
-class ImplicitSplit(Fanout):
-    is_implicit = True
-
-
 def implicit_split(writer: Rule, blob: Blob, readers: int) -> Rule:
     """What Caffe puts after a top with several readers."""
-    split = ImplicitSplit(writer.layer, writer.context)
-    split.bottom = [blob]
+    split = Fanout(writer.layer, writer.context)
+    split.is_implicit, split.bottom = True, [blob]
     split.top = [split.new_top() for _ in range(readers)]
     return split
 

@@ -159,7 +159,7 @@ class Rule:
     backward_ignores_propagate: ClassVar[bool] = False
     axis_field: ClassVar[str] = ""  # Names the first axis that it works across, if that is not 1.
     elementwise: ClassVar[bool] = False  # It works across no axis.
-    is_implicit: ClassVar[bool] = False  # A split that Caffe adds. Its `layer` wrote its bottom.
+    is_implicit = False  # A split that Caffe adds. Its `layer` wrote its bottom.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
     filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
     has_weights: ClassVar[bool] = False  # Even without a `filler_block`.
@@ -422,11 +422,11 @@ class Rule:
         self.complete, self.guess = False, Guess(self.layer.name, code, what, cure)
 
     def ask_for_shape(self, top: str, why: str) -> None:
-        """All the blobs of unknown size share one notice."""
+        """All the blobs of unknown size share one notice. With no place in it, all nets do."""
         self.complete = False
         message = (
-            f"{self.layer} ({self.layer.location}) gives '{top}' a size that is not known: {why}. "
-            f"Say it with --data-shape {top}=C,H,W"
+            f"{self.layer} gives '{top}' a size that is not known: {why}. Give the largest sample "
+            f"with --data-shape {top}=C,H,W"
         )
         self.warnings.append(LayerNotice("unknown_shape", message, top, "", asks_for_shape=True))
 

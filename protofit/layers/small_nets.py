@@ -1,4 +1,4 @@
-"""The nets and layers that protofit writes for a trial: of a Caffe, a Python layer or a model.
+"""The nets that protofit writes for a trial, and what it changes in the layers of a model.
 
 Each net for `calibrate` is the bare net and one thing more, in the dialect that old and new Caffes
 both read.
@@ -6,12 +6,18 @@ both read.
 
 from __future__ import annotations
 
+import re
 from typing import Sequence
 
 from protofit.errors import EditError
 from protofit.layers.convolution import STREAMS_PER_GROUP
+from protofit.layers.rule import Rule
 from protofit.model import Layer, Net, Phase, Shape
-from protofit.text import Add, Edit, Word, encode
+from protofit.text import Add, Edit, Node, Word, encode
+
+_LABEL_FIELDS = ("label_map_file", "name_size_file")
+_OUTPUT_FIELD = r"(?:out|output|save|dump)_?(?:dir|directory|folder|file|path|prefix)"
+_FOLDER_ENDINGS = ("dir", "directory", "folder")
 
 IDLE_NET = (
     b'layers { name: "idle" type: DUMMY_DATA top: "idle" '
@@ -156,3 +162,15 @@ def silencer(net: Net) -> bytes:
     start = b"layers { type: SILENCE" if is_old else b'layer { type: "Silence"'
     bottoms = b" ".join(b"bottom: " + encode(name) for name in outputs)
     return b'\n%s name: "protofit_silence" %s }\n' % (start, bottoms)
+
+
+def label_fields(layer: Layer) -> list[Node]:
+    """SSD's lists of classes and image sizes. They come with the data, and it runs without them."""
+    return [node for node in layer.view.walk() if node.name in _LABEL_FIELDS]
+
+
+def output_fields(rule: Rule) -> list[tuple[Node, bool]]:
+    """The fields that name a place where the layer writes, and whether each is a folder."""
+    known = rule.layer.find_all(rule.output_field) if rule.output_field else []
+    named = [node for node in rule.layer.view.walk() if re.fullmatch(_OUTPUT_FIELD, node.name)]
+    return [(it, it.name.endswith(_FOLDER_ENDINGS)) for it in known + named if it.is_string]

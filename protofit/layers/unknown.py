@@ -110,7 +110,7 @@ class UnknownData(Unknown, DataRule):
         missing = [name for name in self.layer.tops if name not in self.context.given]
         lacks_first = missing[:1] == list(self.layer.tops[:1])  # The labels mostly follow from it.
         for name in missing[:1] if lacks_first else missing:
-            self.ask_for_shape(name, "the layer has no rule, so give the largest sample")
+            self.ask_for_shape(name, "it has no rule")
         self._say_if_the_batch_is_elsewhere(*self.batch())
         if self.complete:
             self.say_size_varies(

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 from protofit.errors import FileError
 from protofit.files import DataMissing, DataUnread, exists, short
 from protofit.files.databases import shadow_database
-from protofit.layers import DataRule, Rule, data_rules_of, file_fields, rules_of, small_nets
+from protofit.layers import DataRule, Rule, data_rules_of, rules_of, small_nets, source_fields
 from protofit.machine import Target
 from protofit.machine.fields import has_field
 from protofit.machine.real_size import given_size_edits
@@ -239,7 +239,7 @@ def _stand_ins(model: Model, target: Target) -> Iterator[_StandIn]:
             if isinstance(rule, DataRule):
                 if rule.layer.tops and (lack := _lack(rule, found)):
                     lacks.append((index, place, rule, lack))
-            elif nodes := file_fields.label_fields(rule):
+            elif nodes := small_nets.label_fields(rule.layer):
                 paths = [str(rule.layer.read(node)) for node in nodes]
                 if lack := _first_missing(rule, paths, found):
                     yield _StandIn(index, [Remove(node) for node in nodes], lack, 0)
@@ -292,7 +292,7 @@ def _some_samples(model: Model, rules: Sequence[DataRule]) -> str | None:
 
 
 def _sources(rule: Rule) -> list[str]:
-    return [str(rule.layer.read(node)) for node in file_fields.source_fields(rule)]
+    return [str(rule.layer.read(node)) for node in source_fields(rule)]
 
 
 def _nearly(path: Path) -> Path | None:
@@ -306,7 +306,7 @@ def _nearly(path: Path) -> Path | None:
 
 def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> Iterator[Edit]:
     """Opening a database locks it. Two layers on one database still clash, as they would."""
-    for node in file_fields.source_fields(rule):
+    for node in source_fields(rule):
         database = rule.context.data.path(str(rule.layer.read(node)))
         if any(exists(database / mark) for mark in _DATABASE_MARKS):
             database = database.resolve()
@@ -317,7 +317,7 @@ def _shadowed_sources(rule: Rule, folder: Path, shadows: dict[Path, Path]) -> It
 
 
 def _diverted_outputs(rule: Rule, folder: Path) -> Iterator[Edit]:
-    for node, is_folder in file_fields.output_fields(rule):
+    for node, is_folder in small_nets.output_fields(rule):
         output = folder / f"output{node.value_start}"
         if is_folder:
             rule.context.data.path(str(output)).mkdir()

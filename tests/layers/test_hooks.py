@@ -7,7 +7,7 @@ import pytest
 
 import protofit
 from protofit import LayerNeeds, OptionError, layers
-from protofit.layers import file_fields, small_nets
+from protofit.layers import small_nets
 from protofit.layers.rule import BUILT_IN, RULES, Rule, rule
 from protofit.memory import build_nets, predict
 from tests import nets
@@ -50,9 +50,9 @@ def test_sources_outputs_and_modules():
         + layer("Odd", "o", "data", 'odd_param { save_dir: "d" }')
         + layer("Python", "p", "data", 'python_param { module: "a.b" layer: "L" }')
     )
-    assert [node.name for each in found for node in file_fields.source_fields(each)] == ["source"]
+    assert [node.name for each in found for node in layers.source_fields(each)] == ["source"]
     assert [
-        (it.node.name, it.is_folder) for each in found for it in file_fields.output_fields(each)
+        (it.name, is_folder) for each in found for it, is_folder in small_nets.output_fields(each)
     ] == [
         ("file_name", False),
         ("prefix", False),

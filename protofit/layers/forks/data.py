@@ -116,10 +116,13 @@ class AnnotatedData(Resizing, Database):
         super().forward()
 
 
-class Frames(ForkRule, Images):
-    """Several frames to a sample. `sample` is one frame, and so is its --data-shape."""
+@rule("VideoData")
+class Clips(ForkRule, Images):
+    """C3D 1.1's and video-caffe's. `sample` is one frame of a clip, and so is its --data-shape."""
 
+    read_from = C3D
     block = "video_data_param"
+    default_batch = 1
 
     def set_up(self) -> Sequence[Shape | None]:
         frame = self.sample()
@@ -129,7 +132,7 @@ class Frames(ForkRule, Images):
         return (frame[0], self.positive("new_length", 1), *frame[1:])
 
     def label(self) -> Shape:
-        return ()
+        return (self.positive("num_of_labels"),) if self.flag("use_multiple_label") else ()
 
     def channels(self) -> int:
         return 3 if self.flag("is_color", True) else 1
@@ -153,22 +156,10 @@ class Frames(ForkRule, Images):
         return None  # A clip's mean has five axes.
 
 
-@rule("VideoData")
-class Clips(Frames):
-    """C3D 1.1 and video-caffe, which prefetch as stock Caffe does."""
-
-    read_from = C3D
-    default_batch = 1
-
-    def label(self) -> Shape:
-        return (self.positive("num_of_labels"),) if self.flag("use_multiple_label") else ()
-
-
 @variant(Clips, when=lambda rule: rule.layer.find("image_data_param"))
-class FirstClips(Frames):
+class FirstClips(Clips):
     """C3D 1.0."""
 
-    read_from = C3D
     block = "image_data_param"
     batches_on_card = 1
 
@@ -182,9 +173,10 @@ def _has_segments(rule: Rule) -> bool:
 
 
 @variant(Clips, when=_has_segments)
-class Segments(Frames):
+class Segments(Clips):
     """TSN stacks all the frames of all the segments along the channels."""
 
+    read_from = ""  # It was measured.
     top_range = (2, 2)
     batches_on_card = 1
 

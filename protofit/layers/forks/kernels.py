@@ -174,14 +174,6 @@ class VolumeConvolution(ForkRule, Convolution):
         return filters, depth, 0 if self.runs_on_cudnn() else positions
 
 
-@variant(Deconvolution, when=_has_3d_cudnn)
-class VolumeDeconvolution(ForkRule, Deconvolution):
-    read_from = CUDNN_3D
-
-    def runs_on_cudnn(self) -> bool:
-        return False
-
-
 class Nd(PerAxis):
     """video-caffe's layers exist for cuDNN alone."""
 

@@ -15,11 +15,15 @@ _FASTER_RCNN = "rbgirshick/caffe-fast-rcnn"
 _RFCN = "Microsoft/caffe"
 
 
-class RegionPooling(ForkRule):
+@rule("ROIPooling")
+class RoiPooling(ForkRule):
+    read_from = _FASTER_RCNN
+    block = "roi_pooling_param"
+    needs: ClassVar[tuple[str, ...]] = ("pooled_h", "pooled_w")
     bottom_range = (2, 2)
 
     def pooled_shape(self, channels: int) -> Shape:
-        raise NotImplementedError
+        return channels, self.positive("pooled_h"), self.positive("pooled_w")
 
     def set_up(self) -> list[Shape]:
         # Going by the count lets --data-shape, which knows only samples, say how many there are.
@@ -43,20 +47,11 @@ class RegionPooling(ForkRule):
         return Dependence("approximate", "mixes_samples", reason)
 
 
-@rule("ROIPooling")
-class RoiPooling(RegionPooling):
-    read_from = _FASTER_RCNN
-    block = "roi_pooling_param"
-    needs = ("pooled_h", "pooled_w")
-
-    def pooled_shape(self, channels: int) -> Shape:
-        return channels, self.positive("pooled_h"), self.positive("pooled_w")
-
-
 @rule("PSROIPooling")
-class PositionSensitivePooling(RegionPooling):
+class PositionSensitivePooling(RoiPooling):
     read_from = "daijifeng001/caffe-rfcn"
     block = "psroi_pooling_param"
+    needs = ()
 
     def pooled_shape(self, channels: int) -> Shape:
         outputs, side = self.positive("output_dim"), self.positive("group_size")
