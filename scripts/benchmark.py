@@ -243,8 +243,8 @@ def cost_of_caution() -> None:
     resnet = copy_of(Path(write_solver(RESNET_50)))
     print(f"| training batch | {' | '.join(machines)} |\n|---|{'---|' * len(machines)}")
     for name, solver, sizes in (
-        ("CaffeNet", caffenet, (2, 4, 8)),
-        ("ResNet-50", resnet, (4, 6, 11)),
+        ("CaffeNet", caffenet, (2, 4)),
+        ("ResNet-50", resnet, (6,)),
     ):
         for gib in sizes:
             plans = (protofit(*fit(solver, f"{gib}GiB", *it)[3:]) for it in machines.values())

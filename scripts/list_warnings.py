@@ -25,8 +25,8 @@ def page():
     sections = [INTRODUCTION]
     for gravity, meaning in GRAVITIES.items():
         table = re.search(rf"^{gravity} = Literal\[\n(.*?)^\]", source, re.M | re.S)[1]
-        rows = re.sub(r' *"(\w+)",  # (.*)', r"| `\1` | \2 |", table)
-        sections.append(f"## {gravity}\n\n{meaning}\n\n| code | meaning |\n|---|---|\n{rows}")
+        rows = re.sub(r' *"(\w+)",  # (.*)', r"- `\1`: \2.", table)
+        sections.append(f"## {gravity}\n\n{meaning}\n\n{rows}")
     return "\n".join(sections)
 
 

@@ -313,7 +313,7 @@ def nodes(paths, *kinds):
 def test_the_manual_is_made_from_the_table():
     page = list_warnings.PAGE.read_text(encoding="utf-8")
     assert page == list_warnings.page(), "run scripts/list_warnings.py"
-    assert set(re.findall(r"^\| `(\w+)` \| \S", page, re.M)) == CODES
+    assert set(re.findall(r"^- `(\w+)`: \S", page, re.M)) == CODES
 
 
 def test_a_notice_has_the_gravity_of_its_code():
