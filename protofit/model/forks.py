@@ -1,6 +1,6 @@
 """The table of what differs from one Caffe to the next, and how each is told from the others.
 
-It is read from the forks' sources. docs/forks.md says what has been run.
+It is read from the forks' sources. docs/gpu.md says what has been run.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """`calibrate`: a few small runs measure the profile of this card and this Caffe.
 
-Each run differs from an earlier one in one term of the profile. docs/calibrate.md has the method.
+Each run differs from an earlier one in one term of the profile. docs/gpu.md has the method.
 """
 
 from __future__ import annotations
