@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import click
 
 from protofit.cli import options, outcome, output, report
 from protofit.cli.outcome import Headline
-from protofit.cli.output import Exit
 from protofit.model import Model
 from protofit.notices import counted
 from protofit.plan import Plan, fit
@@ -18,7 +16,6 @@ from protofit.plan import Plan, fit
 @click.command("fit", short_help="Choose the settings that fit, write them, and test-run them.")
 @options.memory
 @options.headroom
-@outcome.destination
 @click.option(
     "--min-batch",
     type=int,
@@ -67,17 +64,8 @@ from protofit.plan import Plan, fit
 @options.device
 @click.option("--no-verify", is_flag=True, help="Skip the test-run.")
 @options.timeout
-@options.verbose
-@options.as_json
-def command(
-    model: list[Model],
-    folder: Path | None,
-    in_place: bool,
-    no_verify: bool,
-    verbose: bool,
-    as_json: bool,
-    **how: Any,
-) -> None:
+@outcome.delivered
+def command(model: list[Model], no_verify: bool, **how: Any) -> tuple[Plan, Headline]:
     """Choose the settings that fit, rewrite the files, and test-run them.
 
     FILE is a solver, several solvers of one net, or a net alone. Without -o or --in-place, only
@@ -87,18 +75,9 @@ def command(
     Example:
       protofit fit solver.prototxt --memory 2GiB -o fitted/
     """
-    outcome.check_destination(folder, in_place, how["fold"])
     with output.progress() as progress:
         plan = fit(model, verify=not no_verify, progress=progress, **how)
-    written = outcome.write(plan, folder, in_place)
-    if as_json:
-        keys = ("fits", "budget_bytes", "verified", "trials", "peak_bytes")
-        output.print_json(
-            {**outcome.plan_json(plan, written), **{key: getattr(plan, key) for key in keys}}
-        )
-    else:
-        outcome.show_plan(model, plan, written, verbose, _headline(plan))
-    click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
+    return plan, _headline(plan)
 
 
 def _headline(plan: Plan) -> Headline:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
+from dataclasses import asdict, replace
+from functools import wraps
 from itertools import chain
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import click
 
 from protofit.cli import next_steps, options, output, report
+from protofit.cli.output import Exit
 from protofit.cli.report import Row
 from protofit.edit.siblings import SolversLeftBehind
 from protofit.errors import EditError, OptionError
@@ -28,6 +30,7 @@ _TRAINING = {
     "changed": ("red", "the model will learn something else. See below."),
     "unknown": ("yellow", "protofit cannot tell if it stays the same. See below."),
 }
+_VERDICT = ("fits", "budget_bytes", "verified", "trials", "peak_bytes")  # Of `fit` alone.
 _SUGGESTED_FOLDER = "fitted"
 _ALSO_NAMED = ("clip_gradients", "loss_weight")
 _RESIZED = ("crop_cuts", "resized")
@@ -43,11 +46,10 @@ class Headline(NamedTuple):
     basis: str = ""
 
 
-def destination(command: options.Command) -> options.Command:
-    in_place = click.option(
-        "--in-place", is_flag=True, help="Overwrite the files, and keep backups."
-    )
-    folder = click.option(
+def delivered(command: Callable[..., tuple[Plan, Headline]]) -> options.Command:
+    """Adds the options that say where the command's plan goes, and writes and shows that plan."""
+
+    @click.option(
         "-o",
         "--output",
         "folder",
@@ -55,17 +57,29 @@ def destination(command: options.Command) -> options.Command:
         metavar="DIR",
         help="Write the whole set of files here.",
     )
-    return folder(in_place(command))
+    @click.option("--in-place", is_flag=True, help="Overwrite the files, and keep backups.")
+    @options.verbose
+    @options.as_json
+    @wraps(command)
+    def deliver(
+        folder: Path | None, in_place: bool, verbose: bool, as_json: bool, **how: Any
+    ) -> None:
+        if folder and in_place:
+            raise OptionError("-o and --in-place contradict each other")
+        if how["fold"] and in_place:
+            raise OptionError("--fold writes new weights, so it needs -o DIR and not --in-place")
+        plan, headline = command(**how)
+        written = _write(plan, folder, in_place)
+        if as_json:
+            output.print_json(_as_json(plan, written))
+        else:
+            _show(how["model"], plan, written, verbose, headline)
+        click.get_current_context().exit(Exit.DOES_NOT_FIT if plan.fits is False else Exit.DONE)
+
+    return deliver
 
 
-def check_destination(folder: Path | None, in_place: bool, fold: bool) -> None:
-    if folder and in_place:
-        raise OptionError("-o and --in-place contradict each other")
-    if fold and in_place:
-        raise OptionError("--fold writes new weights, so it needs -o DIR and not --in-place")
-
-
-def write(plan: Plan, folder: Path | None, in_place: bool) -> Written | None:
+def _write(plan: Plan, folder: Path | None, in_place: bool) -> Written | None:
     if plan.fits is False:
         return None
     if folder:
@@ -82,11 +96,11 @@ def write(plan: Plan, folder: Path | None, in_place: bool) -> Written | None:
         raise EditError(f"{error.message}:\n  {command}") from None
 
 
-def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
+def _as_json(plan: Plan, written: Written | None) -> dict[str, Any]:
+    verdict = () if plan.budget_bytes is None else _VERDICT
     return {
         "changes": [
-            dataclasses.asdict(change)
-            for change in (*plan.changes, *(written.changes if written else ()))
+            asdict(change) for change in (*plan.changes, *(written.changes if written else ()))
         ],
         "before": report.estimate_json(plan.before),
         "after": plan.after and report.estimate_json(plan.after),
@@ -101,10 +115,11 @@ def plan_json(plan: Plan, written: Written | None) -> dict[str, Any]:
         ],
         "written": list(written.paths) if written else [],
         "backups": list(written.backups) if written else [],
+        **{key: getattr(plan, key) for key in verdict},
     }
 
 
-def show_plan(
+def _show(
     given: Sequence[Model], plan: Plan, written: Written | None, verbose: bool, headline: Headline
 ) -> None:
     """The diff, the answer, the next command, and then what asks something of the user."""
@@ -172,22 +187,27 @@ def _show_memory(plan: Plan) -> None:
 
 
 def _show_next_steps(given: Sequence[Model], plan: Plan, written: Written | None) -> None:
-    models = [(written or plan).model, *(each.model for each in plan.others)]
+    first = (written or plan).model  # Once a folded net is written, it has other weights.
+    models = [first, *(replace(each.model, weights=first.weights) for each in plan.others)]
     paths = [model.files[0].path for model in given]
     pending = written is None and bool(plan.diff())
     if written:
         files = list(written.solvers)
     else:
         files = [Path(_SUGGESTED_FOLDER, path.name) for path in paths] if pending else paths
-    said = ["Nothing was written: add -o DIR or --in-place."] if pending else []
+    lacks_weights = pending and first.reweighing
+    ways = "-o DIR" if lacks_weights else "-o DIR or --in-place"
+    said = [f"Nothing was written: add {ways}."] if pending else []
     if written and files[0] != paths[0]:
         said.append(f"Wrote {files[0].parent}{os.sep}.")
     if written and written.backups:
         said.append(f"Backups: {', '.join(map(str, written.backups))}.")
+    if written and written.backups and files[0] == paths[0] and plan.fits:
+        said.append("To fit with other options, put them back first.")
 
     steps: dict[str, list[str]] = {}
     has_no_size = any(notice.code == "stand_in_size" for notice in plan.warnings)
-    if plan.budget_bytes is not None and not (plan.verified or has_no_size):
+    if plan.budget_bytes is not None and not (plan.verified or has_no_size or lacks_weights):
         checks = map(next_steps.command_to_check, given, models, files)
         steps["then confirm it" if pending else "confirm it"] = list(dict.fromkeys(checks))
     if written and plan.model.solver and plan.model.mode == "train":

@@ -126,7 +126,7 @@ def with_asked_size(model: Model, options: Options) -> AskedEdits:
 
 
 def _with_sides(asked: AskedEdits, given: _GivenSize, sides: Sides) -> AskedEdits:
-    crop = Cropping(given.start, build_nets(given.start), given.start.weights)
+    crop = Cropping(given.start, build_nets(given.start))
     if crop.obstacle:
         raise crop.obstacle
     try:
@@ -253,7 +253,7 @@ class _GivenSize:
     @cached_property
     def _crop(self) -> Cropping | None:
         with suppress(NetError):
-            return Cropping(self.start, build_nets(self.start), self.start.weights)
+            return Cropping(self.start, build_nets(self.start))
         return None
 
     @property

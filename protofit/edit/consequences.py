@@ -154,7 +154,7 @@ def _of_iter_size(editor: Editor, settings: Settings, caffe: Caffe | None) -> It
 
 def _of_the_weights(editor: Editor) -> Iterator[Notice]:
     """Caffe says nothing of a layer that the file lacks, and leaves it as it was filled."""
-    file, stored = editor.crop.weights, editor.crop.trained
+    file, stored = editor.model.weights, editor.crop.trained
     if not (file and stored):
         return
     rules = [rule for rule in editor.graphs[0].rules if rule.weights or rule.filler_block]

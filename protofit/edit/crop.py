@@ -33,19 +33,17 @@ _STRIDES = tuple(dict.fromkeys((*_USUAL_STRIDES, *range(1, LONGEST_GAP))))
 
 
 class Cropping(Resizing):
-    """`trained` names the layers in `weights`, or else in the solver's, if they can be read."""
+    """`trained` names the layers in the weights that it starts from, if they can be read."""
 
     def __init__(
         self,
         model: Model,
         graphs: Sequence[Graph],
-        weights: Path | None,
         like: Sides | None = None,
         as_written: Graph | None = None,
     ) -> None:
         super().__init__(model, graphs, like, as_written or graphs[0])
-        self.weights = weights
-        self._weight_files = [weights] if weights else _weights_of_the_solver(model)
+        self._weight_files = weight_files(model)
         names = [layer_names(it) if exists(it) else set() for it in self._weight_files]
         self.trained: set[str] = set().union(*names) if all(names) else set()
 
@@ -223,7 +221,10 @@ def reshaped_weights(old: Graph, new: Graph) -> list[str]:
     return [name for name, shapes in old.weight_shapes().items() if now.get(name, shapes) != shapes]
 
 
-def _weights_of_the_solver(model: Model) -> list[Path]:
+def weight_files(model: Model) -> list[Path]:
+    """Those that the user gave, or else the solver's own."""
+    if model.weights:
+        return [model.weights]
     entries = model.solver.param.weights if model.solver else ()
     return [model.path(part.strip()) for entry in entries for part in entry.split(",")]
 

@@ -81,8 +81,7 @@ class Editor:
         self.sensitivity = [
             Sensitivity(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
-        like, written = self.asked.proportions, self.asked.as_written
-        self.crop = Cropping(model, self.graphs, model.weights, like, written)
+        self.crop = Cropping(model, self.graphs, self.asked.proportions, self.asked.as_written)
         self._uncounted: dict[Settings, Layer | None] = {}
         self.savings = {kind.name: kind(model, self.graphs, options) for kind in SAVINGS}
         self._with_savings = lru_cache(maxsize=None)(self._previewed_savings)

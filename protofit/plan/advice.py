@@ -15,7 +15,7 @@ from protofit.memory import Graph, build_nets
 from protofit.memory.estimate import add_up, count_nets
 from protofit.notices import Notice
 from protofit.plan.estimating import cheaper_cases
-from protofit.plan.hints import MOST_HINTS, TILES, WORTH_A_WORD, Hint, hints, rcnn_settings, tried
+from protofit.plan.hints import TILES, WORTH_A_WORD, at_batch, hints, tried
 from protofit.plan.search import Search, last_that
 from protofit.sizes import MIB, format_size, parse_share
 
@@ -38,10 +38,6 @@ def advise(search: Search, chosen: Settings | None) -> Advice:
     predictor, runs = search.predictor, search.predictor.runs
     if not (chosen or runs or predictor.before.is_whole):
         return Advice(remarks=(_NO_CHOICE,), notices=tuple(search.choices.crop_range.notices(None)))
-    # A death gives no figure.
-    is_sure = runs[-1].trial.survived if runs else predictor.before.complete
-    would = "would" if is_sure else "may"
-    helping = [_worded(hint, would, chosen) for hint in hints(search, chosen)]
     remarks = list(_limits(search, chosen))
     notices = list(search.choices.crop_range.notices(chosen))
     for run in (run for run in runs if run.has_failed):
@@ -51,10 +47,9 @@ def advise(search: Search, chosen: Settings | None) -> Advice:
         remarks += (*_about_the_size(search, chosen), *_room_to_grow(search, chosen))
         notices += (*_gain_if_known(search, chosen), *_try_squeeze(search, chosen))
     else:
-        helping = [*_for_rcnn(search, would), *helping][:MOST_HINTS]
         notices += _where_it_fits(search)
         remarks += (*_with_3d_cudnn(search), *_why_nothing_fits(search))
-    return Advice(tuple(helping), tuple(remarks), tuple(notices))
+    return Advice(tuple(hints(search, chosen)), tuple(remarks), tuple(notices))
 
 
 def worth_a_run_anyway(search: Search) -> Settings | None:
@@ -64,26 +59,6 @@ def worth_a_run_anyway(search: Search) -> Settings | None:
         return None
     least = search.predictor.estimate(smallest)
     return None if least.buffer_bytes >= target.budget_bytes or least.blob_too_large else smallest
-
-
-def _worded(hint: Hint, would: str, chosen: Settings | None) -> str:
-    if chosen:
-        return f"{hint.words} {would} allow a batch of {hint.batch}. {hint.cost}".strip()
-    at = "" if hint.sets_the_batch else _at(hint.batch)
-    return f"It {would} fit with {hint.words}{at}. {hint.cost}".strip()
-
-
-def _for_rcnn(search: Search, would: str) -> Iterator[str]:
-    for values in rcnn_settings(search.predictor):
-        words = " ".join(f"{key} {value}" for key, value in values.items())
-        yield (
-            f"It {would} fit if you add this to py-faster-rcnn's command, which changes the "
-            f"results: `--set {words}`"
-        )
-
-
-def _at(batch: int | None) -> str:
-    return f", at a batch of {batch}" if batch else ""
 
 
 def _memory_for(need: int, target: Target) -> int:
@@ -146,7 +121,7 @@ def _why_nothing_fits(search: Search) -> Iterator[str]:
         is_exact = least.complete or any(run.peak for run in predictor.runs)
         yield (
             f"The least that would do is {'' if is_exact else 'about '}{format_size(need)}"
-            f"{_at(smallest.batch_size)}. With the headroom, that is "
+            f"{at_batch(smallest.batch_size)}. With the headroom, that is "
             f"--memory {_memory_for(need, predictor.target) // MIB}MiB."
         )
     for rule, dependence in search.editor.sensitivity[0].fixed_by[:1]:
@@ -171,7 +146,7 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
         yield (
             f"It would {'fit' if need <= target.budget_bytes else 'need less'} with a Caffe whose "
             f"cuDNN convolution works in 3D, such as {CUDNN_3D}: about {format_size(need)}"
-            f"{_at(smallest.batch_size)}."
+            f"{at_batch(smallest.batch_size)}."
         )
 
 
@@ -193,14 +168,15 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
     options, choices = search.options, search.choices
     batch, crop = chosen.batch_size or 0, chosen.crop_size or 0
     more, larger = ceil(batch * WORTH_A_WORD), ceil(crop * sqrt(WORTH_A_WORD))
-    has_room = 0 < more <= choices.batches[-1] or (options.max_crop and larger <= choices.crops[-1])
-    if options.squeeze is not None or options.grow or not has_room:
+    may_enlarge = options.max_crop and larger <= choices.crops[-1]
+    if options.squeeze is not None or options.grow or not (more or may_enlarge):
         return
     # A new fit starts from the profile, whatever the runs of this one have shown.
     afresh = replace(search, predictor=replace(search.predictor, runs=()))
-    picks = [tried(each, replace(options, squeeze=True)) for each in (search, afresh)]
-    pick = min(filter(None, picks), default=None)
-    if pick and pick.batch >= batch and pick.crop >= crop:
+    least, squeezed = batch if may_enlarge else more, replace(options, squeeze=True)
+    picks = [tried(each, squeezed, least) for each in (search, afresh)]
+    pick = None if None in picks else min(filter(None, picks))
+    if pick and pick.crop >= crop:
         same = "without changing the mathematics"
         if 0 < more <= pick.batch:
             yield Notice("try_squeeze", f"--squeeze would keep a batch of {pick.batch} {same}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import islice
-from typing import Dict, Iterable, Iterator, NamedTuple, Sequence
+from itertools import chain, islice
+from typing import Dict, Iterator, Sequence
 
 from protofit.edit import Editor, Offer, Settings
 from protofit.edit.sensitivity import STEADY_STATISTICS
@@ -18,10 +18,10 @@ from protofit.plan.predictor import Predictor
 from protofit.plan.search import Pick, Search, last_that
 
 TILES = "Cut a larger image into tiles that overlap, and run them one by one."
-MOST_HINTS = 3
 WORTH_A_WORD = 1.25  # Times the batch, or the pixels.
 
 _SMALLEST_USEFUL_CROP = 16
+_MOST_HINTS = 3
 _FAR = 4  # Times the batch.
 _NEAR = 0.1  # Of the effective batch.
 
@@ -33,15 +33,6 @@ Values = Dict[str, int]
 _IMAGES = {"TRAIN.IMS_PER_BATCH": (1, 1)}
 _SIZES = {"TRAIN.MAX_SIZE": (200, 20), "TEST.MAX_SIZE": (200, 20)}
 _REGIONS = {"TRAIN.BATCH_SIZE": (32, 32), "TEST.RPN_POST_NMS_TOP_N": (50, 50)}
-
-
-class Hint(NamedTuple):
-    """`words` are to be added to the command. They lead to `batch`."""
-
-    words: str
-    batch: int
-    cost: str
-    sets_the_batch: bool
 
 
 def tried(search: Search, options: Options, least: int = 0) -> Pick | None:
@@ -57,27 +48,25 @@ def tried(search: Search, options: Options, least: int = 0) -> Pick | None:
     return pick if pick and pick.batch >= least else None
 
 
-def hints(search: Search, chosen: Settings | None) -> list[Hint]:
-    """When nothing fits, the batch must fall far, or live BatchNorm is left with few samples."""
+def hints(search: Search, chosen: Settings | None) -> list[str]:
+    """Each names options to add to the command, the batch that they lead to, and their cost."""
+    runs = search.predictor.runs
+    is_sure = runs[-1].trial.survived if runs else search.predictor.before.complete
+    would = "would" if is_sure else "may"  # A death gives no figure.
     search = replace(search, predictor=search.predictor.in_hindsight())
+    found: Iterator[str | None]
     if chosen is None:
-        return _first_that_help(search, _offers_to_fit(search), least=0)
-    editor, batch = search.editor, chosen.batch_size or 0
-    current, least = editor.current.batch_size or 0, max(batch + 1, round(batch * WORTH_A_WORD))
-    is_noisy = editor.trains and editor.sensitivity[0].has_live_statistics
-    if is_noisy and batch < min(current, STEADY_STATISTICS):
-        return _first_that_help(search, _offers_of_a_steadier_batch(search, least), least)
-    if 0 < batch * _FAR <= current:
-        return _first_that_help(search, _of_savings(search, last_resort=False), least)
-    return []
+        offered = (_mildest(search, offer, 0, would) for offer in _offers_to_fit(search))
+        found = chain(_for_rcnn(search.predictor, would), offered)
+    else:
+        batch = chosen.batch_size or 0
+        least = max(batch + 1, round(batch * WORTH_A_WORD))
+        offers = _offers_of_more(search, batch, least)
+        found = (_mildest(search, offer, least, would) for offer in offers)
+    return list(islice(filter(None, found), _MOST_HINTS))
 
 
-def _first_that_help(search: Search, offers: Iterable[Offer], least: int) -> list[Hint]:
-    found = (_mildest(search, offer, least) for offer in offers)
-    return list(islice(filter(None, found), MOST_HINTS))
-
-
-def _mildest(search: Search, offer: Offer, least: int) -> Hint | None:
+def _mildest(search: Search, offer: Offer, least: int, would: str) -> str | None:
     """The first of its choices that allows a batch of `least` or more."""
     found: dict[int, int] = {}
 
@@ -91,9 +80,16 @@ def _mildest(search: Search, offer: Offer, least: int) -> Hint | None:
         return None
     last_that(helps, places[1:])
     place = min(found)
-    words = shell.quoted(*offer.choices[place].words(search.options))
-    sets_the_batch = offer.choices[place].min_batch != search.options.min_batch
-    return Hint(f"{words} {offer.needs}".strip(), found[place], offer.cost, sets_the_batch)
+    options, batch = offer.choices[place], found[place]
+    words = f"{shell.quoted(*options.words(search.options))} {offer.needs}".strip()
+    if least:
+        return f"{words} {would} allow a batch of {batch}. {offer.cost}".strip()
+    at = at_batch(batch) if options.min_batch == search.options.min_batch else ""
+    return f"It {would} fit with {words}{at}. {offer.cost}".strip()
+
+
+def at_batch(batch: int | None) -> str:
+    return f", at a batch of {batch}" if batch else ""
 
 
 def _offers_to_fit(search: Search) -> Iterator[Offer]:
@@ -120,9 +116,14 @@ def _offers_to_fit(search: Search) -> Iterator[Offer]:
     yield from _of_savings(search, last_resort=True)
 
 
-def _offers_of_a_steadier_batch(search: Search, least: int) -> Iterator[Offer]:
-    yield from _of_savings(search, last_resort=False)
-    if least not in search.choices.batches:
+def _offers_of_more(search: Search, batch: int, least: int) -> Iterator[Offer]:
+    """When the batch must fall far, or live BatchNorm is left with few samples."""
+    editor, current = search.editor, search.editor.current.batch_size or 0
+    is_live = editor.trains and editor.sensitivity[0].has_live_statistics
+    is_noisy = is_live and batch < min(current, STEADY_STATISTICS)
+    if is_noisy or 0 < batch * _FAR <= current:
+        yield from _of_savings(search, last_resort=False)
+    if is_noisy and least not in search.choices.batches:
         yield from _other_effective_batch(search, least)
 
 
@@ -182,6 +183,15 @@ def _smaller_crop(search: Search) -> Iterator[Offer]:
     if not editor.trains and editor.crop.is_an_example:
         cost += f" {TILES}"
     yield Offer([replace(options, min_crop=pick.crop)], cost)
+
+
+def _for_rcnn(predictor: Predictor, would: str) -> Iterator[str]:
+    for values in rcnn_settings(predictor):
+        words = " ".join(f"{key} {value}" for key, value in values.items())
+        yield (
+            f"It {would} fit if you add this to py-faster-rcnn's command, which changes the "
+            f"results: `--set {words}`"
+        )
 
 
 def rcnn_settings(predictor: Predictor) -> list[Values]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence, get_args
+from typing import Iterator, Mapping, NamedTuple, Sequence, get_args
 
 from protofit.edit import Editor, Settings, Step, consequences
 from protofit.edit.siblings import require_no_other_solver, with_files
@@ -25,7 +25,7 @@ from protofit.sizes import format_size
 class SkippedTest(NamedTuple):
     """How to run a test net by itself. `file` is None for a net that was inside the solver."""
 
-    file: int | None
+    file: Path | None
     program: Path
     options: tuple[str, ...]
     modules: tuple[Path, ...]  # The folders of its Python layers.
@@ -62,8 +62,7 @@ class Plan:
     _skipped: tuple[SkippedTest, ...] = field(default=(), repr=False)
 
     def diff(self) -> str:
-        files = {file.path.resolve(): file for model in self._models for file in model.files}
-        return changes.diff(files.values())
+        return changes.diff(self._files.values())
 
     def write(self, folder: PathLike) -> Written:
         """Write the whole set of files into `folder`, the solver leading to the new nets."""
@@ -82,8 +81,13 @@ class Plan:
     def _models(self) -> list[Model]:
         return [plan.model for plan in (self, *self.others)]
 
+    @property
+    def _files(self) -> dict[Path, File]:
+        return {file.path.resolve(): file for model in self._models for file in model.files}
+
     def _with_warnings(self, written: Written) -> Written:
-        scoring = _how_to_score(self._skipped, written.paths, self.model.root)
+        moved = dict(zip(self._files, written.paths))
+        scoring = dict.fromkeys(_how_to_score(self._skipped, self.model.root, moved))
         return replace(written, warnings=(*written.warnings, *scoring))
 
     def _require_fit(self) -> None:
@@ -111,13 +115,12 @@ def make_plan(predictor: Predictor, settings: Settings) -> Plan:
     edits = editor.edits(settings)
     edited = editor.asked.then(edits)
     skipped = tuple(_skipped_tests(editor, settings, target))
-    paths = [file.path for file in editor.model.files]
     warnings = (
         *after.warnings,
         *notices,
         *_about_the_savings(predictor, settings),
         *notices_about(after, editor.model.previewed(edits), target),
-        *_how_to_score(skipped, paths, editor.model.root),
+        *_how_to_score(skipped, editor.model.root, {}),
     )
     is_as_given = edited.before is editor.model
     taken = (saving.summary(steps) for saving, steps in editor.by_saving(settings.savings))
@@ -174,6 +177,7 @@ def merged(plans: Sequence[Plan]) -> Plan:
         unverified=least_sure.unverified,
         trials=sum(plan.trials for plan in plans),
         peak_bytes=largest.peak_bytes if least_sure.verified else None,
+        _skipped=tuple(test for plan in plans for test in plan._skipped),
     )
 
 
@@ -200,7 +204,7 @@ def _skipped_tests(editor: Editor, settings: Settings, target: Target) -> Iterat
 
     caffe, modules = target.caffe, tuple(module_folders(original))
     binary = caffe.binary if caffe and caffe.may_run_on(target.device) else None
-    sources = [file.document.source for file in original.files]
+    paths = {file.document.source.name: file.path for file in original.files[1:]}
     for graph in build_nets(original)[1:]:
         net, passes = graph.net, original.solver.count(graph.net.test_iter)
         same_file = net.definition is original.nets[0].definition
@@ -213,19 +217,19 @@ def _skipped_tests(editor: Editor, settings: Settings, target: Target) -> Iterat
             options += ["--level", str(net.state.level)]
         if target.device == "gpu":
             options += ["--gpu", str((*target.gpu, 0)[0])]
-        file = sources.index(net.definition.node.source) or None
+        file = paths.get(net.definition.node.source.name)
         yield SkippedTest(file, binary or Path("caffe"), tuple(options), modules)
 
 
 def _how_to_score(
-    skipped: Sequence[SkippedTest], paths: Sequence[Path], root: Path
+    skipped: Sequence[SkippedTest], root: Path, moved: Mapping[Path, Path]
 ) -> Iterator[Notice]:
     for file, program, options, modules in skipped:
         if file is None:
             message = "a test net was written inside the solver, so only the old solver can run it"
             yield Notice("tests_skipped", message)
         else:
-            net = short(paths[file], root)
+            net = short(moved.get(file.resolve(), file), root)
             words = [program, "test", "--model", net, "--weights", "SNAPSHOT.caffemodel", *options]
             command = shell.importing_from(modules) + shell.quoted(*words)
             message = f"training no longer runs the tests. To score a snapshot: `{command}`"

@@ -71,7 +71,12 @@ def _what_allows_it(models: Sequence[Model], target: Target, effective: int) -> 
 
 
 def _set_all(models: Sequence[Model], target: Target) -> Plan:
-    return merged([_set(target.reading(model), target) for model in models])
+    """A test batch is for those of the solvers that have tests."""
+    untested = target
+    if any(len(model.nets) > 1 for model in models):
+        untested = target.with_options(replace(target.options, test_batch_size=None))
+    targets = (target if len(model.nets) > 1 else untested for model in models)
+    return merged([_set(it.reading(model), it) for model, it in zip(models, targets)])
 
 
 def _set(model: Model, target: Target) -> Plan:
@@ -250,5 +255,5 @@ def _require_crop(crop: Cropping, size: int) -> None:
             f"accepts: {_nearest(size, accepted)}",
             error.location,
         ) from None
-    if crop.weights and (lost := crop.weights_notice(size)):
+    if crop.model.weights and (lost := crop.weights_notice(size)):
         raise EditError(f"{lost.message}, or leave out --weights")

@@ -1,14 +1,16 @@
 """Several solvers of one net change together, and none is left behind."""
 
 import re
+import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 import protofit
 from tests import nets
-from tests.support import cli, write
+from tests.support import SAMPLES, cli, write
 
 EXACT = {"engine": "caffe", "overhead": 0}
 WORDS = ["--engine", "caffe", "--overhead", "0", "--headroom", "0", "--no-verify"]
@@ -76,6 +78,7 @@ def test_in_place_leaves_no_solver_behind_and_the_printed_command_works(action, 
 
     done = cli(*shlex.split(refused.err.splitlines()[-1])[1:])
     assert done.status == 0 and done.out.count("train") >= 2
+    assert ("put them back" in done.text) == (action == "fit")
     assert [counts(each)[0] for each in files] == [12, 36]
     assert protofit.set(files[0]).settings.batch_size == 3
     assert protofit.read(files[1]).get("clip_gradients") == 20
@@ -110,3 +113,22 @@ def test_a_saving_is_dropped_where_another_solver_lowers_the_batch_anyway():
     alone, both = (protofit.fit(it, memory=memory, **how) for it in (sgd, [sgd, adam]))
     assert (alone.settings.batch_size, alone.savings) == (7, ("1 ReLU layer in place",))
     assert (both.settings.batch_size, both.savings) == (1, ())
+
+
+def test_a_solver_without_tests_goes_along_with_one_that_has_them():
+    files = solvers("", "test_interval: 3 test_iter: 5")
+    written = protofit.set(files, test_batch_size=4).write("smaller").solvers
+    assert [counts(each) for each in written] == [(12, []), (12, [40])]
+    assert protofit.set(written[1]).settings.test_batch_sizes == (4,)
+    skipped = cli("set", *files, "--tests=skip", "--batch-size=6", "-o", "out")
+    assert "--model out/net.prototxt" in skipped.text
+
+
+def test_no_command_gives_a_folded_net_its_old_weights():
+    shutil.copytree(SAMPLES / "resnet", "r")
+    runpy.run_path("r/make_weights.py", run_name="__main__")
+    files = [write(f"s{n}.prototxt", f'net: "r/train_val.prototxt" iter_size: {n}') for n in (1, 2)]
+    words = ["--fold", "--freeze-norm", "--weights=r/random.caffemodel", "--memory=8GiB", *WORDS]
+    assert "--weights" not in cli("fit", *files, *words).out
+    named = re.findall(r"--weights (\S+)", cli("fit", *files, *words, "-o", "out").out)
+    assert named == ["out/random_folded.caffemodel"] * 4

@@ -1,5 +1,6 @@
 """What `train` refuses before it starts Caffe."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -96,14 +97,14 @@ def test_frozen_weights_that_would_stay_zero(layers, loaded, refused):
     weights = weights_of(*loaded) if loaded else None
     if refused:
         with pytest.raises(NetError, match="Deconvolution layer 'up' is frozen"):
-            require_useful_weights(model, model.solver, weights)
+            require_useful_weights(replace(model, weights=weights))
     else:
-        require_useful_weights(model, model.solver, weights)
+        require_useful_weights(replace(model, weights=weights))
 
 
 def test_the_solvers_own_weights_count():
     model = load(simple(layers=upsample(), weights=f'"{weights_of("up")}"'))
-    require_useful_weights(model, model.solver, None)
+    require_useful_weights(model)
     weights_of("fc8")
     with pytest.raises(OptionError, match="the names there are: fc8"):
-        require_useful_weights(model, model.solver, None)
+        require_useful_weights(model)

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from protofit.edit.crop import weight_files
 from protofit.errors import FileError, NetError, OptionError
 from protofit.files import DataMissing, DataUnread, short
 from protofit.files.weights import weight_shapes
@@ -38,10 +39,9 @@ def require_data(model: Model) -> None:
                 raise FileError(f"{lack}; {hint}", rule.layer.location)
 
 
-def require_useful_weights(model: Model, solver: Solver, weights: Path | None) -> None:
+def require_useful_weights(model: Model) -> None:
     """Caffe says nothing of a layer that the weights lack, and leaves it as it was filled."""
-    written = (part.strip() for entry in solver.param.weights for part in entry.split(","))
-    files = [weights] if weights else list(map(model.path, written))
+    files = weight_files(model)
     try:
         trained = {name for file in files for name, blobs in weight_shapes(file).items() if blobs}
     except FileError:  # Caffe will say whether it can read them.

@@ -92,7 +92,7 @@ def train(
     target = find_target(replace(options, notify=warn), model, "run")
     preflight.require_data(target.reading(model))
     if start is None:
-        preflight.require_useful_weights(model, solver, options.weights)
+        preflight.require_useful_weights(replace(model, weights=options.weights))
     model = target.running(model)
     require_weights_to_match(model, options.weights)
     target = _with_the_right_program(model, target)
