@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Literal
 
 from protofit.errors import ParseError
@@ -36,13 +35,6 @@ class Blob:
         self.known = False
         self.shape: Shape = ()
         self.count = 0
-
-    def reshape(self, shape: Shape, data_bytes: int = FLOAT, diff_bytes: int = FLOAT) -> None:
-        """As in Caffe, the buffers only ever grow."""
-        self.known, self.shape = True, shape
-        self.count = count = prod(shape)
-        if count * data_bytes > self.data.size:
-            self.data.size, self.diff.size = count * data_bytes, count * diff_bytes
 
 
 def touch(*buffers: Buffer) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from protofit.layers.blob import show, touch
 from protofit.layers.rule import MANY, Convolved, Rule, rule
@@ -69,18 +69,14 @@ class Windowed(Sliding):
 
     def read_windows(self) -> list[Window]:
         settings = self.param.convolution_param
-        return list(
-            map(
-                Window,
-                self.per_axis("kernel", settings.kernel_size, 0),
-                self.per_axis("stride", settings.stride, 1),
-                self.per_axis("pad", settings.pad, 0),
-                self.per_axis("dilation", settings.dilation, 1),
-            )
-        )
+        kernel = self._per_axis(settings, "kernel", settings.kernel_size, 0)
+        stride = self._per_axis(settings, "stride", settings.stride, 1)
+        pad = self._per_axis(settings, "pad", settings.pad, 0)
+        dilation = self._per_axis(settings, "dilation", settings.dilation, 1)
+        return list(map(Window, kernel, stride, pad, dilation))
 
-    def per_axis(self, name: str, values: list[int], default: int) -> list[int]:
-        settings, axes, sides = self.param.convolution_param, len(self.map), _SIDES.get(name)
+    def _per_axis(self, settings: Any, name: str, values: list[int], default: int) -> list[int]:
+        axes, sides = len(self.map), _SIDES.get(name)
         if sides and (settings.HasField(sides[0]) or settings.HasField(sides[1])):
             if axes != 2 or values:
                 self.reject(f"can have {' and '.join(sides)} only by themselves, on a 2D map")

@@ -145,9 +145,7 @@ class Eltwise(Rule):
     _PROD, _MAX = 0, 2
 
     def set_up(self) -> list[Shape]:
-        self.require(
-            all(blob.shape == self.shape for blob in self.bottom), "needs bottoms of one shape"
-        )
+        self.require(len({blob.shape for blob in self.bottom}) == 1, "needs bottoms of one shape")
         coefficients = len(self.param.eltwise_param.coeff)
         self.require(
             coefficients in (0, len(self.bottom)), "needs one coeff for each bottom, or none"

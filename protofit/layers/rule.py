@@ -347,8 +347,13 @@ class Rule:
         return blob
 
     def reshape(self, blob: Blob, shape: Shape) -> None:
-        blob.reshape(shape, *self.widths)
-        self.largest_count = max(self.largest_count, blob.count)
+        """As in Caffe, the buffers only ever grow."""
+        blob.known, blob.shape = True, shape
+        blob.count = count = prod(shape)
+        if count * self.widths[0] > blob.data.size:
+            blob.data.size, blob.diff.size = count * self.widths[0], count * self.widths[1]
+        if count > self.largest_count:
+            self.largest_count = count
 
     def own_blob(self, shape: Shape, data: Kind, diff: Kind) -> Blob:
         if shape and min(shape) < 0:
