@@ -106,7 +106,7 @@ trained_on = click.option(
     "--trained-on",
     type=int,
     metavar="N",
-    help="The number of cards that the recipe was written for.",
+    help="The number of cards that the solver was written for.",
 )
 
 _MODEL_OPTIONS = {

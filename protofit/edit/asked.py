@@ -87,8 +87,7 @@ def make_asked_edits(model: Model, options: Options) -> AskedEdits:
         asked = _without_tests(asked)
     for kind in SAVINGS:
         if kind.is_asked(options):
-            graphs = build_nets(asked.model)
-            asked = _with_saving(asked, kind(asked.model, graphs, options))
+            asked = _with_saving(asked, kind(asked.model, options))
     return asked
 
 

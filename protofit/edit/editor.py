@@ -83,7 +83,7 @@ class Editor:
         ]
         self.crop = Cropping(model, self.graphs, self.asked.proportions, self.asked.as_written)
         self._uncounted: dict[Settings, Layer | None] = {}
-        self.savings = {kind.name: kind(model, self.graphs, options) for kind in SAVINGS}
+        self.savings = {kind.name: kind(model, options, self.graphs) for kind in SAVINGS}
         self._with_savings = lru_cache(maxsize=None)(self._previewed_savings)
         self.current = Settings(
             batch_size=self.batches[0].size,

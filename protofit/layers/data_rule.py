@@ -138,10 +138,10 @@ class DataRule(Rule):
         """Of data that is elsewhere, the files are all there is. Data that is here could tell."""
         self.shape_is_assumed, what = True, f"{show(sample)} samples"
         if isinstance(why, DataUnread):
-            lack, cure = why.message, f"--data-shape {self.layer.tops[0]}=C,H,W"
+            lack, hint = why.message, f"--data-shape {self.layer.tops[0]}=C,H,W"
             if why.extra:
-                lack, cure = "its data is not read", f'`pip install "protofit[{why.extra}]"`'
-            self.say_guess("unknown_shape", f"{self.layer} giving {what} ({lack})", cure)
+                lack, hint = "its data is not read", f'`pip install "protofit[{why.extra}]"`'
+            self.say_guess("unknown_shape", f"{self.layer} giving {what} ({lack})", hint)
         else:
             self.warn(
                 "assumed_shape", f"is assumed to give {what}", f", based on {origin}: {why.message}"

@@ -109,12 +109,12 @@ class LayerNotice(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """`what` was guessed, as a noun. `cure` is what would correct it: an option, or a package."""
+    """`what` was guessed, as a noun. `hint` is what would correct it: an option, or a package."""
 
     layer: str
     code: Code
     what: str
-    cure: str
+    hint: str
 
 
 def rule(*types: str) -> Callable[[_R], _R]:
@@ -422,9 +422,9 @@ class Rule:
         message = f"{self.layer} ({self.layer.location}) {point}{details}"
         self.warnings.append(LayerNotice(code, message, self.layer.name, point, asks_for_shape))
 
-    def say_guess(self, code: Code, what: str, cure: str = "") -> None:
+    def say_guess(self, code: Code, what: str, hint: str = "") -> None:
         """All its tops get a shape, but one that is only plausible. All guesses share a notice."""
-        self.complete, self.guess = False, Guess(self.layer.name, code, what, cure)
+        self.complete, self.guess = False, Guess(self.layer.name, code, what, hint)
 
     def ask_for_shape(self, top: str, why: str) -> None:
         """All the blobs of unknown size share one notice. With no place in it, all nets do."""

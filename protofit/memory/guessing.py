@@ -80,16 +80,16 @@ class _Attempt:
             return known
         shapes = [*known, *[None] * len(usual)][: len(usual)]
         batch = rule.batch() if isinstance(rule, unknown.Unknown) else usual[0][:1] if usual else ()
-        what, cure = f"what {layer} holds", ""
+        what, hint = f"what {layer} holds", ""
         for place, name in reversed(list(enumerate(layer.tops))):
             if shapes[place] is None:
                 shapes[place] = shape = self.mended.get(name, usual[place])
                 self.guessed[name] = rule, shape
                 if len(shape) > 1 and shape[:1] == batch:  # --data-shape gives only a sample.
                     dims = "C,H,W" if len(shape) > 2 else "N"
-                    what, cure = f"{layer} giving {show(shape)}", f"--data-shape {name}={dims}"
+                    what, hint = f"{layer} giving {show(shape)}", f"--data-shape {name}={dims}"
         rule.warnings = [it for it in rule.warnings if not it.code.startswith("unknown_")]
-        rule.say_guess("unknown_layer", what, cure)
+        rule.say_guess("unknown_layer", what, hint)
         return shapes
 
     def others(self) -> Iterator[_Attempt]:

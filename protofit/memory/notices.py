@@ -80,8 +80,8 @@ def estimate_notices(
     if model.mode == "train" and not model.solver:
         yield Notice(
             "no_solver",
-            "there is no solver, so the prediction is for Adam. SGD, which a test-run uses, keeps "
-            "one copy of the weights less. Give your solver in place of the net",
+            "there is no solver, so the prediction is for Adam. SGD keeps one copy of the "
+            "weights less. Give your solver in place of the net",
         )
     elif model.mode == "train" and model.solver and model.solver.type not in SOLVER_TYPES:
         yield Notice(
@@ -102,10 +102,10 @@ def many_handles(handles: int, size: int) -> Iterator[Notice]:
 
 def _guessed(guesses: Sequence[Guess]) -> Iterator[Notice]:
     if guesses:
-        _, code, what, cure = min(guesses, key=lambda guess: not guess.cure)
+        _, code, what, hint = min(guesses, key=lambda guess: not guess.hint)
         others = len({guess.layer for guess in guesses}) - 1
         more = f", and for {counted(others, 'more layer')}" if others else ""
-        how = f"{cure} or a test-run" if cure else "A test-run"
+        how = f"{hint} or a test-run" if hint else "A test-run"
         yield Guessed(code, f"the figures rest on a guess for {what}{more}. {how} corrects it")
 
 

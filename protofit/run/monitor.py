@@ -170,6 +170,7 @@ class Watch:
         self.meter = meter
         self.log = RunLog()
         self.ended = False
+        self.started = time.monotonic()
         self.caffe_pid = process.pid if is_caffe else None
         self._pids: set[int] = set()
         self._kills, self._last_kill = _kills_for_memory(), -math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,6 +25,7 @@ Outcome = Literal["fits", "out_of_memory", "unmeasured", "error", "timeout"]
 DEFAULT_TIMEOUT = 300.0
 
 _NEXT_TO_NOTHING = 4 * MIB  # What a shell or a container's client may grow by.
+_AT_ONCE = 5.0  # Seconds. A silent command that takes longer may have had Caffe run elsewhere.
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ def judged(watch: Watch, target: Target, peak: int | None, buffers: int = 0) -> 
 
 def _why_not_believed(watch: Watch, target: Target, peak: int | None, buffers: int) -> str | None:
     if target.device == "cpu":
-        is_unseen = watch.log.phase != "setup" and (peak is None or not watch.caffe_pid)
+        has_worked = watch.log.phase != "setup" or time.monotonic() - watch.started > _AT_ONCE
+        is_unseen = has_worked and (peak is None or not watch.caffe_pid)
         if is_unseen and (peak or 0) < max(buffers, _NEXT_TO_NOTHING):
             return "no process that protofit can see was Caffe, which may run in a container"
         return None

@@ -214,3 +214,10 @@ def test_curly_quotes_are_read(quotes):
 def test_a_model_that_is_read_only_in_part_gives_no_figure(name, pattern, instead, count):
     found = diagnose(re.sub(pattern, instead, caffe_log(name), count=count), memory="2GiB")
     assert (codes(found), found.plan) == ({"no_model"}, None)
+
+
+def test_a_field_that_the_logs_caffe_printed_is_not_called_misspelt():
+    text = caffe_log("backward")
+    forked = text.replace("num_output:", "strides: 1 num_output:")
+    found = diagnose(forked, memory="2GiB")
+    assert "foreign_fields" in codes(found) and "misspelt_field" not in codes(found)

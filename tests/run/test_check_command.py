@@ -86,6 +86,11 @@ def test_other_ends_of_a_command(script, timeout, outcome, text):
     assert trial.outcome == outcome and text in trial.message
 
 
+def test_a_silent_command_that_takes_time_but_no_memory_is_not_measured(monkeypatch):
+    monkeypatch.setattr("protofit.run.trial._AT_ONCE", 0.1)
+    assert check_command(["sleep", "0.3"], device="cpu").outcome == "unmeasured"
+
+
 def test_a_death_behind_tee_is_seen(caffe_binary):
     file = simple(layers='layer { type: "Nonesuch" }', solver_mode="CPU")
     script = f"{caffe_binary} train -solver {file} 2>&1 | tee log"

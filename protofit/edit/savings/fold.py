@@ -84,7 +84,7 @@ class Fold(Saving):
         rules = [rule for rule in self.graphs[0].rules if savings.is_norm(rule.layer)]
         folded = replace(self.options, fold=True)
         choices = [folded] if rules and self._runs else []
-        cost = "That merges frozen BatchNorm into other layers, and writes new weights."
+        cost = "That merges frozen BatchNorm into other layers, and writes new weights to -o DIR."
         if self.model.mode == "train" and any(map(self.is_live, rules)):
             choices.append(replace(folded, freeze_norm=True))
             cost += " Freezing it is for fine-tuning."

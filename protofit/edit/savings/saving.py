@@ -8,7 +8,7 @@ from typing import ClassVar, Iterable, Iterator, NamedTuple, Sequence
 from protofit.edit.other_phases import states_for
 from protofit.layers import Rule, rules_of, savings
 from protofit.machine import Target
-from protofit.memory import Graph
+from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Net
 from protofit.model.model import Reweighing
 from protofit.model.net import PHASES
@@ -38,7 +38,7 @@ class Offer(NamedTuple):
 
 
 class Saving:
-    """One kind of saving in one model, whose nets are the `graphs`.
+    """One kind of saving in one model, whose nets are the `graphs`, if they have been built.
 
     One that has `free_steps` changes no result and needs no new weights, so `fit` takes as many of
     them as it needs. Any other is made whole, before the search, if it `is_asked` for.
@@ -48,10 +48,14 @@ class Saving:
     needs_cudnn: ClassVar[bool] = False  # It changes nothing in a build without.
     needs_weights: ClassVar[bool] = False  # It can be counted without `--weights`, but not made.
 
-    def __init__(self, model: Model, graphs: Sequence[Graph], options: Options) -> None:
+    def __init__(self, model: Model, options: Options, graphs: Sequence[Graph] = ()) -> None:
         self.model = model
-        self.graphs = graphs
         self.options = options
+        self._graphs = graphs
+
+    @cached_property
+    def graphs(self) -> Sequence[Graph]:
+        return self._graphs or build_nets(self.model)
 
     @classmethod
     def is_asked(cls, options: Options) -> bool:

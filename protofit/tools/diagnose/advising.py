@@ -68,7 +68,7 @@ def settings_for(
         hint = Hint("Get the settings that fit from your files", _command(unplanned, origin.mode))
         return Findings((hint,), (reason,))
 
-    warnings = tuple(_doubts(rebuilt, origin))
+    warnings = tuple(_assumptions(rebuilt, origin))
     if plan is None:
         command = _command(replace(unplanned, data_shape=rebuilt.shapes), model.mode)
         return Findings((_unplanned(needs, command),), (*warnings, *needs.warnings), needs)
@@ -147,7 +147,7 @@ def _for_all_cards(settings: Settings, model: Model, cards: int) -> Settings:
     )
 
 
-def _doubts(rebuilt: Rebuilt, origin: Origin) -> Iterator[Notice]:
+def _assumptions(rebuilt: Rebuilt, origin: Origin) -> Iterator[Notice]:
     if rebuilt.assumes_tests:
         yield _TEST_NET_MISSING
     if _is_divided(rebuilt.model) and not origin.gpus:

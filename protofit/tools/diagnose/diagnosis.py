@@ -27,6 +27,8 @@ from protofit.tools.diagnose.clues import (
 from protofit.tools.diagnose.reading import Log, blocks, legible
 from protofit.tools.diagnose.scanning import Scan, Scene
 
+# The Caffe that printed the nets has their fields, whatever the one here has.
+_ONLY_FOR_FILES = ("another_caffe", "misspelt_field")
 _NOT_MEMORY = "This is not a lack of memory, so a smaller batch is not the answer."
 _MAYBE_MEMORY = "If the line does not explain it, try once at batch size 1 to rule out memory."
 
@@ -117,6 +119,7 @@ def _explain(scene: Scene, head: str, given: Options) -> Diagnosis:
     else:
         found = Findings(tuple(map(Hint, frameworks.advice_for(scene, framework, phase))))
     hints = (*map(Hint, signature.advice), *found.hints)
+    of_the_model = (notice for notice in found.warnings if notice.code not in _ONLY_FOR_FILES)
     return Diagnosis(
         cause=signature.cause,
         summary=" ".join(filter(None, [signature.meaning, detail(scene)])),
@@ -125,7 +128,7 @@ def _explain(scene: Scene, head: str, given: Options) -> Diagnosis:
         requested_bytes=requested_bytes(scene),
         line=legible(scene.failure.line),
         advice=tuple(map(str, hints)),
-        warnings=(*_afterwards(scene), *_divergence(scene.before), *found.warnings),
+        warnings=(*_afterwards(scene), *_divergence(scene.before), *of_the_model),
         estimate=found.estimate,
         plan=found.plan,
         mode=origin.mode,

@@ -75,7 +75,7 @@ def make_snapshot_folder(folder: Path) -> None:
 
 
 def require_one_process(model: Model, solver: Solver, target: Target, fork: Fork) -> None:
-    """On fewer cards than a recipe lists, the effective batch would shrink without a word."""
+    """On fewer cards than a solver lists, the effective batch would shrink without a word."""
     count, file = len(solver.device_ids), short(model.files[0].path)
     hint = f"`protofit set {file} --gpu 0 -o one_card` keeps the effective batch on one card"
     if count > 1:
