@@ -11,17 +11,13 @@ from protofit.text import Edit, Node
 
 def why_no_run_would_prove_it(graphs: Sequence[Graph]) -> str | None:
     """Such a model would pass a test-run at a size that it never has in use."""
-    if needs_its_script(graphs):
+    if any(forks.faster_rcnn.is_configured(graph.rules) for graph in graphs):
         return "only its own script can run this model"
     if has_a_stand_in(graphs):
         return "the input's size is only a stand-in"
     if any(_given_dims(rule) is None for graph in graphs for rule in graph.data_rules):
         return "--data-shape does not match the shapes that the input has in the file"
     return None
-
-
-def needs_its_script(graphs: Sequence[Graph]) -> bool:
-    return any(forks.faster_rcnn.is_configured(graph.rules) for graph in graphs)
 
 
 def has_a_stand_in(graphs: Sequence[Graph]) -> bool:

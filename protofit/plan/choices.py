@@ -102,7 +102,7 @@ class Choices:
         if self.is_fixed(0):
             return [current] if current in allowed and current <= self.caps.batch else []
         if editor.trains:
-            least = options.min_batch or min(self._floor, editor.samples(0))
+            least = options.min_batch or min(self.floor, editor.samples(0))
             if not self._may_add_passes:
                 allowed = [
                     it for it in allowed if it * editor.current.iter_size >= editor.samples(0)
@@ -164,7 +164,8 @@ class Choices:
         return next(filter(may_move_by, divisors(current)), None)
 
     @property
-    def _floor(self) -> int:
+    def floor(self) -> int:
+        """The least training batch that does no harm, over all the cards that divide it."""
         floor, sharing = self._editor.sensitivity[0].floor, self._editor.sharing
         if floor is None or (self._any_batch and self.needs_one_pass):
             return 1

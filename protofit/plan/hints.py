@@ -138,7 +138,7 @@ def _lower_floors(search: Search) -> Iterator[Offer]:
     options, batches = search.options, search.choices.batches
     if 1 not in batches and (pick := tried(search, replace(options, min_batch=1))):
         floor = search.editor.sensitivity[0].floor if search.editor.trains else None
-        is_below = floor and pick.batch < floor.batch
+        is_below = pick.batch < search.choices.floor
         cost = f"That can harm training: {floor.reason}." if floor and is_below else ""
         yield Offer([replace(options, min_batch=pick.batch or 1)], cost)
 

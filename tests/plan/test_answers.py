@@ -232,6 +232,13 @@ def test_a_small_batch_under_batch_norm_gets_hints_too():
     assert any("--effective-batch 252 would allow a batch of 12" in hint for hint in plan.hints)
 
 
+def test_a_floor_is_for_each_card_where_the_cards_divide_the_batch():
+    solver = classifier(batch=32, test_batch=4, crop=64, body=NORMED)
+    write("net.prototxt", "default_forward_type: FLOAT\n" + Path("net.prototxt").read_text())
+    plan = fit(solver, need(solver, batch_size=16, gpu="0,1,2,3"), gpu="0,1,2,3")
+    assert plan.fits is False and "--min-batch 16. That can harm" in " ".join(plan.hints)
+
+
 def test_a_build_that_the_user_may_have_is_named():
     net = write("net.prototxt", inputs("data", 1, 64, 512, 512) + conv("a", "data", 64))
     assert (
