@@ -11,7 +11,7 @@ from protofit.errors import NetError
 from protofit.files import DataFiles
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, layer_widths, show, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Layout, Samples, Total
-from protofit.model import Layer, Model, Net, Shape
+from protofit.model import Layer, Model, Net, Seen, Shape
 from protofit.model.forks import NVCAFFE, fork_of
 from protofit.notices import Code
 from protofit.text import Edit, Node
@@ -40,7 +40,7 @@ class Context:
     clues: Mapping[str, ShapeClue] = field(default_factory=dict)
     fork: str | None = None
     config: Mapping[str, object] = field(default_factory=dict)
-    learned: Mapping[str, tuple[Shape, ...]] = field(default_factory=dict)
+    learned: Mapping[str, Sequence[Seen]] = field(default_factory=dict)
     caffe: str | None = None
     is_digits: bool = False
     ruleless: frozenset[Layer] = frozenset()

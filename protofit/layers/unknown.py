@@ -8,7 +8,7 @@ import warnings
 from fractions import Fraction
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Sequence
 
 from protofit.errors import EditError, ParseError
 from protofit.layers.blob import Buffer, touch
@@ -16,7 +16,7 @@ from protofit.layers.data_rule import DataRule
 from protofit.layers.dense import InnerProduct
 from protofit.layers.dependence import NO_RULE, Dependence
 from protofit.layers.rule import MANY, Context, Rule, Slot, variant
-from protofit.model import Layer, Model, Net, Shape
+from protofit.model import Layer, Model, Net, Seen, Shape
 from protofit.text import Edit, Node, Replace, decode
 
 _STOCK_PREFETCH = 4
@@ -32,7 +32,7 @@ class Unknown(Rule):
     def __init__(self, layer: Layer, context: Context) -> None:
         super().__init__(layer, context)
         self.is_python = layer.type == "Python"
-        self.seen = unpacked(context.learned.get(layer_key(layer), ()), len(layer.tops))
+        self.seen = context.learned.get(layer_key(layer), ())
         if layer.bottoms:
             self.say_what_is_hidden()
 
@@ -171,16 +171,6 @@ class UnknownData(Unknown, DataRule):
         return []
 
 
-class Seen(NamedTuple):
-    """What Caffe gave a Python layer.
-
-    `inputs` has a data layer's batch, or else the dims of all the bottoms in a row.
-    """
-
-    inputs: tuple[int, ...]
-    tops: tuple[Shape, ...]
-
-
 def net_key(model: Model, net: Net) -> str:
     """Its phase. The test nets after the first get their number too."""
     place = model.nets.index(net)
@@ -190,16 +180,6 @@ def net_key(model: Model, net: Net) -> str:
 def layer_key(layer: Layer) -> str:
     """Caffe lets two layers have one name."""
     return " ".join((layer.name, *layer.tops))
-
-
-def packed(seen: Sequence[Seen]) -> tuple[Shape, ...]:
-    """As `Model.learned` holds it: each run's inputs, then its tops."""
-    return tuple(shape for each in seen for shape in (each.inputs, *each.tops))
-
-
-def unpacked(shapes: Sequence[Shape], tops: int) -> list[Seen]:
-    starts = range(0, len(shapes), tops + 1)
-    return [Seen(shapes[at], tuple(shapes[at + 1 : at + 1 + tops])) for at in starts]
 
 
 def tops_for(inputs: Shape, seen: Sequence[Seen]) -> list[Shape] | None:

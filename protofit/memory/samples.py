@@ -29,45 +29,40 @@ from protofit.model.forks import INTEL
 ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
 
 
-class Builder:
-    """Builds any of a model's nets. What they have in common is worked out once.
+def build_net(
+    model: Model,
+    index: int,
+    cudnn: bool,
+    clues: ShapeClues = (),
+    guess: bool = False,
+    adapt: Adapt | None = None,
+) -> Graph:
+    """A test net takes the `training_clues` of the first.
 
     Only figures may rest on a `guess`. Edits and checks go by the nets without one.
     """
-
-    def __init__(self, model: Model, cudnn: bool, guess: bool) -> None:
-        clues = dict(clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
-        context = Context.of(model, model.nets[0])
-        cudnn = cudnn and context.fork != INTEL  # Its MKL engines take cuDNN's place.
-        self._model, self._guess = model, guess
-        self._shared = replace(context, cudnn=cudnn, clues=clues)
-
-    def build(self, index: int, clues: ShapeClues = (), adapt: Adapt | None = None) -> Graph:
-        """A test net takes the `training_clues` of the first."""
-        model, net = self._model, self._model.nets[index]
-        context = replace(
-            self._shared,
-            net=net,
-            given=given_shapes(model, net),
-            clues={**self._shared.clues, **dict(clues)},
-            learned={
-                layer: shapes
-                for (of_net, layer), shapes in model.learned.items()
-                if of_net == unknown.net_key(model, net)
-            },
-        )
-        try:
-            graph = Graph(context, adapt)
-        except NetError as refusal:
-            graph = without_python_data_rules(context, refusal)
-            context = graph.context
-        # A data layer's label needs no shape from the user: the loss that reads it has only one.
-        labels = {} if graph.complete else dict(_label_shapes(graph))
-        if labels:
-            graph = Graph(replace(context, given={**labels, **context.given}), adapt)
-        if self._guess and not graph.complete and not graph.is_whole:
-            return with_guesses(graph, _trained_shapes(model))
-        return graph
+    net = model.nets[index]
+    context, key = Context.of(model, net), unknown.net_key(model, net)
+    deploy_clues = (clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
+    context = replace(
+        context,
+        cudnn=cudnn and context.fork != INTEL,  # Its MKL engines take cuDNN's place.
+        given=given_shapes(model, net),
+        clues=dict((*deploy_clues, *clues)),
+        learned={layer: seen for (of_net, layer), seen in model.learned.items() if of_net == key},
+    )
+    try:
+        graph = Graph(context, adapt)
+    except NetError as refusal:
+        graph = without_python_data_rules(context, refusal)
+        context = graph.context
+    # A data layer's label needs no shape from the user: the loss that reads it has only one.
+    labels = {} if graph.complete else dict(_label_shapes(graph))
+    if labels:
+        graph = Graph(replace(context, given={**labels, **context.given}), adapt)
+    if guess and not graph.complete and not graph.is_whole:
+        return with_guesses(graph, _trained_shapes(model))
+    return graph
 
 
 def _trained_shapes(model: Model) -> dict[str, list[Shape]]:
@@ -84,10 +79,10 @@ def build_nets(
 ) -> list[Graph]:
     """A graph for each of `model.nets`."""
     _check_names(model)
-    builder = Builder(model, cudnn, guess)
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
-        graphs.append(builder.build(index, training_clues(graphs[0]) if graphs else (), adapt))
+        clues = training_clues(graphs[0]) if graphs else ()
+        graphs.append(build_net(model, index, cudnn, clues, guess, adapt))
     if not adapts:
         _check_that_shapes_are_used(model, graphs)
     if model.config and not any(forks.faster_rcnn.is_configured(it.rules) for it in graphs):
@@ -95,13 +90,6 @@ def build_nets(
             "--config is for py-faster-rcnn and py-R-FCN, but this model has none of their layers"
         )
     return graphs
-
-
-def build_net(
-    model: Model, index: int, cudnn: bool, clues: ShapeClues = (), guess: bool = False
-) -> Graph:
-    """One of `build_nets`."""
-    return Builder(model, cudnn, guess).build(index, clues)
 
 
 def training_clues(graph: Graph) -> ShapeClues:

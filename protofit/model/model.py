@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping, Sequence, Tuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
 from protofit.errors import NetError
 from protofit.model.filling import Defines, value_of
@@ -53,6 +53,16 @@ Reweighing = Callable[[Path], Iterable[bytes]]
 _DIGITS_STAGES = {"train", "val", "deploy"}
 
 
+class Seen(NamedTuple):
+    """What Caffe gave a Python layer.
+
+    `inputs` has a data layer's batch, or else the dims of all the bottoms in a row.
+    """
+
+    inputs: tuple[int, ...]
+    tops: tuple[Shape, ...]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A solver with its nets, or a net alone, with the deploy nets that follow it.
@@ -80,7 +90,7 @@ class Model:
     tests: Tests | None = None
     fork: str | None = None
     config: Mapping[str, object] = field(default_factory=dict)
-    learned: Mapping[tuple[str, str], tuple[Shape, ...]] = field(default_factory=dict)
+    learned: Mapping[tuple[str, str], tuple[Seen, ...]] = field(default_factory=dict)
     weights: Path | None = None
     reweighing: Reweighing | None = None
     mode_given: bool = False

@@ -12,7 +12,7 @@ from protofit.errors import CaffeError, ProtofitError
 from protofit.layers import Rule, blob, python_rules, show, unknown
 from protofit.machine import Caffe, Target
 from protofit.memory import Graph, build_nets
-from protofit.model import Layer, Model, Phase, Shape
+from protofit.model import Layer, Model, Phase, Seen, Shape
 from protofit.notices import Notice
 from protofit.run.log import Idle
 from protofit.run.monitor import HostMeter, Watch
@@ -45,7 +45,7 @@ def with_learned_shapes(model: Model, target: Target) -> Model:
         )
         try:
             seen = lesson.with_bottoms() if rule.bottom else lesson.of_data()
-            taught = replace(model, learned={**model.learned, key: unknown.packed(seen)})
+            taught = replace(model, learned={**model.learned, key: tuple(seen)})
             build_nets(taught)
         except (ProtofitError, OSError, ValueError) as error:
             why = error.message if isinstance(error, ProtofitError) else error
@@ -86,25 +86,25 @@ class _Lesson:
         self.passes = 0
         self.varies = False
 
-    def of_data(self) -> list[unknown.Seen]:
+    def of_data(self) -> list[Seen]:
         layer, slots = self.rule.layer, self.rule.batch_slots()
         batch = slots[0].value if slots else 1
-        seen = [unknown.Seen((batch,), self._tops(layer))]
+        seen = [Seen((batch,), self._tops(layer))]
         if not slots:
             return seen
         other = _another(batch)
-        seen.append(unknown.Seen((other,), self._tops(layer.previewed(slots[0].write(other)))))
+        seen.append(Seen((other,), self._tops(layer.previewed(slots[0].write(other)))))
         if self.varies:  # Other samples came, so only the first axis says anything of the batch.
             largest = _largest([each.tops for each in seen])
             seen = [
-                unknown.Seen(inputs, tuple((*own[:1], *top[1:]) for own, top in zip(tops, largest)))
+                Seen(inputs, tuple((*own[:1], *top[1:]) for own, top in zip(tops, largest)))
                 for inputs, tops in seen
             ]
         if unknown.tops_for((batch,), seen) is None:
             raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
-    def with_bottoms(self) -> list[unknown.Seen]:
+    def with_bottoms(self) -> list[Seen]:
         real = [each.shape for each in self.rule.bottom]
         full = batch = self.graph.batch_size or 0
         while batch > 4 and batch % 2 == 0 and _bytes(_at(real, full, batch)) > _PLENTY_OF_ZEROS:
@@ -122,7 +122,7 @@ class _Lesson:
             raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
-    def notice(self, seen: unknown.Seen) -> Notice:
+    def notice(self, seen: Seen) -> Notice:
         layer = self.rule.layer
         shapes = ", ".join(f"'{name}' {show(top)}" for name, top in zip(layer.tops, seen.tops))
         said = f"{layer} gave {shapes} when Caffe ran it on the CPU"
@@ -140,10 +140,10 @@ class _Lesson:
         said += f". That holds for this sample; if sizes vary, {hint}"
         return Notice("learned_shapes", said)
 
-    def _seen(self, bottoms: Sequence[Shape]) -> unknown.Seen:
+    def _seen(self, bottoms: Sequence[Shape]) -> Seen:
         if _bytes(bottoms) > _MOST_ZEROS:
             raise CaffeError(f"its bottoms would take {format_size(_bytes(bottoms))} on the host")
-        return unknown.Seen(sum(bottoms, ()), self._tops(self.rule.layer, bottoms))
+        return Seen(sum(bottoms, ()), self._tops(self.rule.layer, bottoms))
 
     def _tops(self, layer: Layer, bottoms: Sequence[Shape] = ()) -> tuple[Shape, ...]:
         phase = self.graph.net.phase_of(layer)

@@ -14,7 +14,7 @@ from typing import Callable, Iterator
 
 from protofit.errors import FileError, OptionError
 from protofit.files import exists
-from protofit.layers import file_fields, rules_of
+from protofit.layers import rules_of, source_fields
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.run.log import without_prefix
@@ -72,7 +72,7 @@ def require_own_file(log: Path, model: Model, others: list[Path]) -> None:
         model.path(str(rule.layer.read(node)))
         for net in model.nets
         for rule in rules_of(model, net)
-        for node in file_fields.source_fields(rule)
+        for node in source_fields(rule)
     )
     if any(_same(folder, source) for source in sources) or (
         exists(log) and any(_same(log, path) for path in (*others, *_named_files(model)))
