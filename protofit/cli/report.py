@@ -141,7 +141,8 @@ def others(warnings: Iterable[Notice], verbose: bool) -> None:
 def if_known(warnings: Iterable[Notice]) -> None:
     for notice in warnings:
         if notice.code == "assumed_profile":
-            output.paragraph(f"{notice.message}.")
+            for line in f"{notice.message}.".splitlines():
+                output.paragraph(line)
 
 
 def bars(rows: Sequence[Row], whole: int, label_width: int) -> None:

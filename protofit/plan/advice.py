@@ -92,11 +92,11 @@ def _where_it_fits(search: Search) -> Iterator[Notice]:
         for engine in dict.fromkeys([search.options.engine, *target.engines]):
             options = replace(search.options, profile=profile.name, engine=engine)
             if all(each.has_room_for() for each in search.with_options(options)):
-                ways.append(f"{profile.machines}: {' '.join(options.words(search.options))}")
+                ways.append(f"  {' '.join(options.words(search.options))} for {profile.machines}")
                 break
     if ways:
-        message = f"It would fit only with {'; or with '.join(ways)}. nvcc -V shows your CUDA"
-        yield Notice("assumed_profile", message)
+        lead = "It would fit only with one of these (nvcc -V shows your CUDA):\n"
+        yield Notice("assumed_profile", lead + ";\n".join(ways))
 
 
 def _limits(search: Search, chosen: Settings | None) -> Iterator[str]:

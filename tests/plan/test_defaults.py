@@ -38,7 +38,7 @@ def test_it_trains_on_a_pretend_card_that_it_has_not_seen(stack, request):
 def test_where_only_some_profiles_fit_they_are_named():
     result = cli("fit", CAFFENET, "--memory", "1500MiB", "-o", "out")
     assert result.status == 1 and result.out.startswith("It does not fit on every card.")
-    assert "CUDA up to 10.1 and cuDNN up to 7: --profile pascal" in result.text
+    assert "\n  --profile pascal for a GTX 10 or older card, CUDA up to 10.1 and" in result.out
     assert "--profile hopper" not in result.text
 
 

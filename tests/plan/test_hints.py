@@ -17,7 +17,7 @@ FITS_WITH = re.compile(rf"It would fit with {_OPTIONS}(?:, at a batch of (\d+))?
 ALLOWS = re.compile(
     rf"(?:^|, ){_OPTIONS} (?:would allow|would keep|allows) a batch of (\d+)(?:[. ]|$)"
 )
-ON_SOME_CARDS = re.compile(r": (--profile [\w-]+(?: --engine \w+)?|--engine \w+ --profile [\w-]+)")
+ON_SOME_CARDS = re.compile(r"\n  (--.*?) for ")
 LEAST = re.compile(r"that is (--memory \d+MiB)")
 ROOM = re.compile(r"There is room .*: protofit set (--[\w -]+?)(?:, which|\.$)")
 
