@@ -13,7 +13,6 @@ from protofit.files import exists, short
 from protofit.layers import data_rules_of, forks, frozen_at_zero, python_rules, rules_of
 from protofit.machine import Caffe, find_caffe, shell
 from protofit.machine.fields import caffe_for
-from protofit.memory.schedule import has_python_layers
 from protofit.model import Model, Solver
 from protofit.options import Options
 
@@ -104,7 +103,7 @@ def _caffe(model: Model, solver: Solver, file: Path, options: Options, caffe: Ca
     # A script of another name may start either the binary or a Python.
     is_binary = caffe.binary and (caffe.build or caffe.binary.stem == "caffe")
     is_sent_to_the_cpu = options.device == "cpu" and not _is_for_the_cpu(model)
-    if not is_binary or model.defines or has_python_layers(model) or is_sent_to_the_cpu:
+    if not is_binary or model.defines or python_rules(model) or is_sent_to_the_cpu:
         return None
     words: list[object] = [caffe.binary, "train", "--solver", short(file, model.root)]
     words += _weights(model, model.root)
@@ -132,7 +131,7 @@ def _is_configured(model: Model) -> bool:
 
 
 def _python_path(model: Model) -> str:
-    if not has_python_layers(model):
+    if not python_rules(model):
         return ""
     from protofit.run.process import module_folders
 

@@ -35,7 +35,6 @@ from protofit.layers.dependence import (
 )
 from protofit.layers.forks import CUDNN_3D, with_3d_cudnn
 from protofit.layers.inputs import staged_deploys, writes_its_shapes
-from protofit.layers.routing import implicit_split
 from protofit.layers.rule import (
     Context,
     Convolved,

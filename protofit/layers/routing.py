@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from protofit.layers.blob import FLOAT, Blob, touch
+from protofit.layers.blob import FLOAT, touch
 from protofit.layers.dependence import MIXES_SAMPLES, MOST_RUNS, NO_RULE, Dependence, Samples
-from protofit.layers.rule import MANY, Flow, Rule, rule
-from protofit.model import Shape
+from protofit.layers.rule import MANY, Context, Flow, Rule, rule
+from protofit.model import Layer, Shape
 
 
 @rule("Split")
 class Fanout(Rule):
     top_range = (1, MANY)
     in_place_allowed = False
+    is_view = True
 
     def set_up(self) -> list[Shape]:
         return [self.shape] * len(self.top)
@@ -25,31 +26,19 @@ class Fanout(Rule):
     def follow(self, bottoms: Sequence[Samples | None]) -> Flow:
         return Flow([bottoms[0]] * len(self.top))
 
-    @property
-    def is_view(self) -> bool:
-        return True
-
-
-def implicit_split(writer: Rule, blob: Blob, readers: int) -> Rule:
-    """What Caffe puts after a top with several readers."""
-    split = Fanout(writer.layer, writer.context)
-    split.is_implicit, split.bottom = True, [blob]
-    split.top = [split.new_top() for _ in range(readers)]
-    return split
-
 
 class AlongAxis(Rule):
     """Concat and Slice, which share their bottom's buffers when there is nothing to move."""
+
+    def __init__(self, layer: Layer, context: Context) -> None:
+        super().__init__(layer, context)
+        self.is_view = len(layer.bottoms) == len(layer.tops) == 1
 
     def written_axis(self) -> int:
         kind = self.layer.type.lower()
         return self.layer.integer(
             f"{kind}_param.{kind}_dim", self.layer.integer(f"{kind}_param.axis", 1)
         )
-
-    @property
-    def is_view(self) -> bool:
-        return len(self.bottom) == len(self.top) == 1
 
     def forward(self) -> None:
         if self.is_view:

@@ -159,6 +159,7 @@ class Rule:
     backward_ignores_propagate: ClassVar[bool] = False
     axis_field: ClassVar[str] = ""  # Names the first axis that it works across, if that is not 1.
     elementwise: ClassVar[bool] = False  # It works across no axis.
+    is_view = False  # Its tops are its bottom's own buffers under other names.
     is_implicit = False  # A split that Caffe adds. Its `layer` wrote its bottom.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
     filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
@@ -268,11 +269,6 @@ class Rule:
         if rows and rows % lead.length == 0:
             return Samples(lead.axis, tuple(run * rows // lead.length for run in lead.runs))
         return Samples(lead.axis, (rows,)) if rows and (mixed or self.dependence()) else None
-
-    @property
-    def is_view(self) -> bool:
-        """Whether its tops are its bottom's own buffers under other names."""
-        return False
 
     def dependence(self) -> Dependence | None:
         """None promises that a split batch gives the same gradients, where `follow` agrees."""

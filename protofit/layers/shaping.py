@@ -18,10 +18,7 @@ class View(Rule):
     """Gives its bottom's values another shape, in the same order."""
 
     in_place_allowed = False
-
-    @property
-    def is_view(self) -> bool:
-        return True
+    is_view = True
 
     def lost(self) -> Flow:
         """The samples are scattered over several axes."""

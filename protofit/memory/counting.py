@@ -11,8 +11,8 @@ from protofit.memory import passes
 from protofit.memory.graph import Graph
 from protofit.memory.notices import NetNotices
 from protofit.memory.overhead import LibraryUse
+from protofit.memory.passes import is_idle, lacks_loss
 from protofit.memory.samples import ShapeClues, training_clues
-from protofit.memory.schedule import is_idle, lacks_loss
 from protofit.model import Layer, Model, Phase, Shape
 
 _V = TypeVar("_V")

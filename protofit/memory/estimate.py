@@ -9,7 +9,7 @@ from typing import Mapping, Sequence, get_args
 
 from protofit.errors import OptionError
 from protofit.layers import Kind
-from protofit.memory import schedule
+from protofit.memory import passes
 from protofit.memory.counting import CountedNet, NetEstimate, ReadOnlyDict, count_net
 from protofit.memory.graph import Graph
 from protofit.memory.notices import estimate_notices, many_handles
@@ -175,7 +175,7 @@ def add_up(
         overhead_parts = costs if device == "gpu" else _on_the_cpu(model, nets, parts["test_nets"])
 
     notices = estimate_notices(model, [net.notices for net in nets], first.fork)
-    warnings = [*model.warnings, *notices, *schedule.assumptions(model)]
+    warnings = [*model.warnings, *notices, *passes.assumptions(model)]
     warnings += many_handles(handles, costs["handles"])
     complete = all(net.complete for net in nets)
     loaded = (file for net in nets for file in net.whole_files)

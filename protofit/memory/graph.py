@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, Callable, Iterator, Sequence
 
 from protofit.errors import NetError, PlaceholderError
-from protofit.layers import INT_MAX, Blob, Context, DataRule, Rule, implicit_split, rule_for, show
+from protofit.layers import INT_MAX, Blob, Context, DataRule, Rule, routing, rule_for, show
 from protofit.model import Layer, Shape
 
 Adapt = Callable[[int, Layer, "list[Blob]"], Layer]
@@ -161,7 +161,9 @@ class Graph:
             readers += 1
         if readers < 2:
             return []
-        split = implicit_split(rule, rule.top[place], readers)
+        split = routing.Fanout(rule.layer, self.context)
+        split.is_implicit, split.bottom = True, [rule.top[place]]
+        split.top = [split.new_top() for _ in range(readers)]
         split.loss_weights = [weight, *[0.0] * (len(split.top) - 1)]
         rule.loss_weights[place] = float(rule.is_loss and place == 0)
         self.steps.append(split)

@@ -11,11 +11,10 @@ from protofit.edit.asked import with_asked_size
 from protofit.edit.siblings import load_all
 from protofit.errors import EditError
 from protofit.files import Input
-from protofit.layers import Rule
+from protofit.layers import Rule, python_rules
 from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Profile, build_nets
-from protofit.memory.schedule import has_python_layers
 from protofit.model import Model
 from protofit.options import Cards, Device, Engine, Options, PathLike, Prefer, Tests
 from protofit.plan.advice import advise, worth_a_run_anyway
@@ -175,7 +174,7 @@ def _verdict(search: Search, settings: Settings | None, unverified: str | None) 
 
 
 def _with_python_shapes(model: Model, target: Target) -> Model:
-    if not (target.options.verify and target.caffe and has_python_layers(model)):
+    if not (target.options.verify and target.caffe and python_rules(model)):
         return model
     from protofit.run.python_shapes import with_learned_shapes
 
