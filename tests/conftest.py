@@ -80,6 +80,11 @@ def _no_kept_profiles(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
 
 
+@pytest.fixture(autouse=True)
+def _output_as_in_a_pipe(monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
 @pytest.fixture
 def no_caffe_found(monkeypatch):
     """The Python that runs the tests may have pycaffe itself."""

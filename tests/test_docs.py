@@ -65,7 +65,6 @@ def test_commands(example, clone):
 
 def test_the_readme_shows_the_real_output(no_driver, monkeypatch):
     monkeypatch.chdir(PROJECT)
-    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setattr("protofit.machine.target.find_caffe", lambda *_: None)
     arguments = blocks(PAGES[0], "sh")[0].rpartition("/protofit ")[2].split()
     printed = [line.rstrip() for line in cli(*arguments).out.splitlines()]

@@ -196,7 +196,7 @@ def _show_next_steps(given: Sequence[Model], plan: Plan, written: Written | None
     else:
         files = [Path(_SUGGESTED_FOLDER, path.name) for path in paths] if pending else paths
     lacks_weights = pending and first.reweighing
-    ways = "-o DIR" if lacks_weights else "-o DIR or --in-place"
+    ways = f"-o {_SUGGESTED_FOLDER}" + ("" if lacks_weights else " (or --in-place)")
     said = [f"Nothing was written: add {ways}."] if pending else []
     if written and files[0] != paths[0]:
         said.append(f"Wrote {files[0].parent}{os.sep}.")

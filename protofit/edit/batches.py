@@ -84,8 +84,8 @@ def _numbers_scaled(tracking: Tracking, factor: Fraction) -> Iterator[Edit]:
         for slot in slots:
             if (slot.value * factor).denominator != 1:
                 raise NetError(
-                    f"{layer} has {slot.value} where the batch is {old}, and at a batch of {new} "
-                    "that is no whole number",
+                    f"{layer} has a {slot.value} that follows the batch, and {factor} of that is "
+                    "no whole number",
                     layer.location,
                 )
             yield from slot.write(int(slot.value * factor))

@@ -130,7 +130,10 @@ class Editor:
 
     @property
     def trains_on_what_a_script_gives(self) -> bool:
-        return self.sensitivity[0].trains and self.is_fed_by_script
+        """Labels from a script are enough, but not a constant."""
+        fed = {rule.layer for rule in self.graphs[0].data_rules if rule.fed_by_script}
+        has_samples = self.is_fed_by_script or not fed.isdisjoint(self.batches[0].slots)
+        return self.sensitivity[0].trains and has_samples
 
     @cached_property
     def places(self) -> dict[int, Hashable]:

@@ -40,7 +40,7 @@ class IdleNet(NamedTuple):
             is_usual = self.state.level == self.context.net.state.level
             level = "" if is_usual else f", level {self.state.level}"
             name = f"the {PHASES[self.state.phase].upper()} phase{stages}{level}"
-            message = f"{error.message} (in {name}, which is in the file but is not run here)"
+            message = f"{error.message} (in {name}, which must change with the others)"
             raise NetError(message, error.location) from None
 
 

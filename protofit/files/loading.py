@@ -183,7 +183,7 @@ def _trains(net: Net) -> bool:
 
 def _with_stages_named(model: Model) -> Model:
     """Without a solver nothing selects a stage, and the data of one would be left out unseen."""
-    if model.solver or model.stages or model.is_digits:
+    if model.solver or model.is_digits:
         return model
     definition = model.nets[0].definition
     used = {layer for net in model.nets for layer in net.layers}

@@ -15,16 +15,15 @@ from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence, 
 from protofit.errors import FileError
 from protofit.files import journal
 from protofit.files.changes import Change, describe
+from protofit.files.fold_mark import folded_name, marked, marked_weights
 from protofit.files.journal import Swap, real_place
 from protofit.files.reading import check_unchanged, exists, short
 from protofit.model.model import File, Model
 from protofit.notices import Notice
-from protofit.text import Document, Edit, Remove, encode
+from protofit.text import Edit, Remove
 
 Contents = Union[bytes, Callable[[], Iterable[bytes]]]
 """A file's bytes, or for a large one, a function that gives them in pieces. It is called twice."""
-
-_FOLDED = b"# Folded by protofit. Load only the weights "
 
 
 def replace_files(
@@ -189,7 +188,9 @@ def write_to(model: Model, folder: Path, others: Sequence[Model] = ()) -> Writte
         new_paths = _path_edits(each, own, weights)
         edits += new_paths
         each = each.edited(new_paths)
-        moved.append(_naming(each, weights) if weights else each)
+        if named := weights or marked_weights(each):
+            each = marked(each, named, folder)
+        moved.append(replace(each, weights=weights, reweighing=None) if weights else each)
         contents.update((path, file.data) for path, file in zip(own, moved[-1].files))
     backups = replace_files({path: contents[path] for path in paths}, follow_links=False)
     renamed = (
@@ -240,9 +241,9 @@ def _spare_inputs(paths: Sequence[Path], models: Sequence[Model]) -> None:
     inputs += [model.weights for model in models if model.weights]
     for path, source in itertools.product(filter(exists, paths), filter(exists, inputs)):
         if path.samefile(source):
+            other = "" if models[0].reweighing else ", or --in-place"
             raise FileError(
-                f"writing to {path.parent} would overwrite {source}; choose another folder, or "
-                "--in-place"
+                f"writing to {path.parent} would overwrite {source}; choose another folder{other}"
             )
 
 
@@ -251,19 +252,7 @@ def _new_weights(model: Model) -> dict[Path, Contents]:
         return {}
     if model.weights is None:
         raise FileError("a folded net cannot be written without --weights, to make its own from")
-    name = Path(f"{model.weights.stem}_folded.caffemodel")
-    return {name: partial(model.reweighing, model.weights)}
-
-
-def _naming(model: Model, weights: Path) -> Model:
-    """With a first line in each file that names these weights."""
-    files = []
-    for file in model.files:
-        line = _FOLDED + encode(weights.name) + b", or snapshots trained from them."
-        rest = file.data.partition(b"\n")[2] if file.data.startswith(_FOLDED) else file.data
-        data = line + (b"\r\n" if b"\r\n" in rest else b"\n") + rest
-        files.append(replace(file, document=Document.parse(data, file.document.source.name)))
-    return replace(model, files=tuple(files), weights=weights, reweighing=None)
+    return {Path(folded_name(model.weights)): partial(model.reweighing, model.weights)}
 
 
 def _path_edits(model: Model, paths: Sequence[Path], weights: Path | None) -> list[Edit]:

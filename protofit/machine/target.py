@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Iterator, Literal, Sequence, get_args
 
 from protofit.errors import GpuError, OptionError
+from protofit.files.fold_mark import weights_for
 from protofit.machine.cards import Gpu, gpus, numbered, numbering_warnings
 from protofit.machine.fields import caffe_for, with_fields_checked
 from protofit.machine.installation import Caffe, find_caffe
@@ -114,7 +115,7 @@ class Target:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
         build = self.caffe.build if self.caffe else None
         fork = build.fork if build and build.fork else model.fork
-        model = replace(model, fork=fork, weights=self.options.weights)
+        model = replace(model, fork=fork, weights=weights_for(model, self.options.weights))
         return with_fields_checked(model, self.caffe).as_it_can_run(build_nets)
 
     def running(self, model: Model) -> Model:

@@ -50,7 +50,11 @@ class NetNotices(NamedTuple):
                 (source, rule.layer.type) for rule in rules if (source := rule.derived_from())
             ],
             foreign_fields=[
-                node.name for rule in rules if rule.layer.foreign for node in rule.unknown_fields()
+                node.name
+                for rule in rules
+                if rule.layer.foreign
+                for node in rule.unknown_fields()
+                if node not in dict(rule.layer.slips)  # Those have a warning of their own.
             ],
         )
 

@@ -15,8 +15,9 @@ from protofit.memory.samples import build_nets
 from protofit.model import Model, Shape
 
 
-def require_weights_to_match(model: Model, weights: Path | None) -> None:
+def require_weights_to_match(model: Model) -> None:
     """For a run of the model as it is. What cannot be told for certain is left to Caffe."""
+    weights = model.weights
     if weights is None or (weights.suffix == ".h5" and not find_spec("h5py")):
         return
     with suppress(NetError, ParseError):

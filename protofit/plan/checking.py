@@ -54,7 +54,7 @@ def check(
     model = with_asked_size(model, options).model
     try:
         if not model.reweighing:
-            require_weights_to_match(model, options.weights)
+            require_weights_to_match(model)
     except (EditError, FileError) as error:
         trial = Trial(
             "error", target.device, None, "setup", str(error), budget_bytes=target.budget_bytes

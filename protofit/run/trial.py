@@ -81,16 +81,14 @@ def takes_free_memory(taken: int | None = None, peak: int | None = None) -> Noti
 def _run(target: Target, model: Model, schedule: Schedule) -> tuple[Trial, Fork | None]:
     """One start of Caffe, and the fork that its log showed."""
     with scratch_folder(model.root, target.require_caffe()) as folder:
-        weights = target.options.weights
         try:
-            if model.reweighing and weights:  # A folded net cannot load the old ones.
-                model = write_to(replace(model, weights=weights), folder / "folded").model
-                weights = model.weights
+            if model.reweighing and model.weights:  # A folded net cannot load the old ones.
+                model = write_to(model, folder / "folded").model
             files = write_trial_files(model, target, folder, schedule)
         except OSError as error:
             raise FileError(f"cannot prepare the test-run: {error}") from None
         cap = target.memory_bytes if target.device == "cpu" else None
-        job = Job(files.solver, weights, cap_bytes=cap)
+        job = Job(files.solver, model.weights, cap_bytes=cap)
         with running(job, model, target, folder) as watch:
             return _Follower(model, target, files, watch).follow(cap), watch.log.fork
 

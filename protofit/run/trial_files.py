@@ -296,11 +296,12 @@ def _sources(rule: Rule) -> list[str]:
 
 
 def _nearly(path: Path) -> Path | None:
-    """The whole path that exists if a letter or two of one name are put right."""
+    """The whole path that exists if a letter or two of one name are put right, or a slash."""
     lost = next((it for it in (path, *path.parents) if exists(it.parent)), path)
     names = [it.name for it in lost.parent.glob("*")]
     near = get_close_matches(lost.name, names, cutoff=_NEARLY_THE_SAME)
-    meant = (lost.with_name(name) / path.relative_to(lost) for name in near)
+    near += (f"{it}/{lost.name[len(it) :]}" for it in names if lost.name.startswith(it))
+    meant = (lost.parent / name / path.relative_to(lost) for name in near)
     return next((short(it) for it in meant if exists(it)), None)
 
 

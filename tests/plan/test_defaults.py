@@ -62,6 +62,14 @@ def test_a_net_that_a_script_fills_keeps_its_batch():
     assert not protofit.fit(fed_by_a_script(), memory="700MiB", effective_batch=28, **PASCAL).fits
 
 
+def test_labels_from_a_script_are_enough_to_keep_the_batch():
+    images = f"dummy_data_param {{ {nets.shape(64, 3, 224, 224)} }}"
+    net = layer("DummyData", "data", "", images) + nets.inputs("label", 64)
+    solver = nets.solver(net + conv("x", "data", 64) + HEAD)
+    assert protofit.fit(solver, memory="700MiB", **PASCAL).fits is False
+    assert protofit.set(solver, batch_size=8).training == "changed"
+
+
 def test_set_says_that_more_passes_change_what_a_script_trains():
     plan = protofit.set(fed_by_a_script(), batch_size=8)
     assert plan.training == "changed" and "fed_by_script" in codes(plan)

@@ -57,10 +57,11 @@ def test_one_mistyped_path(caffe_binary, net, path):
     assert result.status == 2 and f"{path} is not here, but train_db is" in result.text
 
 
-def test_a_mistyped_folder_of_images(caffe_binary):
+@pytest.mark.parametrize("folder", ["imges/", "images"])
+def test_a_mistyped_folder_of_images(caffe_binary, folder):
     write("list", "a.png 0\n")
-    with pytest.raises(FileError, match=r"imges/a\.png is not here, but images/a\.png is"):
-        check(images("imges/"), device="cpu", caffe=caffe_binary)
+    with pytest.raises(FileError, match=rf"{folder}a\.png is not here, but images/a\.png is"):
+        check(images(folder), device="cpu", caffe=caffe_binary)
 
 
 def test_a_list_that_came_without_its_images_is_stood_in_for(caffe_binary):

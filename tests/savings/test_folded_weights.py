@@ -10,6 +10,7 @@ import pytest
 import protofit
 from protofit import ProtofitError
 from protofit.model.schema import message_class
+from protofit.tools.train.preflight import require_useful_weights
 from tests.savings.parts import FIXED, IMAGE, conv, norm, scale, trained, weights_of, write_weights
 from tests.support import cli, pycaffe, write
 
@@ -136,3 +137,31 @@ def test_the_test_run_loads_folded_weights(any_caffe):
     weights = write_weights(solver)
     options = {"memory": "1GiB", "device": "cpu", "caffe": any_caffe}
     assert protofit.fit(solver, fold=True, weights=weights, **options).verified == "cpu"
+
+
+@pytest.fixture
+def folded_solver():
+    solver = trained(conv(more=FIXED) + norm())
+    protofit.set(solver, fold=True, weights=write_weights(solver)).write("out")
+    return "out/solver.prototxt"
+
+
+def test_later_commands_keep_the_new_weights(folded_solver):
+    first = cli("set", folded_solver, "--batch-size=8", "-o", "half")
+    second = cli("set", "half/solver.prototxt", "--batch-size=4", "-o", "deep/quarter")
+    assert f"--weights {NEW}" in first.text and f"--weights {NEW}" in second.text
+    assert f'"../../{NEW.as_posix()}"' in Path("deep/quarter/net.prototxt").read_text()
+
+
+@pytest.mark.parametrize(
+    "command", [["set", "--batch-size=8"], ["fit", "--memory=4GiB", "--no-verify"]]
+)
+def test_later_commands_refuse_the_old_weights(folded_solver, command):
+    result = cli(*command, folded_solver, "--weights", "old.caffemodel")
+    assert result.status == 2 and f"Give --weights {NEW}" in result.text
+
+
+def test_a_folded_net_is_not_trained_from_nothing(folded_solver):
+    NEW.rename("elsewhere")
+    with pytest.raises(ProtofitError, match=f"{NEW} is not here"):
+        require_useful_weights(protofit.load(folded_solver))

@@ -354,3 +354,13 @@ def test_a_listener_that_fails_does_not_cost_the_snapshot(run, fault):
     file = simple(sample=TINY, layers=layers, max_iter=10**6, snapshot=10**5, display=1)
     result = run(file, progress=stop, notify=fail)
     assert result.outcome == "stopped" and result.snapshot.exists()
+
+
+def test_a_moved_snapshot_does_not_get_the_weights_of_another_run(run):
+    run(simple(sample=TINY, snapshot=10))
+    Path("old").mkdir()
+    for path in list(Path().glob("snap_iter_*")):
+        path.rename("old" / path)
+    run(simple(sample=TINY, snapshot=10, base_lr=0.5))
+    with pytest.raises(FileError, match=r"--weights old/snap_iter_10\.caffemodel"):
+        run("solver.prototxt", snapshot="old/snap_iter_10.solverstate")

@@ -108,3 +108,12 @@ def test_the_solvers_own_weights_count():
     weights_of("fc8")
     with pytest.raises(OptionError, match="the names there are: fc8"):
         require_useful_weights(model)
+
+
+def test_frozen_statistics_need_weights():
+    norm = """layer { name: "bn" type: "BatchNorm" bottom: "data" top: "bn"
+                      batch_norm_param { use_global_stats: true } }"""
+    model = load(simple(layers=norm))
+    require_useful_weights(replace(model, weights=weights_of("bn")))
+    with pytest.raises(NetError, match="'bn' uses stored statistics"):
+        require_useful_weights(model)

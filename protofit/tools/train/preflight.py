@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Sequence
 
 from protofit.edit.crop import weight_files
 from protofit.errors import FileError, NetError, OptionError
 from protofit.files import DataMissing, DataUnread, short
+from protofit.files.fold_mark import marked_weights
 from protofit.files.weights import weight_shapes
-from protofit.layers import data_rules_of, frozen_at_zero, rules_of
+from protofit.layers import Rule, data_rules_of, frozen_at_zero, rules_of, savings
 from protofit.machine import Target
 from protofit.model import Model, Solver
 from protofit.model.forks import Fork
@@ -47,6 +49,8 @@ def require_useful_weights(model: Model) -> None:
     except FileError:  # Caffe will say whether it can read them.
         return
     rules = rules_of(model, model.nets[0])
+    if not files:
+        _require_no_need_of_weights(model, rules)
     if files and trained.isdisjoint(rule.layer.name for rule in rules):
         raise OptionError(
             f"no layer of this net has weights in {listed(file.name for file in files)}, so Caffe "
@@ -59,6 +63,19 @@ def require_useful_weights(model: Model) -> None:
                 f"{rule.layer} is frozen (lr_mult: 0) and its weights would stay all zero, so "
                 f"nothing would be learned through it; give it `{filler}`, or give --weights a "
                 "file that has this layer",
+                rule.layer.location,
+            )
+
+
+def _require_no_need_of_weights(model: Model, rules: Sequence[Rule]) -> None:
+    if own := marked_weights(model):
+        raise OptionError(f"this net was folded, but {short(own)} is not here; give --weights")
+    for rule in rules:
+        switch = savings.statistics_switch(rule)
+        if switch and rule.layer.flag(switch) and not rule.param.blobs:
+            raise NetError(
+                f"{rule.layer} uses stored statistics, which are all zero without trained weights; "
+                "give --weights",
                 rule.layer.location,
             )
 

@@ -6,6 +6,7 @@ that it does not go on from takes the next free one: PREFIX_run2, PREFIX_run3 an
 
 from __future__ import annotations
 
+import filecmp
 import glob
 import math
 import os
@@ -175,7 +176,14 @@ def read_snapshot(path: Path, root: Path) -> Snapshot:
         raise FileError(f"{short(path)} is not a solver's state; --snapshot takes a .solverstate")
     if not all(math.isfinite(sum(blob.data[:_VALUES_READ])) for blob in state.history):
         raise FileError(f"{short(path)} was saved after the training diverged")
-    _parse(Path(_on_disk(root, state.learned_net)), Empty())
+    weights = Path(_on_disk(root, state.learned_net))
+    beside = path.with_name(weights.name)
+    if exists(beside) and not (exists(weights) and filecmp.cmp(beside, weights)):
+        raise FileError(
+            f"{short(path)} was moved, so Caffe would load {short(weights)} in place of "
+            f"{short(beside)}. Move both files back, or start again with --weights {short(beside)}"
+        )
+    _parse(weights, Empty())
     return Snapshot(path, state.iter)
 
 

@@ -92,14 +92,14 @@ def train(
     target = find_target(replace(options, notify=warn), model, "run")
     preflight.require_data(target.reading(model))
     if start is None:
-        preflight.require_useful_weights(replace(model, weights=options.weights))
+        preflight.require_useful_weights(target.reading(model))
     model = target.running(model)
-    require_weights_to_match(model, options.weights)
+    require_weights_to_match(model)
     target = _with_the_right_program(model, target)
     fork = fork_as_built(model, target.require_caffe())
     preflight.require_one_process(model, solver, target, fork)
     log_path = Path(f"{runs.first.prefix}.log" if log is None else as_path("--log", log))
-    inputs = [path for path in (options.weights, start and start.path) if path]
+    inputs = [path for path in (model.weights, start and start.path) if path]
     require_own_file(log_path, model, inputs)
     for notice in (*model.warnings, *target.budget_warnings, *target.profile_warnings):
         warn(notice)
