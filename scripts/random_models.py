@@ -206,10 +206,8 @@ class Net:
         return tops
 
     def constant(self, shape: Shape, value: float = 1, label: bool = False) -> Blob:
-        if self.chance.random() < 0.2 and value != 1:
-            return self.add("Input", [], [shape], f"input_param {{ {dims(shape)} }}", label=label)[
-                0
-            ]
+        if self.chance.random() < 0.2 and value != 1 and not label:
+            return self.add("Input", [], [shape], f"input_param {{ {dims(shape)} }}")[0]
         settings = f"dummy_data_param {{ {dims(shape)} data_filler {{ value: {value} }} }}"
         return self.add("DummyData", [], [shape], settings, label=label)[0]
 

@@ -130,10 +130,17 @@ class Editor:
 
     @property
     def trains_on_what_a_script_gives(self) -> bool:
-        """Labels from a script are enough, but not a constant."""
-        fed = {rule.layer for rule in self.graphs[0].data_rules if rule.fed_by_script}
-        has_samples = self.is_fed_by_script or not fed.isdisjoint(self.batches[0].slots)
-        return self.sensitivity[0].trains and has_samples
+        """Beside other data, only images and labels count: an unfilled target holds zeros."""
+        graph, slots = self.graphs[0], self.batches[0].slots
+        fed = (rule.layer for rule in graph.data_rules if rule.fed_by_script)
+        needed = {
+            name
+            for rule in graph.rules
+            for place, name in enumerate(rule.layer.bottoms)
+            if place == 0 or (rule.is_loss and place == rule.label_bottom)
+        }
+        gives_samples = any(layer in slots and needed.intersection(layer.tops) for layer in fed)
+        return self.sensitivity[0].trains and (self.is_fed_by_script or gives_samples)
 
     @cached_property
     def places(self) -> dict[int, Hashable]:

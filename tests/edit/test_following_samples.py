@@ -257,7 +257,7 @@ def test_a_batch_that_is_saved_to_a_file_is_named():
 
 def test_a_phase_that_cannot_go_along_is_named():
     fours = reshape("fours", "score", 4, 4, 4, more=only("TEST"))
-    with pytest.raises(EditError, match=r"'fours' has 4 where .* TEST phase"):
+    with pytest.raises(EditError, match=r"'fours' has a 4 .* TEST phase"):
         split(DATA + PLAIN + fours, batch_size=2)
 
 
@@ -293,7 +293,8 @@ def test_a_caffe_without_iter_size_is_offered_the_whole_batch(monkeypatch):
 def test_a_filler_may_scale_by_the_batch(norm, training):
     filler = f'data_filler {{ type: "xavier" variance_norm: {norm} }}'
     noise = layer("DummyData", "data", settings=f"dummy_data_param {{ {filler} {shape(16, 4)} }}")
-    assert split(noise + inputs("label", 16) + PLAIN).training == training
+    labels = layer("DummyData", "label", settings=f"dummy_data_param {{ {shape(16)} }}")
+    assert split(noise + labels + PLAIN).training == training
 
 
 def test_a_batch_that_cuts_a_group_is_refused_with_those_that_work():

@@ -90,7 +90,7 @@ def test_data_layers_of_different_batches_keep_their_ratio():
     )
     solver = nets.solver(both + joined + BODY)
     assert changed(set_(solver, batch_size=4))[:2] == [("batch_size", 8, 4), ("batch_size", 4, 2)]
-    with pytest.raises(EditError, match="layer 'b' has 4 where the batch is 8"):
+    with pytest.raises(EditError, match="layer 'b' has a 4 that follows the batch"):
         set_(solver, batch_size=1)
 
 
