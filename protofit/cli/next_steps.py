@@ -15,6 +15,7 @@ from protofit.machine import Caffe, find_caffe, shell
 from protofit.machine.fields import caffe_for
 from protofit.model import Model, Solver
 from protofit.options import Options
+from protofit.run.process import module_folders
 
 # The options that each command is told again.
 _TRAIN = ("define", "gpu", "device", "caffe")
@@ -133,8 +134,6 @@ def _is_configured(model: Model) -> bool:
 def _python_path(model: Model) -> str:
     if not python_rules(model):
         return ""
-    from protofit.run.process import module_folders
-
     known = (Path.cwd().resolve(), model.root)
     return shell.importing_from([it for it in module_folders(model) if it.resolve() not in known])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import sys
@@ -168,8 +169,6 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def print_json(value: dict[str, Any]) -> None:
-    import json
-
     click.echo(json.dumps(value, indent=2, default=str), sys.stdout)
 
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import shutil
 import sys
+import tempfile
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
@@ -164,8 +165,6 @@ def _lmdb_in_child(path: Path) -> Iterator[tuple[int, _Pairs]]:
 
 @contextmanager
 def _leveldb(path: Path) -> Iterator[Iterator[bytes]]:
-    import tempfile
-
     import plyvel
 
     with tempfile.TemporaryDirectory(prefix="protofit-") as folder:

@@ -8,6 +8,7 @@ each `target` as a path from the journal's folder.
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -120,8 +121,6 @@ def temporary_name() -> str:
 
 
 def fingerprint(chunks: Iterable[bytes]) -> str:
-    import hashlib
-
     digest = hashlib.sha256()
     for chunk in chunks:
         digest.update(chunk)

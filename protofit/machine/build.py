@@ -5,6 +5,8 @@ from __future__ import annotations
 import mmap
 import os
 import re
+import signal
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -108,7 +110,6 @@ def linked_python(module: Path) -> str | None:
 def prepare_child() -> None:
     """For a child that is about to become Caffe, whose every failed check would dump core."""
     import resource
-    import signal
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A script cannot pass on one that is ignored.
@@ -165,8 +166,6 @@ def _libraries(name: str, folder: Path) -> Iterator[Path]:
 
 
 def _output_of(command: list[str]) -> list[str]:
-    import subprocess
-
     # With the cards hidden, a GPU build takes nothing, and fails otherwise than a CPU-only one.
     quiet = {"CUDA_VISIBLE_DEVICES": "", "GLOG_logtostderr": "1", "GLOG_minloglevel": "0"}
     try:

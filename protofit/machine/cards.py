@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 import re
+import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
+
+import psutil
 
 from protofit.errors import GpuError
 from protofit.files import exists
@@ -142,8 +146,6 @@ def rereading(card: Gpu) -> Iterator[Callable[[], Gpu | None]]:
 
 def _jetson(with_swap: bool = False) -> Gpu:
     """Its GPU has no memory but the host's, and often no NVML."""
-    import psutil
-
     host = psutil.virtual_memory()
     used = host.total - host.available + (psutil.swap_memory().used if with_swap else 0)
     return Gpu(0, 0, JETSON, total_bytes=host.total, used_bytes=used, free_bytes=host.available)
@@ -164,8 +166,6 @@ def _in_cuda_order(cards: list[Gpu]) -> list[Gpu]:
 
 @lru_cache(maxsize=None)
 def _bus_ids_from_cuda() -> list[str]:
-    import subprocess
-
     variables = {name: it for name, it in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-I", "-S", "-c", _ASK_CUDA]
     with suppress(OSError, subprocess.TimeoutExpired):
@@ -284,8 +284,6 @@ class Driver:
         return _first_version(self._ask("_nvmlGetFunctionPointer", call), handle)
 
     def _name_of(self, pid: int) -> str | None:
-        import psutil
-
         command = _text(self._ask("nvmlSystemGetProcessName", pid))
         if command:
             return re.split(r"[/\\]", command.split(" -")[0])[-1]
@@ -301,13 +299,11 @@ class Driver:
 
 @contextmanager
 def open_driver() -> Iterator[Driver]:
-    if "pynvml" not in sys.modules and _library_is_missing():  # Importing it takes a while.
-        raise _no_driver("NVML Shared Library Not Found")
     nvml = importlib.import_module("pynvml")
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
-        raise _no_driver(error) from None
+        raise GpuError(f"no working NVIDIA driver was found ({error})") from None
     try:
         yield Driver(nvml)
     finally:
@@ -317,7 +313,6 @@ def open_driver() -> Iterator[Driver]:
 
 def _first_version(function: Any, handle: Any) -> dict[int, int | None]:
     """Driver 430 has only this version of the list of processes, which pynvml no longer calls."""
-    import ctypes
 
     class Entry(ctypes.Structure):
         _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_longlong))  # -1 if it is not known.
@@ -326,21 +321,6 @@ def _first_version(function: Any, handle: Any) -> dict[int, int | None]:
     if function is None or function(handle, ctypes.byref(count), entries) != 0:
         return {}
     return {each.pid: None if each.used < 0 else each.used for each in entries[: count.value]}
-
-
-def _library_is_missing() -> bool:
-    """On other systems than Linux, only pynvml knows where to look."""
-    import ctypes
-
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return sys.platform == "linux"
-    return False
-
-
-def _no_driver(reason: object) -> GpuError:
-    return GpuError(f"no working NVIDIA driver was found ({reason})")
 
 
 def _text(value: str | bytes | None) -> str | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Iterable, get_args
 
@@ -104,8 +106,6 @@ def possible_profiles(card: Gpu | None, build: Build | None) -> tuple[Profile, .
 
 def kept_path(card: Gpu, caffe: Caffe) -> Path:
     """Cards of one kind share a file, and so do a binary and a pycaffe of one library."""
-    from hashlib import sha256
-
     from platformdirs import user_config_dir
 
     key = sha256(os.fsencode(f"{card.name}\0{_library(caffe)}")).hexdigest()[:16]
@@ -113,8 +113,6 @@ def kept_path(card: Gpu, caffe: Caffe) -> Path:
 
 
 def profile_text(profile: Profile, card: Gpu, caffe: Caffe) -> bytes:
-    import json
-
     content = {"format": FORMAT, **asdict(profile), "measured_with": _circumstances(card, caffe)}
     return json.dumps(content, indent=2).encode() + b"\n"
 
@@ -131,8 +129,6 @@ def _circumstances(card: Gpu, caffe: Caffe) -> dict[str, object]:
 
 
 def _read(path: Path, is_kept: bool) -> tuple[Profile, dict[str, Any]]:
-    import json
-
     advice = "give --profile another file"
     if is_kept:
         advice = "delete it, or run `protofit calibrate` again"

@@ -7,6 +7,7 @@ import re
 import shlex
 from itertools import groupby
 from pathlib import Path, PurePath
+from subprocess import list2cmdline
 from typing import Sequence
 
 from protofit.notices import printable
@@ -53,8 +54,6 @@ def _for_sh(word: str) -> str:
 
 def _for_cmd(word: str) -> str:
     """`list2cmdline` knows how a program splits its words, but not what cmd.exe acts on first."""
-    from subprocess import list2cmdline
-
     if re.search(r"[&|<>^()]", word):
         return '"' + list2cmdline([f" {word}"])[2:]  # The space makes it quote.
     return list2cmdline([word])

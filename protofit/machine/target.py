@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Iterator, Literal, Sequence, get_args
 
+import psutil
+
 from protofit.errors import GpuError, OptionError
 from protofit.files.fold_mark import weights_for
 from protofit.machine.cards import Gpu, gpus, numbered, numbering_warnings
@@ -240,6 +242,4 @@ def _tightest(cards: Sequence[Gpu]) -> Gpu | None:
 
 
 def _available_on_host() -> int:
-    import psutil
-
     return psutil.virtual_memory().available

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterator
 
+import psutil
+
 from protofit.edit import Editor, make_asked_edits
 from protofit.edit.batches import Sharing
 from protofit.files import Input, load
@@ -15,9 +17,8 @@ from protofit.memory.estimate import larger_of, predict
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Engine, Options, PathLike, Tests
-from protofit.sizes import MIB, Size, format_size
+from protofit.sizes import Size, format_size
 
-_SURELY_IN_RAM = 256 * MIB
 _NOTABLY_LESS = 0.95
 _NEARLY_ALL = 0.98
 
@@ -109,10 +110,6 @@ def _about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
 
 
 def _about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:
-    if found.host_bytes < _SURELY_IN_RAM:
-        return
-    import psutil
-
     ram = psutil.virtual_memory().total
     if found.host_bytes > ram:
         message = (

@@ -19,6 +19,7 @@ from protofit.notices import Notice, Training, training_after
 from protofit.options import Device, PathLike, as_path
 from protofit.plan.estimating import as_it_is, notices_about
 from protofit.plan.predictor import Predictor
+from protofit.run.process import module_folders
 from protofit.sizes import format_size
 
 
@@ -200,8 +201,6 @@ def _skipped_tests(editor: Editor, settings: Settings, target: Target) -> Iterat
     original = editor.asked.original
     if editor.model.tests != "skip" or not original.solver:
         return
-    from protofit.run.process import module_folders
-
     caffe, modules = target.caffe, tuple(module_folders(original))
     binary = caffe.binary if caffe and caffe.may_run_on(target.device) else None
     paths = {file.document.source.name: file.path for file in original.files[1:]}

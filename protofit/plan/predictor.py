@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
-from typing import TYPE_CHECKING, Callable, Hashable, TypeVar, cast
+from typing import Callable, Hashable, TypeVar, cast
 
 from protofit.edit import Editor, Settings
 from protofit.errors import NetError
@@ -15,9 +15,7 @@ from protofit.memory.counting import CountedNet, Trained, count_net
 from protofit.memory.estimate import add_up, larger_of
 from protofit.options import Engine, Options
 from protofit.plan.corrections import Correction, Run, corrections
-
-if TYPE_CHECKING:
-    from protofit.run import Trial
+from protofit.run import Trial
 
 _T = TypeVar("_T")
 

@@ -13,7 +13,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
+
+import psutil
 
 from protofit.layers import python_rules
 from protofit.machine import Caffe, Gpu, GpuProcess, Target
@@ -26,9 +28,6 @@ from protofit.run.process import Job, Process, module_folders, scratch_folder
 from protofit.run.signatures import Cause, Failure, find_failure
 from protofit.run.trial_files import write_idle_solver
 from protofit.sizes import KIB, MIB, format_size
-
-if TYPE_CHECKING:
-    import psutil
 
 _HIGHEST_RESIDENT = re.compile(rb"VmHWM:\s*(\d+) kB")
 _IDLE_PATIENCE = 60
@@ -86,8 +85,6 @@ class HostMeter(Meter):
         self._idle = idle
 
     def sample(self, family: Sequence[psutil.Process], log: RunLog) -> None:
-        import psutil
-
         idle = self._idle or log.idle
         if idle is None:
             return

@@ -13,7 +13,9 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
+
+import psutil
 
 from protofit.errors import FileError, OptionError
 from protofit.files import exists, short
@@ -22,9 +24,6 @@ from protofit.machine import Caffe, Gpu
 from protofit.machine.build import STDERR_FLAGS, prepare_child
 from protofit.machine.cards import as_cuda_numbers_them
 from protofit.model import Model
-
-if TYPE_CHECKING:
-    import psutil
 
 _CHILD = Path(__file__).with_name("child.py")
 _ALWAYS = {
@@ -202,8 +201,6 @@ class Process:
 
     def family(self) -> list[psutil.Process]:
         """The process and all that it has been seen to start, as far as they still run."""
-        import psutil
-
         if self.status is None:
             with suppress(psutil.Error):
                 head = psutil.Process(self._popen.pid)
@@ -225,8 +222,6 @@ class Process:
 
     def _stop(self) -> None:
         """A container's client needs a moment to pass the signals on."""
-        import psutil
-
         deadline = time.monotonic() + _GRACE
         try:
             for number in _ENDING:
@@ -244,8 +239,6 @@ class Process:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    import psutil
-
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

@@ -8,6 +8,8 @@ from dataclasses import replace
 from math import inf, prod
 from typing import Iterator, Sequence
 
+import psutil
+
 from protofit.errors import CaffeError, ProtofitError
 from protofit.layers import Rule, blob, python_rules, show, unknown
 from protofit.machine import Caffe, Target
@@ -191,8 +193,6 @@ def _run_alone(
     The rest of the net stays out, so no weights are made, no database is opened, and this Caffe
     need not know a fork's layers.
     """
-    import psutil
-
     passes = 1 if bottoms else _DATA_PASSES
     limit = min(_MOST_MEMORY, psutil.virtual_memory().available // 2)
     with scratch_folder(model.root, caffe) as folder:

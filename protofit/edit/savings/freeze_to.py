@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Iterator, Sequence
 
 from protofit.edit.savings.saving import Offer, Saving, Step
@@ -27,8 +28,6 @@ class FreezeTo(Saving):
             raise OptionError("--freeze-to is about training, but the mode is inference")
         last, names = self.options.freeze_to, [rule.layer.name for rule in self.graphs[0].rules]
         if last not in names:
-            from difflib import get_close_matches
-
             alike = get_close_matches(last or "", names, 1)
             meant = f"; did you mean '{alike[0]}'?" if alike else ""
             raise OptionError(f"--freeze-to names '{last}', but no layer has that name{meant}")
