@@ -16,12 +16,7 @@ from protofit.plan import Plan, fit
 @click.command("fit", short_help="Choose the settings that fit, write them, and test-run them.")
 @options.memory
 @options.headroom
-@click.option(
-    "--min-batch",
-    type=int,
-    metavar="N",
-    help="Keep the training batch at N or more.",
-)
+@click.option("--min-batch", type=int, metavar="N", help="Keep the training batch at N or more.")
 @click.option(
     "--min-crop",
     type=int,
@@ -47,8 +42,8 @@ from protofit.plan import Plan, fit
 @click.option(
     "--squeeze/--no-squeeze",
     default=None,
-    help="Lower prefetch and give layers engine: CAFFE whenever that allows a larger batch, or "
-    "never. Default: engine: CAFFE where it helps much.",
+    help="Make the savings that change no result, such as engine: CAFFE, whenever they allow a "
+    "larger batch, or never. Default: where they help much.",
 )
 @options.effective_batch
 @options.tests

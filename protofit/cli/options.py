@@ -50,7 +50,7 @@ gpu = click.option(
 )
 profile = click.option(
     "--profile",
-    metavar="NAME|FILE",
+    metavar="NAME[,NAME...]|FILE",
     help=f"What the card and its libraries cost: {', '.join(PROFILES)}, or a file from calibrate. "
     "Default: the worst that your card and Caffe leave possible.",
 )
@@ -155,10 +155,7 @@ _MODEL_OPTIONS = {
         help="A stage to select in a net alone. Repeatable.",
     ),
     "level": click.option(
-        "--level",
-        type=int,
-        metavar="N",
-        help="The level to select in a net alone.",
+        "--level", type=int, metavar="N", help="The level to select in a net alone."
     ),
     "config": click.option(
         "--config",

@@ -66,7 +66,8 @@ def _what_allows_it(models: Sequence[Model], target: Target, effective: int) -> 
         options = replace(target.options, effective_batch=effective, tests=tests)
         with suppress(EditError, OptionError):
             _set_all(models, target.with_options(options))
-            return f"; {' '.join(options.words(target.options))} allows it all the same"
+            cost = "" if tests == target.options.tests else ", with no tests during training"
+            return f"; {' '.join(options.words(target.options))} allows it all the same{cost}"
     return ""
 
 
