@@ -58,11 +58,7 @@ class _FileOrCommand(click.Command):
 @options.caffe
 @options.profile
 @options.weights
-@click.option(
-    "--tests",
-    type=click.Choice(["run", "skip"]),
-    help="Run the test nets even if the solver never would, or leave them out.",
-)
+@options.tests
 @options.timeout
 @options.verbose
 @options.as_json

@@ -83,7 +83,7 @@ timeout = click.option(
 tests = click.option(
     "--tests",
     type=click.Choice(["run", "skip"]),
-    help="Count the test nets even if the solver never runs them, or take them out of it.",
+    help="Include the test nets even if the solver never runs them, or take them out of it.",
 )
 _SAVINGS = (
     click.option(

@@ -13,6 +13,7 @@ from protofit.errors import EditError, OptionError, ProtofitError
 from protofit.files import Input, load, short
 from protofit.model import File, Model
 from protofit.notices import listed
+from protofit.text import text_of
 
 _LARGEST_SOLVER = 1 << 16
 _SUFFIXES = (".prototxt", ".pt", ".txt", ".pbtxt", ".solver")
@@ -30,9 +31,7 @@ def load_all(given: Model | Input | Sequence[Model | Input]) -> list[Model]:
     models = list(map(load, given))
     solvers = {model.files[0].path.resolve() for model in models if model.solver}
     if len(models) > 1 and len(solvers) < len(models):
-        raise OptionError(
-            "several files must be different solvers; a deploy net goes with --deploy"
-        )
+        raise OptionError("each must be a solver in a file of its own; a net goes with --deploy")
     if len({model.root for model in models}) > 1:
         raise OptionError("these solvers seem to start in different folders; give --root DIR")
     return models
@@ -42,7 +41,7 @@ def require_no_other_solver(models: Sequence[Model]) -> None:
     """Before their net is overwritten."""
     files = {file.path.resolve(): file for model in models for file in model.files}
     changed = {path: file for path, file in files.items() if file.data != file.original}
-    names = {os.fsencode(path.name) for path in changed}
+    names = {path.name for path in changed}
     left = [
         short(path)
         for path in (_small_files(models[0]) if changed else ())
@@ -70,10 +69,10 @@ def _small_files(model: Model) -> list[Path]:
     return sorted({Path(os.path.realpath(path)) for path in found if path.suffix in _SUFFIXES})
 
 
-def _mentions(path: Path, names: set[bytes]) -> bool:
+def _mentions(path: Path, names: set[str]) -> bool:
     with suppress(OSError):
         if path.is_file() and path.stat().st_size < _LARGEST_SOLVER:
-            return any(map(path.read_bytes().__contains__, names))
+            return any(map(text_of(path.read_bytes()).__contains__, names))
     return False
 
 

@@ -61,7 +61,9 @@ def load(
         raise OptionError(f"--net replaces a solver's net, but {first.path} is not a solver")
     else:
         files.add_net(first)
-        tests = (read_file(each, "test.prototxt", "--test-net") for each in options.test_net)
+        tests = (
+            read_file(it, _test_name(n), "--test-net") for n, it in enumerate(options.test_net)
+        )
         net_files = list(map(files.add_net, tests))
     deploys = (read_file(each, "deploy.prototxt", "--deploy") for each in options.deploy)
     deploy_files = list(map(files.add_net, deploys))
@@ -145,10 +147,14 @@ def _add_solver(
     return indices
 
 
+def _test_name(place: int) -> str:
+    return f"test_{place + 1}.prototxt" if place else "test.prototxt"
+
+
 def _with_net_fields(file: File, has_net: bool, tests: int) -> File:
     """A solver from a script may leave its nets out and have them handed over beside it."""
     root = file.document.root
-    missing = [("test_net", "test.prototxt") for _ in range(len(root.find_all("test_net")), tests)]
+    missing = [("test_net", _test_name(it)) for it in range(len(root.find_all("test_net")), tests)]
     if missing and file.original is not None:
         raise OptionError(
             f"--test-net replaces a test_net, but {file.path} has "

@@ -15,7 +15,7 @@ from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence, 
 from protofit.errors import FileError
 from protofit.files import journal
 from protofit.files.changes import Change, describe
-from protofit.files.fold_mark import folded_name, marked, marked_weights
+from protofit.files.fold_mark import SUFFIX, marked, marked_weights
 from protofit.files.journal import Swap, real_place
 from protofit.files.reading import check_unchanged, exists, short
 from protofit.model.model import File, Model
@@ -252,7 +252,7 @@ def _new_weights(model: Model) -> dict[Path, Contents]:
         return {}
     if model.weights is None:
         raise FileError("a folded net cannot be written without --weights, to make its own from")
-    return {Path(folded_name(model.weights)): partial(model.reweighing, model.weights)}
+    return {Path(model.weights.stem + SUFFIX): partial(model.reweighing, model.weights)}
 
 
 def _path_edits(model: Model, paths: Sequence[Path], weights: Path | None) -> list[Edit]:

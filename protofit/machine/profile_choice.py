@@ -11,6 +11,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Iterable, get_args
 
+from platformdirs import user_config_dir
+
 from protofit.errors import FileError, Location, OptionError
 from protofit.files import exists
 from protofit.machine.build import Build
@@ -106,8 +108,6 @@ def possible_profiles(card: Gpu | None, build: Build | None) -> tuple[Profile, .
 
 def kept_path(card: Gpu, caffe: Caffe) -> Path:
     """Cards of one kind share a file, and so do a binary and a pycaffe of one library."""
-    from platformdirs import user_config_dir
-
     key = sha256(os.fsencode(f"{card.name}\0{_library(caffe)}")).hexdigest()[:16]
     return Path(user_config_dir("protofit", appauthor=False), f"profile-{key}.json")
 

@@ -117,7 +117,8 @@ class Target:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""
         build = self.caffe.build if self.caffe else None
         fork = build.fork if build and build.fork else model.fork
-        model = replace(model, fork=fork, weights=weights_for(model, self.options.weights))
+        weights = self.options.weights or (model.weights if model.reweighing else None)
+        model = replace(model, fork=fork, weights=weights_for(model, weights))
         return with_fields_checked(model, self.caffe).as_it_can_run(build_nets)
 
     def running(self, model: Model) -> Model:

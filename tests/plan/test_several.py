@@ -132,3 +132,18 @@ def test_no_command_gives_a_folded_net_its_old_weights():
     assert "--weights" not in cli("fit", *files, *words).out
     named = re.findall(r"--weights (\S+)", cli("fit", *files, *words, "-o", "out").out)
     assert named == ["out/random_folded.caffemodel"] * 4
+
+
+def test_a_solver_in_utf16_is_not_left_behind():
+    first, second = map(Path, solvers("", ""))
+    second.write_bytes(second.read_text().encode("utf-16"))
+    with pytest.raises(protofit.EditError, match=f"also trained by {second}"):
+        protofit.set(first, batch_size=3).write_in_place()
+
+
+def test_each_test_net_from_a_script_gets_its_own_command():
+    solvers("")
+    net = Path("net.prototxt").read_text()
+    model = protofit.load("test_iter: 2 test_iter: 7 test_interval: 5", net=net, test_net=[net] * 2)
+    first, second = protofit.set(model, tests="skip").write("out").warnings
+    assert "out/test.prototxt" in first.message and "out/test_2.prototxt" in second.message

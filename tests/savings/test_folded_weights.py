@@ -165,3 +165,27 @@ def test_a_folded_net_is_not_trained_from_nothing(folded_solver):
     NEW.rename("elsewhere")
     with pytest.raises(ProtofitError, match=f"{NEW} is not here"):
         require_useful_weights(protofit.load(folded_solver))
+
+
+@pytest.mark.parametrize("more", [FIXED, ""])
+def test_old_weights_are_known_by_their_contents(more):
+    solver = trained(conv(more=more) + norm())
+    protofit.set(solver, fold=True, weights=write_weights(solver)).write("out")
+    Path("old.caffemodel").rename("other.caffemodel")
+    with pytest.raises(ProtofitError, match=f"Give --weights {NEW}"):
+        protofit.set("out/solver.prototxt", batch_size=8, weights="other.caffemodel")
+    snapshot = write("snapshot.caffemodel", NEW.read_bytes())
+    assert protofit.set("out/solver.prototxt", batch_size=8, weights=snapshot).changes
+
+
+def test_a_folded_net_does_not_go_with_one_that_is_not(folded_solver):
+    model = protofit.load(folded_solver, deploy=write("deploy.prototxt", NET))
+    with pytest.raises(ProtofitError, match=r"but deploy\.prototxt was not"):
+        protofit.set(model, batch_size=8)
+
+
+def test_a_folded_plan_can_be_edited_again():
+    solver = trained(conv(more=FIXED) + norm())
+    plan = protofit.set(solver, fold=True, weights=write_weights(solver))
+    protofit.set(plan.model, batch_size=8).write("out")
+    assert "norm" not in stored()

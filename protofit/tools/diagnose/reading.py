@@ -50,7 +50,8 @@ def blocks(log: Log) -> Iterator[str]:
             # Looking for lost breaks is slow, so only the end of a long log always gets it.
             yield _rebroken(block) if len(block) > _RUN_ON * block.count("\n") else block
         pending = pending[end:] + text
-    yield _rebroken(_unfolded(_plain(pending))) + "\n"
+    unfolded = _FOLDED_FATAL.sub(lambda lines: lines[0].replace("\n", ""), _plain(pending))
+    yield _rebroken(unfolded) + "\n"
 
 
 def legible(text: str) -> str:
@@ -113,10 +114,6 @@ def _plain(text: str) -> str:
     if "\x1b" in text or "[0m" in text or "[39m" in text:
         text = _COLOUR.sub("", text)
     return text.replace("\xa0", " ").replace("\u3000", " ")
-
-
-def _unfolded(text: str) -> str:
-    return _FOLDED_FATAL.sub(lambda lines: lines[0].replace("\n", ""), text)
 
 
 def _rebroken(text: str) -> str:
