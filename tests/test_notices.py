@@ -231,7 +231,7 @@ PROVOCATIONS = {
     "no_iter_size": "test_a_caffe_without_iter_size_is_offered_another_effective_batch",
     "fed_by_script": lambda: halve(FED + BODY),
     "effective_batch": lambda: edit(classifier(), effective_batch=32),
-    "old_dialect": lambda: halve(
+    "old_dialect": lambda no_caffe_found: halve(
         'input: "data" input_dim: [4, 3, 1, 1]\n'
         'layers { name: "loss" type: EUCLIDEAN_LOSS bottom: "data" bottom: "data" top: "loss" }\n'
     ),

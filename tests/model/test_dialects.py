@@ -51,7 +51,7 @@ def test_an_old_dialect_needs_what_todays_does(old):
 
 
 @pytest.mark.parametrize(("old", "field"), [(V1, "batch_size"), (V0, "batchsize")])
-def test_edits_stay_in_the_dialect_and_warn_of_its_age(old, field):
+def test_edits_stay_in_the_dialect_and_warn_of_its_age(old, field, no_caffe_found):
     plan = protofit.set(protofit.load(nets.solver(old)), batch_size=2)
     assert changed(plan) == [(field, 8, 2), ("iter_size", None, 4)]
     assert plan.model.files[1].data.decode() == old.replace(f"{field}: 8", f"{field}: 2")
