@@ -51,7 +51,7 @@ def require_useful_weights(model: Model) -> None:
     rules = rules_of(model, model.nets[0])
     if not files:
         _require_no_need_of_weights(model, rules)
-    if files and trained.isdisjoint(rule.layer.name for rule in rules):
+    elif trained.isdisjoint(rule.layer.name for rule in rules):
         raise OptionError(
             f"no layer of this net has weights in {listed(file.name for file in files)}, so Caffe "
             f"would load nothing. Layers load by name, and the names there are: "

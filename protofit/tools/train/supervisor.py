@@ -90,9 +90,10 @@ def train(
     runs = Runs(model, model.files[0].path)
     start = None if snapshot is None else _start(snapshot, runs, warn)
     target = find_target(replace(options, notify=warn), model, "run")
-    preflight.require_data(target.reading(model))
+    as_read = target.reading(model)
+    preflight.require_data(as_read)
     if start is None:
-        preflight.require_useful_weights(target.reading(model))
+        preflight.require_useful_weights(as_read)
     model = target.running(model)
     require_weights_to_match(model)
     target = _with_the_right_program(model, target)
