@@ -78,7 +78,7 @@ def _gain_if_known(search: Search, chosen: Settings) -> Iterator[Notice]:
             yield Notice("assumed_profile", f"{words} allows a size of {pick.crop}")
         elif pick and pick.batch > (chosen.batch_size or 0):
             yield Notice("assumed_profile", f"{words} allows a batch of {pick.batch}")
-        elif all(it.predictor.fits(it.editor.settings({})) for it in search.with_options(options)):
+        elif all(it.may_stay() for it in search.with_options(options)):
             yield Notice("assumed_profile", f"{words} lets it stay as it is")
 
 

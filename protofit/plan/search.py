@@ -67,9 +67,8 @@ class Search:
         return self.together(predictors, self.choices.caps)
 
     def choose(self) -> Settings | None:
-        unchanged = self.editor.settings({})
-        if self._may_stay(unchanged) and self.predictor.fits(unchanged):
-            return unchanged
+        if self.may_stay():
+            return self.editor.settings({})
         search, pick = self.best()
         if pick is None:
             return None
@@ -79,6 +78,15 @@ class Search:
         search = replace(search, steps=steps)
         settings = search._at(pick, search._largest_tests(pick, self.choices.test_batches))
         return search.thinned(settings) if self.options.squeeze else settings
+
+    def may_stay(self) -> bool:
+        settings = self.editor.settings({})
+        return (
+            not (self.options.grow or self.options.max_batch or self.options.max_crop)
+            and (settings.batch_size or 0) in self.choices.batches
+            and all((it or 0) <= self.choices.caps.test_batch for it in settings.test_batch_sizes)
+            and self.predictor.fits(settings)
+        )
 
     def best(self) -> tuple[Search, Pick | None]:
         """The best batch and crop, and the search whose savings they need."""
@@ -147,13 +155,6 @@ class Search:
         current, batches, crops = self.editor.current, self.choices.batches, self.choices.crops
         batch = batches[max(bisect_right(batches, current.batch_size or 0) - 1, 0)]
         return Pick(batch, min(max(current.crop_size or 0, crops[0]), crops[-1]))
-
-    def _may_stay(self, settings: Settings) -> bool:
-        return (
-            not (self.options.grow or self.options.max_batch or self.options.max_crop)
-            and (settings.batch_size or 0) in self.choices.batches
-            and all((it or 0) <= self.choices.caps.test_batch for it in settings.test_batch_sizes)
-        )
 
     def _may_shed_workspace(self, settings: Settings) -> bool:
         """A workspace that outgrows cuDNN's cap is not taken, so a larger size can need less."""

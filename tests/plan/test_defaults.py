@@ -54,6 +54,14 @@ def fed_by_a_script():
     )
 
 
+def test_a_cheaper_card_is_not_said_to_keep_a_net_that_was_asked_to_grow():
+    def told(**options):
+        plan = protofit.fit(SAMPLES / "caffenet/deploy.prototxt", memory="2GiB", **options)
+        return any("stay as it is" in notice.message for notice in plan.warnings)
+
+    assert told() and not told(max_crop=2000)
+
+
 def test_a_net_that_a_script_fills_keeps_its_batch():
     plan = protofit.fit(fed_by_a_script(), memory="700MiB", **PASCAL)
     assert plan.fits is False and "--effective-batch 14, at a batch of 14" in plan.hints[0]
