@@ -1,12 +1,14 @@
 """Training with mocks of the forks."""
 
 import shlex
+import time
 from pathlib import Path
 
 import pytest
 
 from protofit.errors import OptionError
 from protofit.files import load
+from protofit.run.monitor import Watch
 from protofit.tools.train import train
 from tests.run.forks import events, fork  # noqa: F401
 from tests.run.models import codes, simple, wait_until
@@ -142,3 +144,10 @@ def test_a_listener_that_fails_does_not_cost_the_work(fork):
     with pytest.raises(BrokenPipeError):
         train(simple(**LONG), caffe=fork("ssd"), progress=progress)
     assert list(Path().glob("snap_iter_*.solverstate"))
+
+
+def test_a_snapshot_counts_if_nvcaffe_learns_on_until_it_is_stopped(fork, monkeypatch):
+    hang_up = Watch.hang_up
+    monkeypatch.setattr(Watch, "hang_up", lambda watch: (hang_up(watch), time.sleep(0.5)))
+    run, _ = interrupted(simple(**LONG), fork("nvcaffe-0.17"))
+    assert run.message == "it was stopped, and a snapshot was taken"

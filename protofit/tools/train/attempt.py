@@ -29,6 +29,7 @@ _CAPPED_INTERVAL = 0.02
 _SET_UP_PATIENCE = 1
 _SNAPSHOT_PATIENCE = 600
 _DISPLAY = 20
+_STOPPING = "stopping, with a snapshot if this Caffe can take one; Ctrl-C again stops at once"
 _SNAPSHOTS, _LEAST_SNAPSHOT_INTERVAL = 5, 1000  # For a solver that takes none.
 
 
@@ -50,6 +51,7 @@ class Attempt:
         self.status: int | None = None
         self.death: Death | None = None
         self.room_bytes: int | None = None
+        self.hung_up_at: int | None = None  # Caffe may learn on between saving and stopping.
         self.stopped = self.has_heard = self.log_is_lost = False
 
     def run(self, keep: Callable[[bytes], None], hang_ups: list[int]) -> None:
@@ -153,14 +155,12 @@ class Attempt:
                 if not any(self._can_save() for _ in watch.ticks(_SET_UP_PATIENCE)):
                     return False
                 if needs_hang_up:
+                    self.hung_up_at = self.log.iteration
                     watch.hang_up()
                 if not watch.process.interrupt():
                     return False
-            message = (
-                "stopping, with a snapshot if this Caffe can take one; Ctrl-C again stops at once"
-            )
             with suppress(Exception, SystemExit):  # Nor must this listener.
-                self._notify(Notice("stopping", message))
+                self._notify(Notice("stopping", _STOPPING))
             for _ in watch.ticks(_SNAPSHOT_PATIENCE):
                 pass
             return needs_hang_up or self.log.stopped_early or watch.process.status == 0

@@ -243,8 +243,8 @@ class _Supervisor:
         )
 
     def _stopped(self, last: Attempt) -> tuple[Ending, str]:
-        newest = self.start
-        is_fresh = newest and newest.iteration == self.iteration and self._run.ends_with(newest)
+        newest, then = self.start, self.iteration if last.hung_up_at is None else last.hung_up_at
+        is_fresh = newest and newest.iteration >= then and self._run.ends_with(newest)
         if last.has_heard and is_fresh:
             return "stopped", "it was stopped, and a snapshot was taken"
         return "stopped", f"it was stopped, and no snapshot was taken then{self._disk()}"
