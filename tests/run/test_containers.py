@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -157,8 +158,12 @@ def test_a_containers_first_process_is_ended_too(any_caffe):
     """
     write("start", script).chmod(0o755)
     assert on_cpu(simple(), "./start").survived
+    group = int(Path("group").read_text())
     with pytest.raises(ProcessLookupError):
-        os.killpg(int(Path("group").read_text()), signal.SIGKILL)
+        for _ in range(100):  # A killed process stays in its group until it is reaped.
+            os.killpg(group, 0)
+            time.sleep(0.05)
+        os.killpg(group, signal.SIGKILL)
 
 
 def test_the_card_has_its_own_number_where_no_variable_passes(machine, monkeypatch):
