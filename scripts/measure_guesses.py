@@ -54,10 +54,10 @@ def models(folder: Path) -> dict[Path, Model]:
 
 def figure(model: Model) -> tuple[list[Graph], int]:
     """With cuDNN, under `pascal`. It is 0 unless it is for the whole of every net."""
-    graphs = build_nets(model, cudnn=True, guess=True)
+    graphs = build_nets(model, guess=True)
     if not all(graph.is_whole for graph in graphs):
         return graphs, 0
-    estimate = add_up(model, count_nets(model, graphs), "gpu", None, PROFILES["pascal"])
+    estimate = add_up(model, count_nets(model, graphs), "cudnn", "gpu", None, PROFILES["pascal"])
     return graphs, estimate.total_bytes
 
 

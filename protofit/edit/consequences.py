@@ -39,7 +39,7 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
     edits = [edit for net, size in changed.items() for edit in editor.batches[net].edits(size)]
     model, training = editor.model.previewed(distinct(edits)), editor.sensitivity[0]
     first = editor.batches[0].tracking.change_to(
-        build_net(model, 0, False) if 0 in changed else editor.graphs[0]
+        build_net(model, 0) if 0 in changed else editor.graphs[0]
     )
     if editor.trains:
         yield from training.notices(first, settings.iter_size != editor.current.iter_size)
@@ -47,7 +47,7 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         yield from training.notices_on_results(first)
     for net, size in changed.items():
         if net:
-            graph = build_net(model, net, False, training_clues(editor.graphs[0]))
+            graph = build_net(model, net, training_clues(editor.graphs[0]))
             change = editor.batches[net].tracking.change_to(graph)
             yield from editor.sensitivity[net].notices_on_results(change)
             yield from editor.sensitivity[net].notices_on(training)

@@ -11,7 +11,6 @@ from operator import gt
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from protofit.edit.other_phases import IdleNet, idle_nets
-from protofit.edit.tracking import blob_shapes
 from protofit.errors import NetError
 from protofit.layers import Blob, DataRule, Slot, shaping, show, staged_deploys
 from protofit.memory import Graph, build_deploy, build_nets
@@ -153,7 +152,7 @@ class Resizing:
         reached = []
         for net, old in self._idle:
             with suppress(NetError):
-                if blob_shapes(self._rebuilt(net, old, model, outcome.first)) == blob_shapes(old):
+                if self._rebuilt(net, old, model, outcome.first).shapes == old.shapes:
                     continue
             reached.append((net, old))
         return self._resize_with(size, reached) if reached else outcome

@@ -116,9 +116,7 @@ class Tracking:
                     "would be another model",
                     old.layer.location,
                 )
-        return ShapeChange(
-            self.size, edited.batch_size, blob_shapes(self.graph), blob_shapes(edited)
-        )
+        return ShapeChange(self.size, edited.batch_size, self.graph.shapes, edited.shapes)
 
     def first_misshapen(self, change: ShapeChange, rules: Iterable[Rule]) -> Rule | None:
         """The first of `rules` with a top whose shape for one sample is not what it was."""
@@ -289,7 +287,3 @@ def _is_scaled(old: Shape, new: Shape, layout: Layout, old_batch: int, new_batch
     axis = layout.axis
     rows, rest = divmod(old[axis] * new_batch, old_batch)
     return not rest and new == (*old[:axis], rows, *old[axis + 1 :])
-
-
-def blob_shapes(graph: Graph) -> dict[str, Shape]:
-    return {name: blob.shape for name, blob in graph.blobs.items() if blob.known}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
-from protofit.layers.blob import show, touch
+from protofit.layers.blob import show
 from protofit.layers.rule import MANY, Convolved, Rule, rule
 from protofit.model import Shape
 
@@ -86,13 +86,10 @@ class Windowed(Sliding):
         self.require(len(values) == axes, f"has {len(values)} values of {name} for {axes} axes")
         return list(values)
 
-    @property
-    def unrolls_any_rank(self) -> bool:
-        return len(self.map) != 2 or bool(self.param.convolution_param.force_nd_im2col)
-
-    def upload_geometry(self, shape_rank: int) -> None:
+    def geometry(self, shape_rank: int) -> list[int]:
         """The N-dimensional kernels read two shapes and the window's four settings on the GPU."""
-        self.scratch(shape_rank, shape_rank, *[len(self.map)] * 4)
+        is_any_rank = len(self.map) != 2 or self.param.convolution_param.force_nd_im2col
+        return [shape_rank, shape_rank, *[len(self.map)] * 4] if is_any_rank else []
 
 
 @rule("Im2col")
@@ -108,8 +105,7 @@ class Im2col(Windowed):
 
     def forward(self) -> None:
         super().forward()
-        if self.unrolls_any_rank:
-            self.upload_geometry(len(self.shape))
+        self.scratch(*self.geometry(len(self.shape)))
 
 
 @rule("Convolution")
@@ -165,21 +161,18 @@ class Convolution(Windowed):
 
     def forward(self) -> None:
         super().forward()
-        if self.handles:
-            return
         if any(window[:3] != (1, 1, 0) for window in self.windows):  # Not pointwise.
-            touch(self.columns.data)
-            if self.unrolls_any_rank:
-                self.upload_geometry(len(self.map) + 1)
+            self.touch_on("caffe", self.columns.data)
+            self.scratch_on("caffe", *self.geometry(len(self.map) + 1))
         if len(self.weights) > 1:
-            self.scratch(prod(self.output_map))  # Ones, to spread the bias with.
+            self.scratch_on("caffe", prod(self.output_map))  # Ones, to spread the bias with.
 
     def backward(self) -> None:
         super().backward()
-        if not self.handles and self.learns[0]:
-            touch(*(bottom.diff for bottom in self.bottom))  # Fetched even if never written.
-        if not self.handles and any(self.propagates):
-            touch(self.columns.data)  # Likewise, for a pointwise kernel.
+        if self.learns[0]:  # Fetched even if never written.
+            self.touch_on("caffe", *(bottom.diff for bottom in self.bottom))
+        if any(self.propagates):
+            self.touch_on("caffe", self.columns.data)  # Likewise, for a pointwise kernel.
 
     def rereads_top(self) -> bool:
         return self.in_place  # It reads its bottom.
@@ -197,10 +190,8 @@ class Deconvolution(Convolution):
 
     def forward(self) -> None:
         super().forward()
-        if not self.handles:
-            touch(self.columns.data)
+        self.touch_on("caffe", self.columns.data)
 
     def backward(self) -> None:
         super().backward()
-        if not self.handles:
-            touch(*(bottom.diff for bottom in self.bottom))
+        self.touch_on("caffe", *(bottom.diff for bottom in self.bottom))

@@ -61,17 +61,19 @@ class LocalResponse(Rule):
 
     def forward(self) -> None:
         super().forward()
-        if self.within_channel:  # cuDNN's two temporaries, or Caffe's square, pool and power.
-            self.scratch(*[self.count] * (2 if self.handles else 3))
-        elif not self.handles:
-            self.scratch(self.count)
+        if (
+            self.within_channel
+        ):  # cuDNN's two temporaries, or two of Caffe's square, pool and power.
+            self.scratch(self.count, self.count)
+        self.scratch_on("caffe", self.count)
 
     def backward(self) -> None:
-        if self.handles or not self.within_channel:
-            touch(self.top[0].diff, self.bottom[0].diff)
-        elif self.propagates[0]:
-            super().backward()
-            self.scratch(*[self.count] * 5)  # Gradients of those three, and of a split's tops.
+        gradients = self.top[0].diff, self.bottom[0].diff
+        if self.propagates[0] or not self.within_channel:
+            touch(*gradients)
+        self.touch_on("cudnn", *gradients)
+        if self.propagates[0] and self.within_channel:
+            self.scratch_on("caffe", *[self.count] * 5)  # Of those three, and of a split's tops.
 
 
 @rule("MVN")
@@ -99,8 +101,8 @@ class Softmax(Rule):
         return [self.shape]
 
     def backward(self) -> None:
-        if self.propagates[0] or not self.handles:
-            touch(self.top[0].diff, self.bottom[0].diff)
+        super().backward()
+        self.touch_on("caffe", self.top[0].diff, self.bottom[0].diff)
 
     def crosses(self, axis: int) -> Dependence | None:
         own = self.known_axis(self.param.softmax_param.axis)
@@ -111,5 +113,5 @@ def set_up_softmax(owner: Rule, axis: int) -> None:
     """What a softmax over the first bottom takes, as a layer or inside a loss."""
     axis = owner.axis(axis)
     owner.handles = int(owner.uses_cudnn())
-    if not owner.handles:
-        owner.scratch(prod(owner.shape[:axis] + owner.shape[axis + 1 :]))  # Maxima, then sums.
+    maxima = prod(owner.shape[:axis] + owner.shape[axis + 1 :])
+    owner.scratch_on("caffe", maxima)

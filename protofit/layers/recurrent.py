@@ -147,8 +147,7 @@ class Rnn(Recurrent):
         tops = super().set_up()
         hidden = self.param.recurrent_param.num_output
         self.add_weights((hidden, hidden), (hidden,))
-        if self.context.cudnn:
-            self.handles = 2 * self.steps  # One for each TanH.
+        self.handles = 2 * self.steps  # One for each TanH.
         return tops
 
     def forward(self) -> None:

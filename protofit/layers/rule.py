@@ -12,8 +12,9 @@ from protofit.files import DataFiles
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, layer_widths, show, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Layout, Samples, Total
 from protofit.model import Layer, Model, Net, Seen, Shape
-from protofit.model.forks import NVCAFFE, fork_of
+from protofit.model.forks import INTEL, NVCAFFE, fork_of
 from protofit.notices import Code
+from protofit.options import Engine
 from protofit.text import Edit, Node
 
 
@@ -35,7 +36,6 @@ class Context:
 
     net: Net
     data: DataFiles
-    cudnn: bool = False
     given: Mapping[str, Shape] = field(default_factory=dict)
     clues: Mapping[str, ShapeClue] = field(default_factory=dict)
     fork: str | None = None
@@ -145,7 +145,7 @@ class Rule:
     """One layer in one net. The defaults describe a layer that maps each sample to its like.
 
     `set_up`, `forward` and `backward` run once each, and only if every bottom's shape is known.
-    The other methods must do without shapes where they can.
+    They describe both engines at once. The other methods must do without shapes where they can.
     """
 
     bottom_range: ClassVar[tuple[int, int]] = (1, 1)
@@ -168,7 +168,7 @@ class Rule:
     output_field: ClassVar[str] = ""  # Names a file that it writes.
     read_from: ClassVar[str] = ""  # The source of the rule, if no measured figure checks it.
 
-    # Found in set-up.
+    # Found in set-up. A layer runs on cuDNN if it has `handles`, and the build has cuDNN.
     largest_count = handles = host_bytes = 0
     convolved: Convolved | None = None
     complete = True
@@ -191,6 +191,7 @@ class Rule:
         self.weights: list[Blob] = []
         self.loss_weights: list[float] = []
         self.buffers: list[Buffer] = []
+        self.on_one_engine: dict[Buffer, Engine] = {}
         self.warnings: list[LayerNotice] = []
 
     def matches(self) -> bool:
@@ -333,8 +334,9 @@ class Rule:
         return bool(tops) and tops == self.layer.bottoms[:1] and not self.is_implicit
 
     def uses_cudnn(self) -> bool:
-        """By the `engine` of a stock block."""
-        return self.context.cudnn and getattr(self.param, self.engine_block).engine != _ENGINE_CAFFE
+        """In a build that has it, by the `engine` of a stock block. Intel's has MKL instead."""
+        engine = getattr(self.param, self.engine_block).engine
+        return bool(engine != _ENGINE_CAFFE and self.context.fork != INTEL)
 
     def new_top(self) -> Blob:
         """Its shape is not known yet."""
@@ -371,6 +373,14 @@ class Rule:
         """Buffers of the layer's own that it touches now."""
         for count in counts:
             self.buffers.append(Buffer("scratch", count * self.widths[0], touched=True))
+
+    def touch_on(self, engine: Engine, *buffers: Buffer) -> None:
+        """Buffers, its own or not, that only this engine's code touches."""
+        for buffer in buffers:
+            self.on_one_engine[buffer] = engine
+
+    def scratch_on(self, engine: Engine, *counts: int) -> None:
+        self.touch_on(engine, *(Buffer("scratch", count * self.widths[0]) for count in counts))
 
     def slot(self, node: Node) -> Slot:
         return Slot(self.layer.read_integer(node), partial(self.layer.replace, node))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Iterator, Literal, Sequence, get_args
+from typing import Iterator, Literal, Sequence
 
 import psutil
 
@@ -15,6 +15,7 @@ from protofit.machine.fields import caffe_for, with_fields_checked
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.profile_choice import find_profiles, named_profiles
 from protofit.memory import Profile, build_nets
+from protofit.memory.estimate import possible_builds
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device, Engine, Options
@@ -89,10 +90,7 @@ class Target:
 
     @property
     def engines(self) -> tuple[Engine, ...]:
-        """The builds to plan for."""
-        if self.device == "cpu":
-            return ("caffe",)
-        return (self.engine,) if self.engine else get_args(Engine)
+        return possible_builds(self.engine, self.device)
 
     @property
     def uses_profile(self) -> bool:

@@ -1,19 +1,22 @@
-"""Counts one net's buffers. A search changes one net at a time, and keeps the others' counts."""
+"""Counts one net's buffers, on both engines. A count then serves for any mix of the two."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
+from typing import Container, Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from protofit.layers import INT_MAX
+from protofit.layers import INT_MAX, DataRule, Rule
 from protofit.memory import passes
 from protofit.memory.graph import Graph
 from protofit.memory.notices import NetNotices
 from protofit.memory.overhead import LibraryUse
 from protofit.memory.passes import is_idle, lacks_loss
 from protofit.memory.samples import ShapeClues, training_clues
-from protofit.model import Layer, Model, Phase, Shape
+from protofit.model import Model, Phase, Shape
+from protofit.options import Engine
 
 _V = TypeVar("_V")
 
@@ -61,15 +64,24 @@ class Trained(NamedTuple):
     weight_shapes: frozenset[tuple[str, tuple[Shape, ...]]]
 
 
+class CountedLayer(NamedTuple):
+    """On one engine. `sizes` are those of its buffers, in order."""
+
+    estimate: LayerEstimate
+    sizes: Sequence[int]
+    use: LibraryUse | None
+
+
 class CountedNet(NamedTuple):
-    """`sizes` are those of its buffers, in order.
+    """`layers` has each on Caffe's own engine, and then as a build with cuDNN would run it.
 
     `filled_weights` counts those too that a test net fills and then lets go of.
     """
 
-    estimate: NetEstimate
-    sizes: Sequence[int]
-    uses: Sequence[LibraryUse]
+    phase: Phase
+    batch_size: int | None
+    blobs: Mapping[str, Shape]
+    layers: Sequence[tuple[CountedLayer, CountedLayer]]
     notices: NetNotices
     trained: Trained | None
     filled_weights: int
@@ -78,8 +90,18 @@ class CountedNet(NamedTuple):
     complete: bool
     is_whole: bool
     blob_too_large: bool
-    cudnn: bool
     fork: str | None
+
+    def on(self, engine: Engine, plain_layers: Container[str]) -> list[CountedLayer]:
+        """In this build, if the layers of these names had `engine: CAFFE`."""
+        return [
+            own if engine == "caffe" or own.estimate.name in plain_layers else on_cudnn
+            for own, on_cudnn in self.layers
+        ]
+
+    def estimate(self, layers: Sequence[CountedLayer]) -> NetEstimate:
+        estimates = tuple(layer.estimate for layer in layers)
+        return NetEstimate(self.phase, self.batch_size, self.blobs, estimates)
 
 
 def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> CountedNet:
@@ -95,14 +117,12 @@ def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> Coun
     passes.adjust_for_fork(graph, trains)
 
     rules = graph.steps
-    buffers = [buffer for rule in rules for buffer in rule.buffers]
+    buffers = (buffer for rule in rules for buffer in rule.buffers)
     return CountedNet(
-        estimate=_net_estimate(graph),
-        sizes=[buffer.size for buffer in buffers if buffer.touched],
-        uses=[
-            *(LibraryUse(it.layer.name, threads=1) for it in graph.data_rules if it.prefetches),
-            *(LibraryUse(it.layer.name, it.handles, it.convolved) for it in rules if it.handles),
-        ],
+        phase=graph.net.phase,
+        batch_size=graph.batch_size,
+        blobs=ReadOnlyDict(graph.shapes),
+        layers=[_on_both_engines(*steps) for _, steps in groupby(rules, attrgetter("layer"))],
         notices=NetNotices.of(graph.rules),
         trained=_trained(graph) if trains else None,
         filled_weights=sum(buffer.size for buffer in buffers if buffer.kind == "weights"),
@@ -113,7 +133,6 @@ def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> Coun
         complete=graph.complete,
         is_whole=graph.is_whole and not any(rule.has_stand_in_size for rule in graph.data_rules),
         blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
-        cudnn=graph.context.cudnn,
         fork=graph.context.fork,
     )
 
@@ -123,19 +142,21 @@ def _trained(graph: Graph) -> Trained:
     return Trained(training_clues(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
 
 
-def _net_estimate(graph: Graph) -> NetEstimate:
-    by_layer: dict[Layer, dict[str, int]] = {rule.layer: {} for rule in graph.rules}
-    for rule in graph.steps:
-        parts = by_layer[rule.layer]
-        for buffer in rule.buffers:
-            if buffer.touched:
-                parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
-    return NetEstimate(
-        phase=graph.net.phase,
-        batch_size=graph.batch_size,
-        blobs=ReadOnlyDict({name: blob.shape for name, blob in graph.blobs.items() if blob.known}),
-        layers=tuple(
-            LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts))
-            for layer, parts in by_layer.items()
-        ),
-    )
+def _on_both_engines(rule: Rule, *splits: Rule) -> tuple[CountedLayer, CountedLayer]:
+    layer = rule.layer
+    always = [buffer for step in (rule, *splits) for buffer in step.buffers if buffer.touched]
+
+    def counted(engine: Engine, use: LibraryUse | None) -> CountedLayer:
+        more = (it for it, on in rule.on_one_engine.items() if on == engine and not it.touched)
+        parts: dict[str, int] = {}
+        sizes = []
+        for buffer in (*always, *more):
+            parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
+            sizes.append(buffer.size)
+        return CountedLayer(LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts)), sizes, use)
+
+    has_thread = isinstance(rule, DataRule) and rule.top and rule.prefetches
+    own = counted("caffe", LibraryUse(layer.name, threads=1) if has_thread else None)
+    return own, counted(
+        "cudnn", LibraryUse(layer.name, rule.handles, rule.convolved)
+    ) if rule.handles else own

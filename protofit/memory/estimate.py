@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Mapping, Sequence, get_args
+from typing import Container, Mapping, Sequence, get_args
 
 from protofit.errors import OptionError
 from protofit.layers import Kind
 from protofit.memory import passes
-from protofit.memory.counting import CountedNet, NetEstimate, ReadOnlyDict, count_net
+from protofit.memory.counting import CountedLayer, CountedNet, NetEstimate, ReadOnlyDict, count_net
 from protofit.memory.graph import Graph
 from protofit.memory.notices import estimate_notices, many_handles
 from protofit.memory.overhead import Overhead, rounding
 from protofit.memory.profile import PROFILES, Profile
 from protofit.memory.samples import build_nets
 from protofit.model import Model
+from protofit.model.forks import INTEL
 from protofit.notices import Notice
 from protofit.options import Device, Engine
 from protofit.sizes import MIB
@@ -141,12 +142,14 @@ def predict(
     overhead: int | None = None,
     profile: Profile = PROFILES["pascal"],
 ) -> Estimate:
-    if engine is None and device == "gpu":
-        return larger_of(
-            *(predict(model, each, device, overhead, profile) for each in get_args(Engine))
-        )
-    graphs = build_nets(model, cudnn=engine == "cudnn" and device == "gpu", guess=True)
-    return add_up(model, count_nets(model, graphs), device, overhead, profile)
+    """For the costlier build, unless one is given."""
+    nets = count_nets(model, build_nets(model, guess=True))
+    builds = possible_builds(engine, device)
+    return larger_of(*(add_up(model, nets, each, device, overhead, profile) for each in builds))
+
+
+def possible_builds(engine: Engine | None, device: Device) -> tuple[Engine, ...]:
+    return ("caffe",) if device == "cpu" else (engine,) if engine else get_args(Engine)
 
 
 def count_nets(model: Model, graphs: Sequence[Graph]) -> list[CountedNet]:
@@ -155,32 +158,42 @@ def count_nets(model: Model, graphs: Sequence[Graph]) -> list[CountedNet]:
 
 
 def add_up(
-    model: Model, nets: Sequence[CountedNet], device: Device, given: int | None, profile: Profile
+    model: Model,
+    nets: Sequence[CountedNet],
+    engine: Engine,
+    device: Device,
+    given: int | None,
+    profile: Profile,
+    plain_layers: Container[str] = (),
 ) -> Estimate:
     """`given` is the whole overhead, in place of the profile's."""
-    first, *tests = nets
+    engine = "caffe" if nets[0].fork == INTEL else engine  # Its MKL engines take cuDNN's place.
+    first, *tests = by_net = [net.on(engine, plain_layers) for net in nets]
+    layers = [layer for net in by_net for layer in net]
     parts = dict.fromkeys(get_args(Kind), 0)
-    for layer in first.estimate.layers:
-        for kind, size in layer.parts.items():
+    for layer in first:
+        for kind, size in layer.estimate.parts.items():
             parts[kind] += size
-    parts["test_nets"] = sum(sum(net.sizes) for net in tests)
+    parts["test_nets"] = sum(sum(layer.sizes) for net in tests for layer in net)
 
-    rounded = rounding([size for net in nets for size in net.sizes])
-    uses = (use for net in nets for use in net.uses)
-    overhead = Overhead.of(model, uses, rounded)
+    rounded = rounding([size for layer in layers for size in layer.sizes])
+    overhead = Overhead.of(model, (layer.use for layer in layers if layer.use), rounded)
     costs, handles = overhead.cost(profile), overhead.handles(profile)
     if given is not None:
         overhead_parts = {"given": given}
+    elif device == "cpu":
+        overhead_parts = _on_the_cpu(model, nets, layers, parts["test_nets"])
     else:
-        overhead_parts = costs if device == "gpu" else _on_the_cpu(model, nets, parts["test_nets"])
+        overhead_parts = costs
 
-    notices = estimate_notices(model, [net.notices for net in nets], first.fork)
+    notices = estimate_notices(model, [net.notices for net in nets], nets[0].fork)
     warnings = [*model.warnings, *notices, *passes.assumptions(model)]
+    warnings = [it for it in warnings if engine == "cudnn" or it.code != "cudnn_2d_only"]
     warnings += many_handles(handles, costs["handles"])
     complete = all(net.complete for net in nets)
     loaded = (file for net in nets for file in net.whole_files)
     return Estimate(
-        engine="cudnn" if first.cudnn else "caffe",
+        engine=engine,
         parts=ReadOnlyDict(parts),
         overhead_parts=ReadOnlyDict(overhead_parts),
         cudnn_handles=handles,
@@ -189,7 +202,7 @@ def add_up(
         complete=complete,
         guessed=not complete and all(net.is_whole for net in nets),
         blob_too_large=any(net.blob_too_large for net in nets),
-        nets=tuple(net.estimate for net in nets),
+        nets=tuple(map(CountedNet.estimate, nets, by_net)),
         warnings=tuple(dict.fromkeys(warnings)),
         largest_hdf5=max(loaded, key=lambda file: file[1], default=None),
         profile=profile if device == "gpu" else None,
@@ -197,13 +210,15 @@ def add_up(
     )
 
 
-def _on_the_cpu(model: Model, nets: Sequence[CountedNet], test_bytes: int) -> dict[str, int]:
+def _on_the_cpu(
+    model: Model, nets: Sequence[CountedNet], layers: Sequence[CountedLayer], test_bytes: int
+) -> dict[str, int]:
     """Caffe's CPU code touches nearly what its GPU code does. This is what it holds besides."""
     filled = sum(net.filled_weights for net in nets)
-    in_use = sum(layer.parts.get("weights", 0) for net in nets for layer in net.estimate.layers)
+    in_use = sum(layer.estimate.parts.get("weights", 0) for layer in layers)
     temporaries = _CPU_TEMPORARIES.get(model.solver.type, 0) if model.solver else 0
     return {
-        "process": _CPU_PROCESS + _CPU_THREAD * sum(it.threads for net in nets for it in net.uses),
+        "process": _CPU_PROCESS + _CPU_THREAD * sum(it.use.threads for it in layers if it.use),
         # A test net lets go of weights of its own just before its buffers are first touched.
         "unshared weights": max(filled - in_use - test_bytes, 0),
         "solver temporaries": in_use * temporaries,

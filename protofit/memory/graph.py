@@ -68,6 +68,11 @@ class Graph:
 
         return sorted((it for it in self.rules if isinstance(it, DataRule) and it.top), key=rank)
 
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of the blobs whose shape is known."""
+        return {name: blob.shape for name, blob in self.blobs.items() if blob.known}
+
     @cached_property
     def read_blobs(self) -> set[Blob]:
         return {blob for rule in self.steps for blob in rule.bottom}

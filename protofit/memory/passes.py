@@ -84,8 +84,10 @@ def set_up_only(graph: Graph) -> None:
 
     Where their number can be set, the top is one of them. In older Caffes it is a copy.
     """
-    for buffer in (buffer for rule in graph.steps for buffer in rule.buffers):
-        buffer.touched = False
+    for rule in graph.steps:
+        rule.on_one_engine.clear()
+        for buffer in rule.buffers:
+            buffer.touched = False
     for rule in graph.data_rules:
         if rule in graph.ready:
             rule.forward()
@@ -221,7 +223,7 @@ def _reuse_gradients(graph: Graph) -> None:
                 home = next((each for each, taken in occupied.items() if not taken), gradient)
                 homes[gradient], occupied[home] = home, True
                 home.size = max(home.size, gradient.size)
-                gradient.touched = home is gradient
+                gradient.size = home.size if home is gradient else 0
         for gradient in (top.diff for top in rule.top):
             readers_left[gradient] -= 1
             if not readers_left[gradient] and gradient in homes:

@@ -24,7 +24,6 @@ from protofit.layers import (
 from protofit.memory.graph import Adapt, Graph
 from protofit.memory.guessing import with_guesses, without_python_data_rules
 from protofit.model import Model, Net, Shape
-from protofit.model.forks import INTEL
 
 ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
 
@@ -32,7 +31,6 @@ ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
 def build_net(
     model: Model,
     index: int,
-    cudnn: bool,
     clues: ShapeClues = (),
     guess: bool = False,
     adapt: Adapt | None = None,
@@ -46,7 +44,6 @@ def build_net(
     deploy_clues = (clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
     context = replace(
         context,
-        cudnn=cudnn and context.fork != INTEL,  # Its MKL engines take cuDNN's place.
         given=given_shapes(model, net),
         clues=dict((*deploy_clues, *clues)),
         learned={layer: seen for (of_net, layer), seen in model.learned.items() if of_net == key},
@@ -74,15 +71,13 @@ def _trained_shapes(model: Model) -> dict[str, list[Shape]]:
     return dict(model.data_read.get(key, {}))
 
 
-def build_nets(
-    model: Model, cudnn: bool = False, adapts: Sequence[Adapt] = (), guess: bool = False
-) -> list[Graph]:
+def build_nets(model: Model, adapts: Sequence[Adapt] = (), guess: bool = False) -> list[Graph]:
     """A graph for each of `model.nets`."""
     _check_names(model)
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
         clues = training_clues(graphs[0]) if graphs else ()
-        graphs.append(build_net(model, index, cudnn, clues, guess, adapt))
+        graphs.append(build_net(model, index, clues, guess, adapt))
     if not adapts:
         _check_that_shapes_are_used(model, graphs)
     if model.config and not any(forks.faster_rcnn.is_configured(it.rules) for it in graphs):

@@ -139,7 +139,9 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
         return
     model = search.editor.on_one_card(smallest)
     graphs = [Graph(with_3d_cudnn(each.context)) for each in build_nets(model)]
-    found = add_up(model, count_nets(model, graphs), "gpu", target.overhead, target.profile)
+    found = add_up(
+        model, count_nets(model, graphs), "cudnn", "gpu", target.overhead, target.profile
+    )
     gains = any(rule.convolved and rule.derived_from() == CUDNN_3D for rule in graphs[0].rules)
     if gains and not found.blob_too_large:
         need = found.at_worst(target.profiles).total_bytes

@@ -42,11 +42,7 @@ class Predictor:
 
     def under(self, engine: Engine, settings: Settings) -> Estimate:
         """For one build, under any profile: `at_worst` and `total_under` price it."""
-        savings = self.editor.savings
-        steps = (
-            it for it in settings.savings if engine == "cudnn" or not savings[it.saving].needs_cudnn
-        )
-        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(sorted(steps)))
+        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(sorted(settings.savings)))
         return self._kept((engine, key, self.target.overhead), lambda: self._add_up(engine, key))
 
     def accepts(self, settings: Settings) -> bool:
@@ -137,26 +133,24 @@ class Predictor:
         return samples * (settings.crop_size or 1) ** 2
 
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
-        first, target = self._counted(0, engine, settings, None), self.target
-        tests = range(1, len(settings.batch_sizes))
-        nets = [first, *(self._counted(net, engine, settings, first.trained) for net in tests)]
-        found = add_up(self.editor.model, nets, target.device, target.overhead, target.profile)
+        model, target, plain = self.editor.model, self.target, set(settings.plain_layers)
+        # A count has each layer on both engines, so no net is built for `engine: CAFFE`.
+        built = replace(
+            settings, savings=tuple(it for it in settings.savings if it.saving != "engine")
+        )
+        first, tests = self._counted(0, built, None), range(1, len(built.batch_sizes))
+        nets = [first, *(self._counted(net, built, first.trained) for net in tests)]
+        found = add_up(model, nets, engine, target.device, target.overhead, target.profile, plain)
         return found.in_one_memory() if target.shares_host_memory else found
 
-    def _counted(
-        self, net: int, engine: Engine, settings: Settings, beside: Trained | None
-    ) -> CountedNet:
+    def _counted(self, net: int, settings: Settings, beside: Trained | None) -> CountedNet:
         def count() -> CountedNet:
             model = self.editor.on_one_card(settings)
-            graph = build_net(
-                model, net, engine == "cudnn", beside.clues if beside else (), guess=True
-            )
+            graph = build_net(model, net, beside.clues if beside else (), guess=True)
             return count_net(model, graph, beside)
 
         batches = settings.batch_sizes[net], settings.batch_sizes[self.editor.batches[net].group]
-        return self._kept(
-            (net, engine, batches, settings.crop_size, settings.savings, beside), count
-        )
+        return self._kept((net, batches, settings.crop_size, settings.savings, beside), count)
 
     def _kept(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._cache:

@@ -292,18 +292,21 @@ class Search:
         return lean._largest_batch(pick.crop, least=batch) if self.free_steps else None
 
     def _gains(self, settings: Settings) -> dict[Step, int]:
-        """What each free step saves, where it saves anything, in the order in which to take them.
+        """The free steps that save memory, each with how much, in the order in which to take them.
 
         A step that names no layer always saves.
         """
         predictor, bare = self.predictor, replace(settings, savings=())
         if not (self.free_steps and predictor.accepts(bare)):
             return {}
-        old = predictor.costs_by_layer(bare)
-        new = predictor.costs_by_layer(replace(settings, savings=self.free_steps))
+        with_all = replace(settings, savings=self.free_steps)
+        old, new = predictor.costs_by_layer(bare), predictor.costs_by_layer(with_all)
         gains = {it: old[it.layer] - new[it.layer] if it.layer else 1 for it in self.free_steps}
         order = sorted(gains, key=lambda step: (step.rank, -gains[step]))
-        return {step: gains[step] for step in order if gains[step] > 0}
+        gainful = tuple(step for step in order if gains[step] > 0)
+        # What layers share, such as cuDNN's own code, goes only with the last of them.
+        needs_all = predictor.need(with_all) < predictor.need(replace(settings, savings=gainful))
+        return {step: max(gains[step], 1) for step in (order if needs_all else gainful)}
 
     def thinned(self, settings: Settings) -> Settings:
         """These settings, which fit, without the last of their steps, as far as they still do."""

@@ -29,7 +29,7 @@ class Counted:
         self.estimate = predict(self.model, engine)
         self.blobs = self.estimate.nets[0].blobs
         self.codes = {notice.code for notice in self.estimate.warnings}
-        graph = build_nets(self.model, cudnn=engine == "cudnn")[0]
+        graph = build_nets(self.model)[0]
         self.rule = next((rule for rule in graph.rules if rule.layer.name == "it"), None)
 
     def floats(self, kind, name="it"):

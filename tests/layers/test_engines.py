@@ -60,7 +60,7 @@ for name in sys.argv[1:]:
 
 
 def on_cudnn(model):
-    return list(filter(savings.may_leave_cudnn, build_nets(model, cudnn=True)[0].rules))
+    return list(filter(savings.may_leave_cudnn, build_nets(model)[0].rules))
 
 
 def plain(text):

@@ -23,7 +23,7 @@ def said(counted, code):
 def with_3d_cudnn(counted):
     model = counted.model
     graphs = [Graph(layers.with_3d_cudnn(each.context)) for each in build_nets(model)]
-    return add_up(model, count_nets(model, graphs), "gpu", None, PROFILES["pascal"])
+    return add_up(model, count_nets(model, graphs), "cudnn", "gpu", None, PROFILES["pascal"])
 
 
 def halved(text):

@@ -138,6 +138,24 @@ def test_a_written_engine_is_removed_as_far_as_needed_under_a_cudnn_build():
         assert fit(net, plan.after.total_bytes, **other).fits is False
 
 
+def test_a_layer_that_is_on_cudnn_in_one_net_alone_leaves_it():
+    def net(more):
+        grouped = conv("a", "data", 64, 3, f"group: 64 {more}")
+        return f"{{ {inputs('data', 1, 64, 9, 9)} {grouped} }}"
+
+    solver = f"train_net_param {net('')} test_net_param {net('engine: CAFFE')} test_iter: 1"
+    plan = fit(f"{solver} test_interval: 1", "700MiB")
+    assert changed(plan) == [("engine", None, "CAFFE")]
+    assert plan.after.total_bytes == protofit.estimate(plan.model, **HOPPER).total_bytes
+
+
+def test_the_last_layer_leaves_cudnn_if_that_saves_cudnns_own_code():
+    """By itself, the convolution needs more without cuDNN."""
+    net = inputs("data", 1, 64, 200, 200) + conv("a", "data", 64, 3)
+    without = protofit.estimate(net, engine="caffe", profile="ampere").total_bytes
+    assert fit(net, without + MIB, profile="ampere").settings.plain_layers == ("a",)
+
+
 @pytest.mark.parametrize(
     "net",
     [

@@ -53,6 +53,6 @@ def test_a_net_is_not_counted_again_when_another_changes():
         predictor.under("cudnn", predictor.editor.settings(batches)).nets
         for batches in ({}, {1: 3}, {0: 4})
     )
-    assert other_test[0] is first[0]
-    assert other_batch[1] is first[1]
+    assert other_test[0].blobs is first[0].blobs
+    assert other_batch[1].blobs is first[1].blobs
     assert (other_test[1].batch_size, other_batch[0].batch_size) == (3, 4)

@@ -12,7 +12,7 @@ from protofit.machine.fields import has_field
 from protofit.memory import build_nets
 from protofit.model.schema import fields_of
 from protofit.notices import Notice, counted
-from protofit.text import Edit, Remove
+from protofit.text import Edit, Node, Remove
 
 _ONLY_ROUNDING = Notice(
     "squeezed_engine", "Results change only by rounding, and the speed may go up or down"
@@ -21,7 +21,6 @@ _ONLY_ROUNDING = Notice(
 
 class OffCudnn(Saving):
     name = "engine"
-    needs_cudnn = True
 
     def free_steps(self, target: Target) -> list[Step]:
         if not (target.uses_profile and "cudnn" in target.engines):
@@ -53,7 +52,9 @@ class OffCudnn(Saving):
     @cached_property
     def _on_cudnn(self) -> dict[str, list[Rule]]:
         found: dict[str, list[Rule]] = {}
-        graphs = build_nets(self.model, cudnn=True, guess=True)  # A wrong guess does no harm here.
+        graphs = self.graphs
+        if not all(graph.complete for graph in graphs):
+            graphs = build_nets(self.model, guess=True)  # A wrong guess does no harm here.
         for rule in (rule for graph in graphs for rule in graph.rules):
             if savings.may_leave_cudnn(rule):
                 found.setdefault(rule.layer.name, []).append(rule)
@@ -62,17 +63,15 @@ class OffCudnn(Saving):
 
 class OnCudnn(Saving):
     name = "cudnn"
-    needs_cudnn = True
 
     def free_steps(self, target: Target) -> list[Step]:
         return self.steps() if target.uses_profile and target.engine == "cudnn" else []
 
     def steps(self) -> list[Step]:
-        return [Step(self.name, name) for name in dict.fromkeys(it for it, _ in self._removals)]
+        return [Step(self.name, name) for name, nodes in self._written.items() if all(nodes)]
 
     def edits(self, steps: Sequence[Step]) -> list[Edit]:
-        names = {step.layer for step in steps}
-        return [edit for name, edit in self._removals if name in names]
+        return [Remove(node) for step in steps for node in self._written[step.layer] if node]
 
     def summary(self, steps: Sequence[Step]) -> str:
         return f"{counted(len(steps), 'layer')} back on cuDNN"
@@ -81,6 +80,9 @@ class OnCudnn(Saving):
         yield _ONLY_ROUNDING
 
     @cached_property
-    def _removals(self) -> list[tuple[str, Edit]]:
-        rules = self.rules.values()
-        return [(it.layer.name, Remove(n)) for it in rules if (n := savings.needless_engine(it))]
+    def _written(self) -> dict[str, list[Node | None]]:
+        """A name is a step only if it is so in every net. Else it may be a step off cuDNN."""
+        found: dict[str, list[Node | None]] = {}
+        for layer, rule in self.rules.items():
+            found.setdefault(layer.name, []).append(savings.needless_engine(rule))
+        return found

@@ -45,7 +45,6 @@ class Saving:
     """
 
     name: ClassVar[str]
-    needs_cudnn: ClassVar[bool] = False  # It changes nothing in a build without.
     needs_weights: ClassVar[bool] = False  # It can be counted without `--weights`, but not made.
 
     def __init__(self, model: Model, options: Options, graphs: Sequence[Graph] = ()) -> None:

@@ -18,57 +18,39 @@ class Bn(ForkRule):
         self.area = height * width
         self.add_weights(*[(1, self.channels, 1, 1)] * count)
 
-    def spread(self) -> None:
+    @property
+    def spread(self) -> tuple[int, ...]:
         """What it takes to spread a figure for each channel over the whole blob."""
-        self.scratch(self.count, self.batch * self.channels, self.batch, self.area)
+        return self.count, self.batch * self.channels, self.batch, self.area
 
 
 @rule("BN")
 class RunningBn(Bn):
-    """PSPNet's. Its weights are a slope, a bias, and the running mean and variance."""
+    """PSPNet's and TSN's. Its weights are a slope, a bias, and the running mean and variance."""
+
+    engine_block = "bn_param"
 
     def set_up(self) -> list[Shape]:
         self.set_up_weights(4)
+        default = "CUDNN" if self.context.fork == TSN else "CAFFE"  # PSPNet's never uses cuDNN.
+        engine = self.layer.text("bn_param.engine", "DEFAULT")
+        self.handles = int((default if engine == "DEFAULT" else engine) == "CUDNN")
         return [self.shape]
 
     def forward(self) -> None:
         super().forward()
-        self.spread()
-        self.scratch(self.channels)
-        if not self.flag("frozen"):
-            self.scratch(self.count, self.channels)  # Kept for a backward pass, even in a test net.
+        self.scratch_on("caffe", *self.spread, self.channels)
+        if not self.flag("frozen"):  # Kept for a backward pass, even in a test net.
+            self.scratch_on("caffe", self.count, self.channels)
 
     def backward(self) -> None:
         if self.propagates[0] or not self.flag("frozen"):
             super().backward()
+        if self.propagates[0] and self.flag("frozen"):  # cuDNN cannot, so Caffe's own code does.
+            self.scratch_on("cudnn", *self.spread)
 
     def dependence(self) -> Dependence | None:
         return LIVE_STATISTICS if self.training and not self.flag("frozen") else None
-
-
-def _on_cudnn(rule: Rule) -> bool:
-    """In TSN's fork cuDNN is the default. PSPNet's never uses it."""
-    default = "CUDNN" if rule.context.fork == TSN else "CAFFE"
-    engine = rule.layer.text("bn_param.engine", "DEFAULT")
-    return rule.context.cudnn and (default if engine == "DEFAULT" else engine) == "CUDNN"
-
-
-@variant(RunningBn, when=_on_cudnn)
-class CudnnBn(RunningBn):
-    read_from = TSN
-    engine_block = "bn_param"
-
-    def set_up(self) -> list[Shape]:
-        self.handles = 1
-        return super().set_up()
-
-    def forward(self) -> None:
-        Rule.forward(self)
-
-    def backward(self) -> None:
-        super().backward()
-        if self.propagates[0] and self.flag("frozen"):  # cuDNN cannot, so Caffe's own code does.
-            self.spread()
 
 
 def _has_segnet_fields(rule: Rule) -> bool:
@@ -94,8 +76,7 @@ class SegNetBn(Bn):
 
     def forward(self) -> None:
         super().forward()
-        self.spread()
-        self.scratch(self.batch * self.channels)
+        self.scratch(*self.spread, self.batch * self.channels)
         if self.live:
             self.scratch(self.count, self.channels, self.channels)
 

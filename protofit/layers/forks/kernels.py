@@ -152,7 +152,7 @@ class CeilModePooling(ForkRule, Pooling):
 
 def with_3d_cudnn(context: Context) -> Context:
     """For counting a net as if its build's cuDNN convolved in 3D."""
-    return replace(context, cudnn=True, fork=CUDNN_3D)
+    return replace(context, fork=CUDNN_3D)
 
 
 def _has_3d_cudnn(rule: Rule) -> bool:

@@ -127,8 +127,7 @@ class ScaledBatchNorm(ForkRule):
 
     def set_up(self) -> list[Shape]:
         self.require(len(self.shape) >= 2, "needs at least two axes")
-        engine = self.choice("engine", ("DEFAULT", "CAFFE", "CUDNN"))
-        self.handles = int(self.context.cudnn and engine != "CAFFE")
+        self.handles = int(self.choice("engine", ("DEFAULT", "CAFFE", "CUDNN")) != "CAFFE")
         pair = [self.shape[1:2]] * 2
         scales = pair if self.scales else []
         self.add_weights(*([*scales, *pair, (1,)] if _is_early(self) else [*pair, (1,), *scales]))
@@ -150,17 +149,15 @@ class ScaledBatchNorm(ForkRule):
 
     def forward(self) -> None:
         super().forward()
-        if not self.handles:
-            self.scratch(*[self.count] * (2 if self.training else 1))
-        elif self.in_place:  # cuDNN cannot, so it gets a copy of the input and of the output.
-            self.scratch(self.count, self.count)
+        self.scratch_on("caffe", *[self.count] * (2 if self.training else 1))
+        if self.in_place:  # cuDNN cannot, so it gets a copy of the input and of the output.
+            self.scratch_on("cudnn", self.count, self.count)
 
     def backward(self) -> None:
         super().backward()
-        if not self.handles:
-            self.scratch(self.count, self.count)
-        elif self.in_place:
-            self.scratch(self.count)
+        self.scratch_on("caffe", self.count, self.count)
+        if self.in_place:
+            self.scratch_on("cudnn", self.count)
 
     def dependence(self) -> Dependence | None:
         return LIVE_STATISTICS if self.training else None

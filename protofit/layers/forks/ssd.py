@@ -166,7 +166,7 @@ class MultiBoxLoss(BoxReader, NormalizedLoss):
     def set_up(self) -> list[Shape]:
         self.set_up_priors()
         self.softmax = self.choice("conf_loss_type", ("SOFTMAX", "LOGISTIC")) == "SOFTMAX"
-        self.handles = int(self.softmax and self.context.cudnn)
+        self.handles = int(self.softmax)
         self.warn(
             "assumed_bound",
             "is counted at its largest",

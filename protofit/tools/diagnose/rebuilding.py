@@ -193,7 +193,7 @@ def handles_made(nets: list[Printed]) -> int:
         if names and net.layers:
             shapes: dict[str, Shape] = {}
             model = load(_net_text(net, 0, shapes), data_shape=shapes, mode=_mode(net))
-            rules = build_nets(model, cudnn=True)[0].rules
+            rules = build_nets(model)[0].rules
             made += sum(rule.handles for rule in rules if rule.layer.name in names)
     return made
 
