@@ -190,7 +190,7 @@ def _show_next_steps(given: Sequence[Model], plan: Plan, written: Written | None
     first = (written or plan).model  # Once a folded net is written, it has other weights.
     models = [first, *(replace(each.model, weights=first.weights) for each in plan.others)]
     paths = [model.files[0].path for model in given]
-    pending = written is None and bool(plan.diff())
+    pending = not written and any(it.data != it.first_text for each in models for it in each.files)
     if written:
         files = list(written.solvers)
     else:

@@ -55,6 +55,11 @@ class Settings:
         """The layers that get `engine: CAFFE`."""
         return tuple(step.layer for step in self.savings if step.saving == OffCudnn.name)
 
+    @property
+    def as_built(self) -> Settings:
+        """Without the `plain_layers`, since a net's count has each layer on both engines."""
+        return replace(self, savings=tuple(it for it in self.savings if it.saving != OffCudnn.name))
+
     def named_batches(self) -> str:
         return " / ".join(str(size or "?") for size in self.batch_sizes)
 

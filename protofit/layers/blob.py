@@ -17,6 +17,8 @@ _WIDTHS = {"DOUBLE": 8, "FLOAT": FLOAT, "FLOAT16": 2}
 
 
 class Buffer:
+    __slots__ = ("kind", "size", "touched")
+
     def __init__(self, kind: Kind, size: int = 0, touched: bool = False) -> None:
         self.kind = kind
         self.size = size
@@ -28,6 +30,8 @@ class Blob:
 
     A blob whose shape is not `known` has the shape () and empty buffers.
     """
+
+    __slots__ = ("count", "data", "diff", "known", "shape")
 
     def __init__(self, data: Buffer, diff: Buffer) -> None:
         self.data = data

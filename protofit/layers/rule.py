@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from math import prod
 from typing import Callable, ClassVar, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
@@ -212,8 +213,10 @@ class Rule:
         if self.backward_ignores_propagate:
             touch(self.top[0].diff, self.bottom[0].diff)
         if any(self.propagates) or any(self.learns):
-            touch(*(top.diff for top in self.top))
-        touch(*(bottom.diff for bottom, wanted in zip(self.bottom, self.propagates) if wanted))
+            for top in self.top:
+                top.diff.touched = True
+        for bottom in compress(self.bottom, self.propagates):
+            bottom.diff.touched = True
 
     def multipliers(self, index: int) -> tuple[float, float]:
         """`lr_mult` and `decay_mult` of one of the weights."""
@@ -380,7 +383,8 @@ class Rule:
             self.on_one_engine[buffer] = engine
 
     def scratch_on(self, engine: Engine, *counts: int) -> None:
-        self.touch_on(engine, *(Buffer("scratch", count * self.widths[0]) for count in counts))
+        for count in counts:
+            self.on_one_engine[Buffer("scratch", count * self.widths[0])] = engine
 
     def slot(self, node: Node) -> Slot:
         return Slot(self.layer.read_integer(node), partial(self.layer.replace, node))

@@ -86,6 +86,11 @@ def statistics_switch(rule: Rule) -> str | None:
     return "batch_norm_param.use_global_stats" if isinstance(rule, BatchNorm) else None
 
 
+def needs_less_if_frozen(rule: Rule) -> bool:
+    """Stock BatchNorm keeps the same buffers."""
+    return isinstance(rule, RunningBn)
+
+
 def is_a_forks(rule: Rule) -> bool:
     """Whether it is like a layer that can be folded, but may compute in another way."""
     layer = rule.layer

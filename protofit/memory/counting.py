@@ -8,14 +8,14 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Container, Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from protofit.layers import INT_MAX, DataRule, Rule
+from protofit.layers import INT_MAX, Buffer, Rule
 from protofit.memory import passes
 from protofit.memory.graph import Graph
 from protofit.memory.notices import NetNotices
 from protofit.memory.overhead import LibraryUse
 from protofit.memory.passes import is_idle, lacks_loss
 from protofit.memory.samples import ShapeClues, training_clues
-from protofit.model import Model, Phase, Shape
+from protofit.model import Layer, Model, Phase, Shape
 from protofit.options import Engine
 
 _V = TypeVar("_V")
@@ -69,7 +69,6 @@ class CountedLayer(NamedTuple):
 
     estimate: LayerEstimate
     sizes: Sequence[int]
-    use: LibraryUse | None
 
 
 class CountedNet(NamedTuple):
@@ -82,6 +81,8 @@ class CountedNet(NamedTuple):
     batch_size: int | None
     blobs: Mapping[str, Shape]
     layers: Sequence[tuple[CountedLayer, CountedLayer]]
+    threads: Sequence[LibraryUse]
+    handles: Sequence[LibraryUse]
     notices: NetNotices
     trained: Trained | None
     filled_weights: int
@@ -117,15 +118,18 @@ def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> Coun
     passes.adjust_for_fork(graph, trains)
 
     rules = graph.steps
-    buffers = (buffer for rule in rules for buffer in rule.buffers)
     return CountedNet(
         phase=graph.net.phase,
         batch_size=graph.batch_size,
         blobs=ReadOnlyDict(graph.shapes),
         layers=[_on_both_engines(*steps) for _, steps in groupby(rules, attrgetter("layer"))],
+        threads=[LibraryUse(it.layer.name, threads=1) for it in graph.data_rules if it.prefetches],
+        handles=[LibraryUse(it.layer.name, it.handles, it.convolved) for it in rules if it.handles],
         notices=NetNotices.of(graph.rules),
         trained=_trained(graph) if trains else None,
-        filled_weights=sum(buffer.size for buffer in buffers if buffer.kind == "weights"),
+        filled_weights=sum(
+            it.size for rule in rules for it in rule.buffers if it.kind == "weights"
+        ),
         host_bytes=sum(rule.host_bytes for rule in rules),
         whole_files=[
             (rule.whole_file, rule.host_bytes) for rule in graph.data_rules if rule.whole_file
@@ -143,20 +147,20 @@ def _trained(graph: Graph) -> Trained:
 
 
 def _on_both_engines(rule: Rule, *splits: Rule) -> tuple[CountedLayer, CountedLayer]:
-    layer = rule.layer
     always = [buffer for step in (rule, *splits) for buffer in step.buffers if buffer.touched]
+    if not rule.on_one_engine:
+        return (counted := _counted(rule.layer, always)), counted
+    more: dict[Engine, list[Buffer]] = {"caffe": [], "cudnn": []}
+    for buffer, engine in rule.on_one_engine.items():
+        if not buffer.touched:
+            more[engine].append(buffer)
+    own = _counted(rule.layer, always + more["caffe"])
+    return own, _counted(rule.layer, always + more["cudnn"]) if rule.handles else own
 
-    def counted(engine: Engine, use: LibraryUse | None) -> CountedLayer:
-        more = (it for it, on in rule.on_one_engine.items() if on == engine and not it.touched)
-        parts: dict[str, int] = {}
-        sizes = []
-        for buffer in (*always, *more):
-            parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
-            sizes.append(buffer.size)
-        return CountedLayer(LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts)), sizes, use)
 
-    has_thread = isinstance(rule, DataRule) and rule.top and rule.prefetches
-    own = counted("caffe", LibraryUse(layer.name, threads=1) if has_thread else None)
-    return own, counted(
-        "cudnn", LibraryUse(layer.name, rule.handles, rule.convolved)
-    ) if rule.handles else own
+def _counted(layer: Layer, buffers: Sequence[Buffer]) -> CountedLayer:
+    parts: dict[str, int] = {}
+    for buffer in buffers:
+        parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
+    sizes = [buffer.size for buffer in buffers]
+    return CountedLayer(LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts)), sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Container, Mapping, Sequence, get_args
@@ -78,11 +78,11 @@ class Estimate:
             sizes[layer.name, layer.type] += layer.buffer_bytes
         return sizes
 
-    def layer_costs(self, profiles: Sequence[Profile]) -> Counter[str]:
+    def layer_costs(self, profiles: Sequence[Profile]) -> dict[str, int]:
         """By name, each layer's buffers and its own handles and workspace, at their worst."""
-        costs: Counter[str] = Counter()
-        for (name, _), size in self.layer_sizes().items():
-            costs[name] += size
+        costs: dict[str, int] = defaultdict(int)
+        for layer in (layer for net in self.nets for layer in net.layers):
+            costs[layer.name] += layer.buffer_bytes
         if self._overhead:
             for use in self._overhead.uses:
                 costs[use.layer] += max(self._overhead.own_cost(use, each) for each in profiles)
@@ -177,7 +177,10 @@ def add_up(
     parts["test_nets"] = sum(sum(layer.sizes) for net in tests for layer in net)
 
     rounded = rounding([size for layer in layers for size in layer.sizes])
-    overhead = Overhead.of(model, (layer.use for layer in layers if layer.use), rounded)
+    uses = [use for net in nets for use in net.threads]
+    if engine == "cudnn":
+        uses += (use for net in nets for use in net.handles if use.layer not in plain_layers)
+    overhead = Overhead.of(model, uses, rounded)
     costs, handles = overhead.cost(profile), overhead.handles(profile)
     if given is not None:
         overhead_parts = {"given": given}
@@ -218,7 +221,7 @@ def _on_the_cpu(
     in_use = sum(layer.estimate.parts.get("weights", 0) for layer in layers)
     temporaries = _CPU_TEMPORARIES.get(model.solver.type, 0) if model.solver else 0
     return {
-        "process": _CPU_PROCESS + _CPU_THREAD * sum(it.use.threads for it in layers if it.use),
+        "process": _CPU_PROCESS + _CPU_THREAD * sum(len(net.threads) for net in nets),
         # A test net lets go of weights of its own just before its buffers are first touched.
         "unshared weights": max(filled - in_use - test_bytes, 0),
         "solver temporaries": in_use * temporaries,

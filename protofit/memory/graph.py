@@ -45,10 +45,7 @@ class Graph:
             rule = self._add(adapt(index, layer, bottoms) if adapt else layer, bottoms)
             for place, name in enumerate(layer.tops):
                 split_tops[name] = self._split(rule, place, readers[index, place])
-
-    @property
-    def complete(self) -> bool:
-        return all(rule.complete for rule in self.rules)
+        self.complete = all(rule.complete for rule in self.rules)
 
     @property
     def is_whole(self) -> bool:

@@ -175,7 +175,7 @@ def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
         return
     # A new fit starts from the profile, whatever the runs of this one have shown.
     afresh = replace(search, predictor=replace(search.predictor, runs=()))
-    least, squeezed = batch if may_enlarge else more, replace(options, squeeze=True)
+    least, squeezed = batch if may_enlarge else batch + 1, replace(options, squeeze=True)
     picks = [tried(each, squeezed, least) for each in (search, afresh)]
     pick = None if None in picks else min(filter(None, picks))
     if pick and pick.crop >= crop:

@@ -122,7 +122,7 @@ def _offers_of_more(search: Search, batch: int, least: int) -> Iterator[Offer]:
     is_live = editor.trains and editor.sensitivity[0].has_live_statistics
     is_noisy = is_live and batch < min(current, STEADY_STATISTICS)
     if is_noisy or 0 < batch * _FAR <= current:
-        yield from _of_savings(search, last_resort=False)
+        yield from (it for it in _of_savings(search, last_resort=False) if it.saves_memory)
     if is_noisy and least not in search.choices.batches:
         yield from _other_effective_batch(search, least)
 

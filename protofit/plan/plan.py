@@ -113,14 +113,14 @@ def make_plan(predictor: Predictor, settings: Settings) -> Plan:
     editor, target = predictor.editor, predictor.target
     after = predictor.estimate(settings)
     notices = consequences(editor, settings, target.caffe)
-    edits = editor.edits(settings)
-    edited = editor.asked.then(edits)
+    edited = editor.asked.then(editor.edits(settings))
+    sized = editor.model.previewed(editor.edits(replace(settings, savings=())))
     skipped = tuple(_skipped_tests(editor, settings, target))
     warnings = (
         *after.warnings,
         *notices,
         *_about_the_savings(predictor, settings),
-        *notices_about(after, editor.model.previewed(edits), target),
+        *notices_about(after, sized, target),
         *_how_to_score(skipped, editor.model.root, {}),
     )
     is_as_given = edited.before is editor.model

@@ -42,7 +42,8 @@ class Predictor:
 
     def under(self, engine: Engine, settings: Settings) -> Estimate:
         """For one build, under any profile: `at_worst` and `total_under` price it."""
-        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(sorted(settings.savings)))
+        steps = sorted(settings.savings if engine == "cudnn" else settings.as_built.savings)
+        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(steps))
         return self._kept((engine, key, self.target.overhead), lambda: self._add_up(engine, key))
 
     def accepts(self, settings: Settings) -> bool:
@@ -134,10 +135,7 @@ class Predictor:
 
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
         model, target, plain = self.editor.model, self.target, set(settings.plain_layers)
-        # A count has each layer on both engines, so no net is built for `engine: CAFFE`.
-        built = replace(
-            settings, savings=tuple(it for it in settings.savings if it.saving != "engine")
-        )
+        built = settings.as_built
         first, tests = self._counted(0, built, None), range(1, len(built.batch_sizes))
         nets = [first, *(self._counted(net, built, first.trained) for net in tests)]
         found = add_up(model, nets, engine, target.device, target.overhead, target.profile, plain)

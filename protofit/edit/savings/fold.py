@@ -83,7 +83,7 @@ class Fold(Saving):
     def offer(self) -> Offer | None:
         rules = [rule for rule in self.graphs[0].rules if savings.is_norm(rule.layer)]
         folded = replace(self.options, fold=True)
-        choices = [folded] if rules and self._runs else []
+        choices = [folded] if rules else []
         cost = "That merges frozen BatchNorm into other layers, and writes new weights to -o DIR."
         if self.model.mode == "train" and any(map(self.is_live, rules)):
             choices.append(replace(folded, freeze_norm=True))
@@ -126,7 +126,8 @@ class Fold(Saving):
         seen = Counter(layer.name for net in self.every_net for layer in net.layers)
         pairs: Counter[tuple[str, str]] = Counter()
         # If a layer writes over one of these, that changes a gradient, and must go on doing so.
-        reread = {top for it, rule in self.rules.items() if rule.rereads_top() for top in it.tops}
+        rules = (rule for net in self.model.nets for rule in self.every_net[net])
+        reread = {top for rule in rules if rule.rereads_top() for top in rule.layer.tops}
         for net in self.every_net:
             for layer, (reader, *others) in _readers(net).items():
                 if not others and (reader.tops == layer.tops or reread.isdisjoint(layer.tops)):

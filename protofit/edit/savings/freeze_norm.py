@@ -51,10 +51,12 @@ class FreezeNorm(Saving):
             yield Notice("frozen", message, "changed")
 
     def offer(self) -> Offer | None:
-        if self.model.mode != "train" or not any(map(self.is_live, self.graphs[0].rules)):
+        rules = self.graphs[0].rules
+        if self.model.mode != "train" or not any(map(self.is_live, rules)):
             return None
         cost = "This is for fine-tuning: BatchNorm keeps the statistics that it has."
-        return self.offering(cost, replace(self.options, freeze_norm=True))
+        offer = self.offering(cost, replace(self.options, freeze_norm=True))
+        return offer._replace(saves_memory=any(map(savings.needs_less_if_frozen, rules)))
 
     @cached_property
     def _norms(self) -> list[Rule]:

@@ -35,6 +35,7 @@ class Offer(NamedTuple):
     cost: str
     needs: str = ""  # What else the user must add, and protofit cannot fill in.
     last_resort: bool = False  # It does more harm than the others, so it is shown last.
+    saves_memory: bool = True  # Or else it only allows a lower batch.
 
 
 class Saving:
