@@ -13,9 +13,9 @@ from protofit.files import exists, short
 from protofit.layers import data_rules_of, forks, frozen_at_zero, python_rules, rules_of
 from protofit.machine import Caffe, find_caffe, shell
 from protofit.machine.fields import caffe_for
+from protofit.machine.installation import module_folders
 from protofit.model import Model, Solver
 from protofit.options import Options
-from protofit.run.process import module_folders
 
 # The options that each command is told again.
 _TRAIN = ("define", "gpu", "device", "caffe")

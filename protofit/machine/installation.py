@@ -14,7 +14,9 @@ from typing import Iterator
 
 from protofit.errors import OptionError
 from protofit.files import exists
+from protofit.layers import python_rules
 from protofit.machine.build import A_CAFFE, Build, ask_build, linked_python, read_build
+from protofit.model import Model
 from protofit.options import Engine, as_path
 
 _BUILT = (
@@ -165,3 +167,13 @@ def _is_named_python(path: Path) -> bool:
 
 def _is_program(path: Path) -> bool:
     return os.access(path, os.X_OK) and path.is_file()
+
+
+def module_folders(model: Model) -> list[Path]:
+    """Where the modules of the model's Python layers may lie. Empty if it has none."""
+    modules = {rule.python_module.partition(".")[0] for rule in python_rules(model)} - {""}
+    folders = [model.root] if modules else []
+    for folder in (*(file.path.absolute().parent for file in model.files), Path.cwd()):
+        if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):
+            folders.append(folder)
+    return list(dict.fromkeys(folders))

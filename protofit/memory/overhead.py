@@ -85,7 +85,8 @@ def rounding(sizes: Sequence[int]) -> int:
     """What CUDA holds beyond these buffers. It hands out blocks, and packs small buffers."""
     held = 0
     gaps: list[int] = []
-    for size in [size + -size % _GRAIN for size in sizes if size]:
+    for size in filter(None, sizes):
+        size += -size % _GRAIN
         if size <= _SMALL and gaps and size <= gaps[-1]:
             room = gaps.pop(bisect_left(gaps, size))
         else:

@@ -72,11 +72,12 @@ def _gain_if_known(search: Search, chosen: Settings) -> Iterator[Notice]:
     predictor, target = search.predictor, search.predictor.target
     if predictor.runs or search.has_all_it_may(chosen):
         return
+    batch, crop = chosen.batch_size or 0, chosen.crop_size or 0
     for words, options, _ in islice(cheaper_cases(predictor.estimate(chosen), target), 1):
-        pick = tried(search, options)
-        if pick and pick.crop > (chosen.crop_size or 0):
+        pick = tried(search, options, 0 if crop < search.choices.crops[-1] else batch + 1)
+        if pick and pick.crop > crop:
             yield Notice("assumed_profile", f"{words} allows a size of {pick.crop}")
-        elif pick and pick.batch > (chosen.batch_size or 0):
+        elif pick and pick.batch > batch:
             yield Notice("assumed_profile", f"{words} allows a batch of {pick.batch}")
         elif all(it.may_stay() for it in search.with_options(options)):
             yield Notice("assumed_profile", f"{words} lets it stay as it is")

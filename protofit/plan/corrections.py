@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from itertools import chain
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
 from protofit.edit import Settings
 from protofit.machine import Target
 from protofit.memory import Estimate, Profile
 from protofit.options import Engine
-from protofit.run import Trial
 from protofit.sizes import MIB
+
+if TYPE_CHECKING:
+    from protofit.run import Trial
 
 # Shares of the memory that Caffe had room for.
 _NOISE = 0.02  # Figures this close agree.

@@ -19,11 +19,9 @@ from protofit.model import Model
 from protofit.options import Cards, Device, Engine, Options, PathLike, Prefer, Tests
 from protofit.plan.advice import advise, worth_a_run_anyway
 from protofit.plan.choices import NO_CAPS, Caps
-from protofit.plan.confirming import confirm
 from protofit.plan.plan import Plan, make_plan, merged, require_what_it_needs, unchanged_plan
 from protofit.plan.predictor import Predictor
 from protofit.plan.search import Search
-from protofit.run.python_shapes import with_learned_shapes
 from protofit.sizes import Size
 
 
@@ -137,6 +135,8 @@ def _confirmed(
         target.why_not_runnable() if first else "no test-run was made"
     )
     if first and not unverified:
+        from protofit.plan.confirming import confirm  # `run` is loaded only for a run.
+
         search, settings, unverified = confirm(search, first)
     if settings and unverified:
         _refuse_growth_on_a_lower_bound(search, settings, unverified)
@@ -176,6 +176,8 @@ def _verdict(search: Search, settings: Settings | None, unverified: str | None) 
 def _with_python_shapes(model: Model, target: Target) -> Model:
     if not (target.options.verify and target.caffe and python_rules(model)):
         return model
+    from protofit.run.python_shapes import with_learned_shapes
+
     sized = with_asked_size(model, target.options).model  # The net may refuse the given size.
     taught = with_learned_shapes(sized, target)
     return replace(model, learned=taught.learned, warnings=taught.warnings)

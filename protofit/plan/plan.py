@@ -12,6 +12,7 @@ from protofit.errors import EditError, OptionError
 from protofit.files import Change, Written, changes, short, writing
 from protofit.machine import Target, shell
 from protofit.machine.fields import with_fields_checked
+from protofit.machine.installation import module_folders
 from protofit.memory import Estimate, Graph, build_nets
 from protofit.memory.pretrained import require_loadable
 from protofit.model import File, Model
@@ -19,7 +20,6 @@ from protofit.notices import Notice, Training, training_after
 from protofit.options import Device, PathLike, as_path
 from protofit.plan.estimating import as_it_is, notices_about
 from protofit.plan.predictor import Predictor
-from protofit.run.process import module_folders
 from protofit.sizes import format_size
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
-from typing import Callable, Hashable, TypeVar, cast
+from typing import TYPE_CHECKING, Callable, Hashable, TypeVar, cast
 
 from protofit.edit import Editor, Settings
 from protofit.errors import NetError
@@ -15,7 +15,9 @@ from protofit.memory.counting import CountedNet, Trained, count_net
 from protofit.memory.estimate import add_up, larger_of
 from protofit.options import Engine, Options
 from protofit.plan.corrections import Correction, Run, corrections
-from protofit.run import Trial
+
+if TYPE_CHECKING:
+    from protofit.run import Trial
 
 _T = TypeVar("_T")
 
@@ -79,10 +81,12 @@ class Predictor:
 
     def costs_by_layer(self, settings: Settings) -> dict[str, int]:
         """With cuDNN, if it may be there."""
-        profiles = [*dict.fromkeys(each.profile for each in self._corrections)]
         dearer = max(0, *(round(each.per_handle) for each in self._corrections))
-        profiles = [replace(each, handle=each.handle + dearer) for each in profiles]
-        return self.under(self.target.engines[-1], settings).layer_costs(profiles)
+        given = dict.fromkeys(each.profile for each in self._corrections)
+        profiles = tuple(replace(each, handle=each.handle + dearer) for each in given)
+        engine = self.target.engines[-1]
+        key = engine, settings, self.target.overhead, profiles
+        return self._kept(key, lambda: self.under(engine, settings).layer_costs(profiles))
 
     def with_options(self, options: Options) -> Predictor:
         """It keeps what the runs have taught."""

@@ -302,11 +302,13 @@ class Search:
         with_all = replace(settings, savings=self.free_steps)
         old, new = predictor.costs_by_layer(bare), predictor.costs_by_layer(with_all)
         gains = {it: old[it.layer] - new[it.layer] if it.layer else 1 for it in self.free_steps}
-        order = sorted(gains, key=lambda step: (step.rank, -gains[step]))
+        order = tuple(sorted(gains, key=lambda step: (step.rank, -gains[step])))
         gainful = tuple(step for step in order if gains[step] > 0)
         # What layers share, such as cuDNN's own code, goes only with the last of them.
-        needs_all = predictor.need(with_all) < predictor.need(replace(settings, savings=gainful))
-        return {step: max(gains[step], 1) for step in (order if needs_all else gainful)}
+        with_gainful = replace(settings, savings=gainful)
+        if gainful != order and predictor.need(with_all) < predictor.need(with_gainful):
+            gainful = order
+        return {step: max(gains[step], 1) for step in gainful}
 
     def thinned(self, settings: Settings) -> Settings:
         """These settings, which fit, without the last of their steps, as far as they still do."""

@@ -20,11 +20,12 @@ import psutil
 from protofit.layers import python_rules
 from protofit.machine import Caffe, Gpu, GpuProcess, Target
 from protofit.machine.cards import rereading
+from protofit.machine.installation import module_folders
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.log import Idle, RunLog
-from protofit.run.process import Job, Process, module_folders, scratch_folder
+from protofit.run.process import Job, Process, scratch_folder
 from protofit.run.signatures import Cause, Failure, find_failure
 from protofit.run.trial_files import write_idle_solver
 from protofit.sizes import KIB, MIB, format_size

@@ -18,12 +18,11 @@ from typing import Callable, Iterator, Mapping, Sequence
 import psutil
 
 from protofit.errors import FileError, OptionError
-from protofit.files import exists, short
-from protofit.layers import python_rules, small_nets
+from protofit.files import short
+from protofit.layers import small_nets
 from protofit.machine import Caffe, Gpu
 from protofit.machine.build import STDERR_FLAGS, prepare_child
 from protofit.machine.cards import as_cuda_numbers_them
-from protofit.model import Model
 
 _CHILD = Path(__file__).with_name("child.py")
 _ALWAYS = {
@@ -285,13 +284,3 @@ def environment(program: Path | None = None) -> dict[str, str]:
         # A binary's embedded Python takes its packages from the first Python on PATH.
         variables["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
     return variables
-
-
-def module_folders(model: Model) -> list[Path]:
-    """Where the modules of the model's Python layers may lie. Empty if it has none."""
-    modules = {rule.python_module.partition(".")[0] for rule in python_rules(model)} - {""}
-    folders = [model.root] if modules else []
-    for folder in (*(file.path.absolute().parent for file in model.files), Path.cwd()):
-        if any(exists(folder / name) or exists(folder / f"{name}.py") for name in modules):
-            folders.append(folder)
-    return list(dict.fromkeys(folders))

@@ -13,12 +13,13 @@ import psutil
 from protofit.errors import CaffeError, ProtofitError
 from protofit.layers import Rule, blob, python_rules, show, unknown
 from protofit.machine import Caffe, Target
+from protofit.machine.installation import module_folders
 from protofit.memory import Graph, build_nets
 from protofit.model import Layer, Model, Phase, Seen, Shape
 from protofit.notices import Notice
 from protofit.run.log import Idle
 from protofit.run.monitor import HostMeter, Watch
-from protofit.run.process import Job, module_folders, scratch_folder
+from protofit.run.process import Job, scratch_folder
 from protofit.run.trial_files import write_probing_solver
 from protofit.sizes import GIB, MIB, format_size
 
