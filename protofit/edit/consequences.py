@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from fractions import Fraction
 from typing import Iterator, Sequence
 
@@ -9,12 +10,8 @@ from protofit.edit.editor import Editor, Settings
 from protofit.edit.sensitivity import Sensitivity, named
 from protofit.layers import needs_trained_weights
 from protofit.machine import Caffe
-from protofit.memory import build_net
-from protofit.memory.samples import training_clues
-from protofit.model import Model
 from protofit.model.forks import fork_of
 from protofit.notices import Notice
-from protofit.text import distinct
 
 
 def consequences(editor: Editor, settings: Settings, caffe: Caffe | None) -> list[Notice]:
@@ -36,10 +33,10 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         for net, (batch, size) in enumerate(zip(editor.batches, settings.batch_sizes))
         if size and size != batch.size
     }
-    edits = [edit for net, size in changed.items() for edit in editor.batches[net].edits(size)]
-    model, training = editor.model.previewed(distinct(edits)), editor.sensitivity[0]
-    first = editor.batches[0].tracking.change_to(
-        build_net(model, 0) if 0 in changed else editor.graphs[0]
+    resized = replace(settings, crop_size=editor.current.crop_size, savings=())
+    first, training = (
+        editor.batches[0].tracking.change_to(editor.graph(0, resized)),
+        editor.sensitivity[0],
     )
     if editor.trains:
         yield from training.notices(first, settings.iter_size != editor.current.iter_size)
@@ -47,11 +44,10 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         yield from training.notices_on_results(first)
     for net, size in changed.items():
         if net:
-            graph = build_net(model, net, training_clues(editor.graphs[0]))
-            change = editor.batches[net].tracking.change_to(graph)
+            change = editor.batches[net].tracking.change_to(editor.graph(net, resized))
             yield from editor.sensitivity[net].notices_on_results(change)
             yield from editor.sensitivity[net].notices_on(training)
-        yield from _of_the_idle_nets(editor, net, model, size)
+        yield from _of_the_idle_nets(editor, net, resized, size)
     if editor.trains and 0 in changed:
         tested = {layer for graph in editor.graphs[1:] for layer in graph.net.layers}
         yield from training.notices_of_loss_edits(tested)
@@ -76,7 +72,7 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         yield _effective_batch(editor)
 
 
-def _of_the_idle_nets(editor: Editor, net: int, model: Model, size: int) -> Iterator[Notice]:
+def _of_the_idle_nets(editor: Editor, net: int, resized: Settings, size: int) -> Iterator[Notice]:
     batch = editor.batches[net]
     factor = Fraction(batch.size or 1, size)
     running = {layer for graph in editor.graphs for layer in graph.net.data_layers}
@@ -84,7 +80,7 @@ def _of_the_idle_nets(editor: Editor, net: int, model: Model, size: int) -> Iter
     scored = running.union(*(test.data_layers for test in tests))
     for idle, tracking in batch.idle:
         with idle.blamed():
-            change = tracking.change_to(idle.build(model))
+            change = tracking.change_to(idle.build(editor.previewed(resized)))
         own = (rule for rule in tracking.graph.data_rules if rule.layer not in running)
         reads_own_data = not all(rule.fed_by_script for rule in own)
         if tracking.graph.net.phase == "test":

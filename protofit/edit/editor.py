@@ -19,7 +19,8 @@ from protofit.edit.savings.prefetch import Prefetch
 from protofit.edit.sensitivity import Sensitivity, scaled
 from protofit.errors import EditError, NetError, OptionError
 from protofit.layers import INT_MAX
-from protofit.memory import build_nets, lacks_loss
+from protofit.memory import Graph, build_net, build_nets, lacks_loss
+from protofit.memory.samples import training_clues
 from protofit.model import Layer, Model, Solver
 from protofit.options import Options
 from protofit.text import Edit, distinct
@@ -87,7 +88,6 @@ class Editor:
             Sensitivity(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
         self.crop = Cropping(model, self.graphs, self.asked.proportions, self.asked.as_written)
-        self._uncounted: dict[Settings, Layer | None] = {}
         self.savings = {kind.name: kind(model, options, self.graphs) for kind in SAVINGS}
         self._with_savings = lru_cache(maxsize=None)(self._previewed_savings)
         self.current = Settings(
@@ -99,6 +99,7 @@ class Editor:
             ),
             crop_size=self.crop.size or None,
         )
+        self._built = {self._key(net, self.current): it for net, it in enumerate(self.graphs)}
         self.current_effective = (
             (self.current.batch_size or 1) * self.current.iter_size * self.sharing.batches_before
         )
@@ -178,16 +179,12 @@ class Editor:
 
         It and all that follows would count as nothing there, and so seem to fit.
         """
-        if self.model.learned and settings not in self._uncounted:
-            with suppress(NetError):
-                lost = (
-                    now.layer
-                    for old, new in zip(self.graphs, build_nets(self.on_one_card(settings)))
-                    for was, now in zip(old.rules, new.rules)
-                    if any(one.known > other.known for one, other in zip(was.top, now.top))
-                )
-                self._uncounted[settings] = next(lost, None)
-        return self._uncounted.get(settings)
+        with suppress(NetError):
+            for net, old in enumerate(self.graphs if self.model.learned else ()):
+                for was, now in zip(old.rules, self.graph(net, self.per_card(settings)).rules):
+                    if any(one.known > other.known for one, other in zip(was.top, now.top)):
+                        return now.layer
+        return None
 
     def by_saving(self, steps: Sequence[Step]) -> list[tuple[Saving, list[Step]]]:
         names = dict.fromkeys(step.saving for step in steps)
@@ -253,10 +250,17 @@ class Editor:
         test_sizes = tuple(tests) if self.sharing.divides_tests else settings.test_batch_sizes
         return replace(settings, batch_size=first, test_batch_sizes=test_sizes)
 
-    def on_one_card(self, settings: Settings) -> Model:
-        """A preview of what one card runs. It, or building it, raises NetError if a net breaks."""
-        edits = distinct(self._size_edits(self.per_card(settings)))
-        return self._with_savings(settings.savings).previewed(edits)
+    def previewed(self, settings: Settings) -> Model:
+        """It, or building it, raises NetError if a net breaks."""
+        return self._with_savings(settings.savings).previewed(distinct(self._size_edits(settings)))
+
+    def graph(self, net: int, settings: Settings) -> Graph:
+        """Of the preview. It is built once, whatever the batches of the nets in other groups."""
+        key = self._key(net, settings)
+        if key not in self._built:
+            clues = training_clues(self.graph(0, settings)) if net else ()
+            self._built[key] = build_net(self.previewed(settings), net, clues)
+        return self._built[key]
 
     def edits(self, settings: Settings) -> list[Edit]:
         edits = [*self._size_edits(settings), *self._saving_edits(settings.savings)]
@@ -268,6 +272,10 @@ class Editor:
         if self.solver:
             edits += self._solver_edits(self.solver, settings)
         return distinct(edits)
+
+    def _key(self, net: int, settings: Settings) -> Hashable:
+        batches = settings.batch_sizes[net], settings.batch_sizes[self.batches[net].group]
+        return net, batches, settings.crop_size, settings.savings
 
     def _previewed_savings(self, steps: Sequence[Step]) -> Model:
         """Their edits are many, and the same at many batches, so their layers are read once."""

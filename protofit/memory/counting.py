@@ -14,7 +14,6 @@ from protofit.memory.graph import Graph
 from protofit.memory.notices import NetNotices
 from protofit.memory.overhead import LibraryUse
 from protofit.memory.passes import is_idle, lacks_loss
-from protofit.memory.samples import ShapeClues, training_clues
 from protofit.model import Layer, Model, Phase, Shape
 from protofit.options import Engine
 
@@ -57,13 +56,6 @@ class NetEstimate:
     layers: tuple[LayerEstimate, ...] = field(repr=False)
 
 
-class Trained(NamedTuple):
-    """All that a test net takes from the training net."""
-
-    clues: ShapeClues
-    weight_shapes: frozenset[tuple[str, tuple[Shape, ...]]]
-
-
 class CountedLayer(NamedTuple):
     """On one engine. `sizes` are those of its buffers, in order."""
 
@@ -84,7 +76,7 @@ class CountedNet(NamedTuple):
     threads: Sequence[LibraryUse]
     handles: Sequence[LibraryUse]
     notices: NetNotices
-    trained: Trained | None
+    weight_shapes: Mapping[str, Sequence[Shape]]
     filled_weights: int
     host_bytes: int
     whole_files: Sequence[tuple[Path, int]]
@@ -105,15 +97,15 @@ class CountedNet(NamedTuple):
         return NetEstimate(self.phase, self.batch_size, self.blobs, estimates)
 
 
-def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> CountedNet:
-    """Run the passes over a newly built net, which can be done once. A test net is `beside` one."""
+def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> CountedNet:
+    """Run the passes over a net, which can be done only once. A test net is `beside` the first."""
     trains = model.mode == "train" and beside is None
     if trains:
         if lacks_loss(model):
             passes.assume_loss(graph)
         passes.train_step(graph, model.solver)
     else:
-        passes.share_weights(graph, dict(beside.weight_shapes) if beside else {})
+        passes.share_weights(graph, beside.weight_shapes if beside else {})
         (passes.set_up_only if is_idle(model, graph.net) else passes.forward)(graph)
     passes.adjust_for_fork(graph, trains)
 
@@ -126,7 +118,7 @@ def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> Coun
         threads=[LibraryUse(it.layer.name, threads=1) for it in graph.data_rules if it.prefetches],
         handles=[LibraryUse(it.layer.name, it.handles, it.convolved) for it in rules if it.handles],
         notices=NetNotices.of(graph.rules),
-        trained=_trained(graph) if trains else None,
+        weight_shapes=graph.weight_shapes() if trains else {},
         filled_weights=sum(
             it.size for rule in rules for it in rule.buffers if it.kind == "weights"
         ),
@@ -139,11 +131,6 @@ def count_net(model: Model, graph: Graph, beside: Trained | None = None) -> Coun
         blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
         fork=graph.context.fork,
     )
-
-
-def _trained(graph: Graph) -> Trained:
-    shapes = graph.weight_shapes()
-    return Trained(training_clues(graph), frozenset(zip(shapes, map(tuple, shapes.values()))))
 
 
 def _on_both_engines(rule: Rule, *splits: Rule) -> tuple[CountedLayer, CountedLayer]:

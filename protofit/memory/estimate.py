@@ -154,7 +154,7 @@ def possible_builds(engine: Engine | None, device: Device) -> tuple[Engine, ...]
 
 def count_nets(model: Model, graphs: Sequence[Graph]) -> list[CountedNet]:
     first = count_net(model, graphs[0])
-    return [first, *(count_net(model, test, first.trained) for test in graphs[1:])]
+    return [first, *(count_net(model, test, first) for test in graphs[1:])]
 
 
 def add_up(

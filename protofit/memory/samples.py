@@ -32,13 +32,9 @@ def build_net(
     model: Model,
     index: int,
     clues: ShapeClues = (),
-    guess: bool = False,
     adapt: Adapt | None = None,
 ) -> Graph:
-    """A test net takes the `training_clues` of the first.
-
-    Only figures may rest on a `guess`. Edits and checks go by the nets without one.
-    """
+    """A test net takes the `training_clues` of the first."""
     net = model.nets[index]
     context, key = Context.of(model, net), unknown.net_key(model, net)
     deploy_clues = (clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
@@ -57,9 +53,12 @@ def build_net(
     labels = {} if graph.complete else dict(_label_shapes(graph))
     if labels:
         graph = Graph(replace(context, given={**labels, **context.given}), adapt)
-    if guess and not graph.complete and not graph.is_whole:
-        return with_guesses(graph, _trained_shapes(model))
     return graph
+
+
+def guessed(model: Model, graph: Graph) -> Graph:
+    """Only figures may rest on a guess. Edits and checks go by the nets without one."""
+    return graph if graph.is_whole else with_guesses(graph, _trained_shapes(model))
 
 
 def _trained_shapes(model: Model) -> dict[str, list[Shape]]:
@@ -77,7 +76,8 @@ def build_nets(model: Model, adapts: Sequence[Adapt] = (), guess: bool = False) 
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
         clues = training_clues(graphs[0]) if graphs else ()
-        graphs.append(build_net(model, index, clues, guess, adapt))
+        graph = build_net(model, index, clues, adapt)
+        graphs.append(guessed(model, graph) if guess else graph)
     if not adapts:
         _check_that_shapes_are_used(model, graphs)
     if model.config and not any(forks.faster_rcnn.is_configured(it.rules) for it in graphs):

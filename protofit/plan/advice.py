@@ -138,7 +138,7 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
     has_volumes = any(len(blob.shape) > 4 for blob in search.editor.graphs[0].blobs.values())
     if not (target.device == "gpu" and smallest and has_volumes):
         return
-    model = search.editor.on_one_card(smallest)
+    model = search.editor.previewed(search.editor.per_card(smallest))
     graphs = [Graph(with_3d_cudnn(each.context)) for each in build_nets(model)]
     found = add_up(
         model, count_nets(model, graphs), "cudnn", "gpu", target.overhead, target.profile

@@ -11,7 +11,6 @@ from protofit.edit.editor import divisors
 from protofit.errors import NetError, OptionError
 from protofit.layers import INT_MAX
 from protofit.machine import Target
-from protofit.memory import build_nets
 from protofit.plan.crop_range import CropRange
 
 _TEST_BATCH_SHARE = 8
@@ -144,9 +143,11 @@ class Choices:
         """A net may refuse some batches, as a Slice into halves does an odd one."""
         editor = self._editor
         try:
-            model = editor.on_one_card(editor.settings({group: batch}))
-            if any(editor.batches[net].tracking.may_refuse_a_batch for net in editor.groups[group]):
-                build_nets(model)
+            settings = editor.per_card(editor.settings({group: batch}))
+            for net in editor.groups[group]:
+                editor.batches[net].edits(settings.batch_sizes[net])
+                if editor.batches[net].tracking.may_refuse_a_batch:
+                    editor.graph(net, settings)
         except NetError:
             return False
         return True

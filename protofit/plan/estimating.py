@@ -55,7 +55,7 @@ def as_it_is(model: Model, target: Target) -> Estimate:
     sharing = Sharing.of(model, target.gpu, None)
     if sharing.divides and sharing.after > 1:
         editor = Editor(model, Options(gpu=target.gpu))
-        model = editor.on_one_card(editor.current)
+        model = editor.previewed(editor.per_card(editor.current))
     builds = [predict(model, it, target.device, target.overhead) for it in target.engines]
     builds = [each.in_one_memory() if target.shares_host_memory else each for each in builds]
     found = larger_of(*(each.at_worst(target.profiles) for each in builds))

@@ -14,7 +14,7 @@ from protofit.files import Input
 from protofit.layers import Rule, python_rules
 from protofit.machine import Target, find_target
 from protofit.machine.real_size import why_no_run_would_prove_it
-from protofit.memory import Profile, build_nets
+from protofit.memory import Profile
 from protofit.model import Model
 from protofit.options import Cards, Device, Engine, Options, PathLike, Prefer, Tests
 from protofit.plan.advice import advise, worth_a_run_anyway
@@ -190,7 +190,7 @@ def _refuse_growth_on_a_lower_bound(search: Search, settings: Settings, unverifi
     has_more = (settings.batch_size or 0) > (editor.current.batch_size or 0)
     if editor.trains or not (is_larger or has_more):
         return
-    for rule in build_nets(editor.on_one_card(settings))[0].rules:
+    for rule in editor.graph(0, settings).rules:
         # A Python layer works on the host, so its tops are all that it takes of the card.
         stays_small = is_larger and not rule.context.given.keys().isdisjoint(rule.layer.tops)
         has_its_tops = all(top.known for top in rule.top) and not stays_small

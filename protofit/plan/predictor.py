@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Callable, Hashable, TypeVar, cast
 from protofit.edit import Editor, Settings
 from protofit.errors import NetError
 from protofit.machine import Target
-from protofit.memory import Estimate, build_net
-from protofit.memory.counting import CountedNet, Trained, count_net
+from protofit.memory import Estimate, Graph
+from protofit.memory.counting import CountedNet, count_net
 from protofit.memory.estimate import add_up, larger_of
+from protofit.memory.samples import guessed
 from protofit.options import Engine, Options
 from protofit.plan.corrections import Correction, Run, corrections
 
@@ -24,7 +25,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
-    """Its copies for other runs, budgets and builds share the cache, so each net is built once."""
+    """Its copies for other runs, budgets and builds share the cache, so each net is counted once."""
 
     editor: Editor
     target: Target
@@ -138,21 +139,19 @@ class Predictor:
         return samples * (settings.crop_size or 1) ** 2
 
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
-        model, target, plain = self.editor.model, self.target, set(settings.plain_layers)
-        built = settings.as_built
-        first, tests = self._counted(0, built, None), range(1, len(built.batch_sizes))
-        nets = [first, *(self._counted(net, built, first.trained) for net in tests)]
-        found = add_up(model, nets, engine, target.device, target.overhead, target.profile, plain)
+        editor, target, plain = self.editor, self.target, set(settings.plain_layers)
+        built = editor.per_card(settings.as_built)
+        graphs = (editor.graph(net, built) for net in range(len(editor.graphs)))
+        first = self._counted(next(graphs), None)
+        nets = [first, *(self._counted(test, first) for test in graphs)]
+        found = add_up(
+            editor.model, nets, engine, target.device, target.overhead, target.profile, plain
+        )
         return found.in_one_memory() if target.shares_host_memory else found
 
-    def _counted(self, net: int, settings: Settings, beside: Trained | None) -> CountedNet:
-        def count() -> CountedNet:
-            model = self.editor.on_one_card(settings)
-            graph = build_net(model, net, beside.clues if beside else (), guess=True)
-            return count_net(model, graph, beside)
-
-        batches = settings.batch_sizes[net], settings.batch_sizes[self.editor.batches[net].group]
-        return self._kept((net, batches, settings.crop_size, settings.savings, beside), count)
+    def _counted(self, graph: Graph, beside: CountedNet | None) -> CountedNet:
+        model = self.editor.model
+        return self._kept(graph, lambda: count_net(model, guessed(model, graph), beside))
 
     def _kept(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._cache:

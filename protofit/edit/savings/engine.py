@@ -9,7 +9,7 @@ from protofit.edit.savings.saving import Saving, Step
 from protofit.layers import Rule, savings
 from protofit.machine import Target
 from protofit.machine.fields import has_field
-from protofit.memory import build_nets
+from protofit.memory.samples import guessed
 from protofit.model.schema import fields_of
 from protofit.notices import Notice, counted
 from protofit.text import Edit, Node, Remove
@@ -52,9 +52,7 @@ class OffCudnn(Saving):
     @cached_property
     def _on_cudnn(self) -> dict[str, list[Rule]]:
         found: dict[str, list[Rule]] = {}
-        graphs = self.graphs
-        if not all(graph.complete for graph in graphs):
-            graphs = build_nets(self.model, guess=True)  # A wrong guess does no harm here.
+        graphs = (guessed(self.model, it) for it in self.graphs)  # A wrong guess does no harm here.
         for rule in (rule for graph in graphs for rule in graph.rules):
             if savings.may_leave_cudnn(rule):
                 found.setdefault(rule.layer.name, []).append(rule)
