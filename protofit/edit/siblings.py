@@ -62,7 +62,12 @@ def with_files(model: Model, files: dict[Path, File]) -> Model:
 
 
 def _small_files(model: Model) -> list[Path]:
-    found = {path for file in model.files for path in file.path.parent.glob("*")}
+    found: set[Path] = set()
+    for own in (file.path.resolve() for file in model.files):
+        found.update(own.parent.glob("*"))
+        # From a folder beside its own, only a path that names its folder leads to it.
+        beside = (it for it in own.parent.parent.glob("*/*") if it.suffix in _SUFFIXES)
+        found.update(it for it in beside if _mentions(it, {f"{own.parent.name}/{own.name}"}))
     for folder, inner, names in os.walk(model.root):
         inner[:] = [name for name in inner if not name.startswith(".")]
         found.update(Path(folder, name) for name in names if name.endswith(_SUFFIXES))

@@ -417,7 +417,10 @@ class Rule:
             if blob.known
         ]
         involved = f" ({', '.join(shapes)})" if shapes else ""
-        raise NetError(f"{self.layer} {complaint}{involved}", self.layer.location)
+        slips = (
+            f". Stock Caffe has no {it.what}; did you mean {it.meant}?" for it in self.layer.slips
+        )
+        raise NetError(f"{self.layer} {complaint}{involved}{next(slips, '')}", self.layer.location)
 
     def warn(self, code: Code, point: str, details: str = "") -> None:
         """Several layers with the same `point` share one notice, with the `details` of one."""

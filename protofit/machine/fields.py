@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Iterable, Iterator, NamedTuple
+from typing import Iterable, Iterator
 
 from google.protobuf.descriptor_pb2 import (
     DescriptorProto,
@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from protofit.errors import NetError
 from protofit.machine.installation import Caffe
 from protofit.model import Model
-from protofit.model.filling import Defines, placeholder_names, value_of
+from protofit.model.filling import Defines, Lack, placeholder_names, value_of
 from protofit.model.schema import near_miss
 from protofit.notices import Notice, listed
 from protofit.options import Options
@@ -31,14 +31,6 @@ from protofit.text import Node, Word
 _START = b"caffe.proto\x12\x05caffe"
 _ENTRY = re.compile(rb"[\x1a\x22\x2a]([\x80-\xff]{0,3}[\x00-\x7f])")
 _SOLVER, _NET = ".caffe.SolverParameter", ".caffe.NetParameter"
-
-
-class _Lack(NamedTuple):
-    """A field or an enum's value that Caffe lacks, with the one that may have been meant."""
-
-    node: Node
-    what: str
-    meant: str | None
 
 
 class _Schema:
@@ -61,12 +53,12 @@ class _Schema:
             self.fields[f"{scope}.{message.name}"] = {field.name: field for field in message.field}
             self._add(f"{scope}.{message.name}", message, message.nested_type)
 
-    def lacks(self, block: Node, message: str, defines: Defines) -> Iterator[_Lack]:
+    def lacks(self, block: Node, message: str, defines: Defines) -> Iterator[Lack]:
         fields = self.fields[message]
         for node in block.children:
             if node.name not in fields:
                 where = f" in {block.name}" if block.name else ""
-                yield _Lack(node, f"field {node.name}{where}", near_miss(node.name, fields))
+                yield Lack(node, f"field {node.name}{where}", near_miss(node.name, fields))
                 continue
             kind = fields[node.name].type_name
             if kind in self.fields:
@@ -78,7 +70,7 @@ class _Schema:
                     and value not in choices
                     and not placeholder_names(value)
                 ):
-                    yield _Lack(node, f"{node.name} {value}", None)
+                    yield Lack(node, f"{node.name} {value}", near_miss(value, choices))
 
 
 def has_field(caffe: Caffe | None, message: str, field: str) -> bool | None:
@@ -93,7 +85,7 @@ def caffe_for(
     """A Caffe that was merely found says nothing of a model that is written for another fork."""
     if caffe is None or options.caffe or os.environ.get("PROTOFIT_CAFFE"):
         return caffe, ()
-    slips = {node for section in model.foreign_sections for node, _ in section.slips}
+    slips = {slip.node for section in model.foreign_sections for slip in section.slips}
     lacks = [lack for lack in _lacks(model, caffe) if lack.node not in slips]
     if not lacks:
         return caffe, ()
@@ -118,19 +110,19 @@ def with_fields_checked(model: Model, caffe: Caffe | None) -> Model:
     if _schema_of(caffe):
         return model
     slips = [slip for section in model.foreign_sections for slip in section.slips]
-    first = {(node.name, meant): node for node, meant in reversed(slips)}
+    first = {slip.what: slip for slip in reversed(slips)}
     warnings = (
         Notice(
             "misspelt_field",
-            f"{node.location}: stock Caffe has no field {name}, and would refuse this file. Did "
+            f"{node.location}: stock Caffe has no {what}, and would refuse this file. Did "
             f"you mean {meant}? The figures are for the file without it",
         )
-        for (name, meant), node in reversed(first.items())
+        for node, what, meant in reversed(first.values())
     )
     return replace(model, warnings=tuple(dict.fromkeys((*model.warnings, *warnings))))
 
 
-def _lacks(model: Model, caffe: Caffe | None) -> list[_Lack]:
+def _lacks(model: Model, caffe: Caffe | None) -> list[Lack]:
     schema = _schema_of(caffe)
     if schema is None:
         return []

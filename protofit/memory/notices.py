@@ -54,7 +54,7 @@ class NetNotices(NamedTuple):
                 for rule in rules
                 if rule.layer.foreign
                 for node in rule.unknown_fields()
-                if node not in dict(rule.layer.slips)  # Those have a warning of their own.
+                if all(node != it.node for it in rule.layer.slips)  # Those have their own warning.
             ],
         )
 

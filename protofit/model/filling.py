@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from functools import lru_cache
-from typing import Any, Collection, Mapping, NoReturn
+from typing import Any, Collection, Mapping, NamedTuple, NoReturn
 
 from protofit.errors import ParseError
 from protofit.model.schema import Field, fields_of, message_class, near_miss
@@ -68,10 +68,18 @@ _PATHS = {
 }
 
 
+class Lack(NamedTuple):
+    """A field or an enum's value that a Caffe lacks, with the one that may have been meant."""
+
+    node: Node
+    what: str
+    meant: str | None
+
+
 class Filling:
     """The message for one block, and the nodes that did not go into it as they are.
 
-    `slips` are foreign nodes, each with the stock name that it nearly has.
+    `slips` are the foreign nodes that are nearly stock ones.
     """
 
     def __init__(
@@ -79,7 +87,7 @@ class Filling:
     ) -> None:
         self.param: Any = message_class(name)()
         self.foreign: list[Node] = []
-        self.slips: list[tuple[Node, str]] = []
+        self.slips: list[Lack] = []
         self.placeholders: list[Node] = []
         self.mends: list[Replace] = []
         self.defines = defines
@@ -138,7 +146,7 @@ class Filling:
         kind = block.find("type")
         own_blocks = ("transform", _squeezed(str(value_of(kind, {}))) if kind else "")
         if not node.name.endswith("_param") or _squeezed(meant) in own_blocks:
-            self.slips.append((node, meant))
+            self.slips.append(Lack(node, f"field {node.name}", meant))
 
     def _convert(self, node: Node, field: Field, value: Value) -> Value | None:
         if field.kind == "string":
@@ -178,6 +186,8 @@ class Filling:
                 return field.choices[value]
             if node.name != "phase" and value.upper() not in field.choices:
                 self.foreign.append(node)
+                if meant := near_miss(value, field.choices):
+                    self.slips.append(Lack(node, f"{node.name} {value}", meant))
                 return None
         return _reject(node, f"one of {', '.join(field.choices)}")
 

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,25 @@ def test_without_caffe_a_near_miss_is_a_warning(in_block, in_solver, place, mean
     (warning,) = model.warnings
     assert (warning.code, warning.gravity) == ("misspelt_field", "danger")
     assert warning.message.startswith(place) and f"mean {meant}?" in warning.message
+
+
+def pooled(settings):
+    pool = f'layer {{ type: "Pooling" bottom: "x" top: "y" pooling_param {{ {settings} }} }}'
+    return protofit.load('input: "x" input_shape { dim: [1, 3, 8, 8] }\n' + pool)
+
+
+@pytest.mark.parametrize("word", ["AVG", "AVERAGE", "avg"])
+def test_a_near_miss_of_a_choice_is_named(stock, word):
+    model, meant = pooled(f"pool: {word} kernel_size: 2"), rf"has no pool {word}, .* mean AVE\?"
+    (warning,) = with_fields_checked(model, None).warnings
+    assert re.search(meant, warning.message)
+    with pytest.raises(NetError, match=meant):
+        with_fields_checked(model, stock)
+
+
+def test_a_near_miss_that_breaks_the_net_is_named_with_the_error():
+    with pytest.raises(NetError, match=r"needs a kernel.* did you mean global_pooling\?"):
+        protofit.estimate(pooled("global_pool: true"))
 
 
 def test_the_fields_of_forks_are_no_near_misses():

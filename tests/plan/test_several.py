@@ -84,6 +84,19 @@ def test_in_place_leaves_no_solver_behind_and_the_printed_command_works(action, 
     assert protofit.read(files[1]).get("clip_gradients") == 20
 
 
+def test_a_solver_in_the_next_folder_is_not_left_behind(monkeypatch):
+    (own,) = solvers("")
+    for folder in ("first", "twin"):
+        for name in (own, "net.prototxt"):
+            write(f"{folder}/{name}", Path(name).read_text())
+    write("second/s.prototxt", 'net: "../first/net.prototxt" max_iter: 9')
+    monkeypatch.chdir("first")
+    refused = cli("set", own, "--batch-size=3", "--in-place")
+    assert refused.status == 2 and "second" in refused.err and "twin" not in refused.err
+    assert cli(*shlex.split(refused.err.splitlines()[-1])[1:]).status == 0
+    assert counts("../second/s.prototxt")[0] == 12
+
+
 def test_a_net_alone_is_not_changed_under_its_solver():
     solvers("")
     with pytest.raises(protofit.EditError, match=r"also trained by s0\.prototxt"):
