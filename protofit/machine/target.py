@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Iterator, Literal, Sequence
+from typing import Container, Iterator, Literal, Sequence
 
 import psutil
 
@@ -15,7 +15,8 @@ from protofit.machine.fields import caffe_for, with_fields_checked
 from protofit.machine.installation import Caffe, find_caffe
 from protofit.machine.profile_choice import find_profiles, named_profiles
 from protofit.memory import Profile, build_nets
-from protofit.memory.estimate import possible_builds
+from protofit.memory.counting import CountedNet, ReadOnlyDict
+from protofit.memory.estimate import Estimate, add_up, possible_builds
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device, Engine, Options
@@ -110,6 +111,14 @@ class Target:
         is_same = options.profile == self.options.profile
         profiles = self.profiles if is_same else named_profiles(options.profile)
         return replace(self, options=options, profiles=profiles)
+
+    def estimate(
+        self, model: Model, nets: Sequence[CountedNet], engine: Engine, plain: Container[str] = ()
+    ) -> Estimate:
+        """For one build. A Jetson's GPU has no memory but the host's."""
+        found = add_up(model, nets, engine, self.device, self.overhead, self.profile, plain)
+        parts = ReadOnlyDict(found.overhead_parts, host=found.host_bytes)
+        return replace(found, overhead_parts=parts) if self.shares_host_memory else found
 
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""

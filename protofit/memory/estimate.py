@@ -96,11 +96,6 @@ class Estimate:
             names.append(f"test {', '.join(str(size or '?') for size in tests)}")
         return ", ".join(names)
 
-    def in_one_memory(self) -> Estimate:
-        """Of one build, for a machine whose GPU has no memory but the host's, such as a Jetson."""
-        parts = {**self.overhead_parts, "host": self.host_bytes}
-        return replace(self, overhead_parts=ReadOnlyDict(parts))
-
     def total_under(self, profile: Profile) -> int:
         """For its own build."""
         costs = self._overhead.cost(profile) if self._overhead else {}

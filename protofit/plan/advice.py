@@ -12,7 +12,7 @@ from protofit.layers import CUDNN_3D, show, with_3d_cudnn
 from protofit.machine import Target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Graph, build_nets
-from protofit.memory.estimate import add_up, count_nets
+from protofit.memory.estimate import count_nets
 from protofit.notices import Notice
 from protofit.plan.estimating import cheaper_cases
 from protofit.plan.hints import TILES, WORTH_A_WORD, at_batch, hints, tried
@@ -140,9 +140,7 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
         return
     model = search.editor.previewed(search.editor.per_card(smallest))
     graphs = [Graph(with_3d_cudnn(each.context)) for each in build_nets(model)]
-    found = add_up(
-        model, count_nets(model, graphs), "cudnn", "gpu", target.overhead, target.profile
-    )
+    found = target.estimate(model, count_nets(model, graphs), "cudnn")
     gains = any(rule.convolved and rule.derived_from() == CUDNN_3D for rule in graphs[0].rules)
     if gains and not found.blob_too_large:
         need = found.at_worst(target.profiles).total_bytes

@@ -12,8 +12,8 @@ from protofit.edit.batches import Sharing
 from protofit.files import Input, load
 from protofit.layers import data_rules_of
 from protofit.machine import Target, find_target
-from protofit.memory import BUILDS, Estimate, Profile, is_idle
-from protofit.memory.estimate import larger_of, predict
+from protofit.memory import BUILDS, Estimate, Profile, build_nets, is_idle
+from protofit.memory.estimate import count_nets, larger_of
 from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Cards, Device, Engine, Options, PathLike, Tests
@@ -56,8 +56,8 @@ def as_it_is(model: Model, target: Target) -> Estimate:
     if sharing.divides and sharing.after > 1:
         editor = Editor(model, Options(gpu=target.gpu))
         model = editor.previewed(editor.per_card(editor.current))
-    builds = [predict(model, it, target.device, target.overhead) for it in target.engines]
-    builds = [each.in_one_memory() if target.shares_host_memory else each for each in builds]
+    nets = count_nets(model, build_nets(model, guess=True))
+    builds = (target.estimate(model, nets, engine) for engine in target.engines)
     found = larger_of(*(each.at_worst(target.profiles) for each in builds))
     return replace(found, warnings=(*found.warnings, *sharing.notices()))
 

@@ -12,7 +12,7 @@ from protofit.errors import NetError
 from protofit.machine import Target
 from protofit.memory import Estimate, Graph
 from protofit.memory.counting import CountedNet, count_net
-from protofit.memory.estimate import add_up, larger_of
+from protofit.memory.estimate import larger_of
 from protofit.memory.samples import guessed
 from protofit.options import Engine, Options
 from protofit.plan.corrections import Correction, Run, corrections
@@ -139,15 +139,14 @@ class Predictor:
         return samples * (settings.crop_size or 1) ** 2
 
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
-        editor, target, plain = self.editor, self.target, set(settings.plain_layers)
-        built = editor.per_card(settings.as_built)
-        graphs = (editor.graph(net, built) for net in range(len(editor.graphs)))
-        first = self._counted(next(graphs), None)
-        nets = [first, *(self._counted(test, first) for test in graphs)]
-        found = add_up(
-            editor.model, nets, engine, target.device, target.overhead, target.profile, plain
+        editor, built = self.editor, self.editor.per_card(settings.as_built)
+        first = self._counted(editor.graph(0, built), None)
+        tests = (
+            self._counted(editor.graph(it, built), first) for it in range(1, len(editor.graphs))
         )
-        return found.in_one_memory() if target.shares_host_memory else found
+        return self.target.estimate(
+            editor.model, [first, *tests], engine, set(settings.plain_layers)
+        )
 
     def _counted(self, graph: Graph, beside: CountedNet | None) -> CountedNet:
         model = self.editor.model

@@ -304,11 +304,11 @@ class Search:
         gains = {it: old[it.layer] - new[it.layer] if it.layer else 1 for it in self.free_steps}
         order = tuple(sorted(gains, key=lambda step: (step.rank, -gains[step])))
         gainful = tuple(step for step in order if gains[step] > 0)
-        # What layers share, such as cuDNN's own code, goes only with the last of them.
         with_gainful = replace(settings, savings=gainful)
-        if gainful != order and predictor.need(with_all) < predictor.need(with_gainful):
-            gainful = order
-        return {step: max(gains[step], 1) for step in gainful}
+        # What layers share, such as cuDNN's own code, goes only with the last of them.
+        is_short = gainful != order and not predictor.fits(with_gainful)
+        needs_all = is_short and predictor.need(with_all) < predictor.need(with_gainful)
+        return {step: max(gains[step], 1) for step in (order if needs_all else gainful)}
 
     def thinned(self, settings: Settings) -> Settings:
         """These settings, which fit, without the last of their steps, as far as they still do."""
