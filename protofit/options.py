@@ -254,7 +254,7 @@ class Options:
     def of(cls, arguments: Mapping[str, object], root: Path = Path()) -> Options:
         """From a public function's `locals()`. None stands for an argument that was not given."""
         values = {
-            each.name: each.metadata["check"](_flag(each.name), arguments[each.name])
+            each.name: each.metadata["check"](flag(each.name), arguments[each.name])
             for each in fields(cls)
             if arguments.get(each.name) is not None
         }
@@ -296,13 +296,13 @@ class Options:
                 yield Notice("tiny_size", message + examples)
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def _as_words(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
-        return [_flag(name if value else f"no_{name}")]
+        return [flag(name if value else f"no_{name}")]
     if name == "data_shape":
         value = {blob: ",".join(map(str, dims)) for blob, dims in value.items()}
     if isinstance(value, Mapping):
@@ -310,4 +310,4 @@ def _as_words(name: str, value: Any) -> list[str]:
     elif name in ("gpu", "crop_size") and isinstance(value, tuple):
         value = ("," if name == "gpu" else "x").join(map(str, value))
     values = value if isinstance(value, tuple) else (value,)
-    return [word for each in values for word in (_flag(name), str(each))]
+    return [word for each in values for word in (flag(name), str(each))]

@@ -24,6 +24,7 @@ from typing import Iterator, NamedTuple
 PROJECT = Path(__file__).resolve().parent.parent
 RESNET_50, RESNET_152 = (3, 4, 6, 3), (3, 8, 36, 3)
 REPEATS = 7
+REPEATS_BESIDE_PYCAFFE = 21  # A busy spell can last for several short runs, and so move a median.
 OLD_CARD = ("--profile", "pascal")
 CAFFE = os.environ.pop("PROTOFIT_CAFFE", "")
 
@@ -166,9 +167,9 @@ def run(*command: object) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-def medians(*commands: tuple[object, ...]) -> list[Cost]:
+def medians(*commands: tuple[object, ...], repeats: int = REPEATS) -> list[Cost]:
     """The commands take turns, so a busy moment falls on all alike. The first turn warms up."""
-    turns = [[run(*command) for command in commands] for _ in range(REPEATS + 1)][1:]
+    turns = [[run(*command) for command in commands] for _ in range(repeats + 1)][1:]
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*turns)]
 
 
@@ -198,6 +199,7 @@ def beside_pycaffe() -> None:
             (CAFFE, "-c", f"import caffe, sys; caffe.{build}", file),
             fit(file, memory, *OLD_CARD),
             fit(file, memory),
+            repeats=REPEATS_BESIDE_PYCAFFE,
         )
         cells = [f"{label}, into {memory}", fits(file, memory), f"{theirs.seconds:.2f} s"]
         for each in ours:

@@ -22,10 +22,11 @@ from protofit.memory.pretrained import require_loadable
 from protofit.memory.samples import given_shapes
 from protofit.model import Layer, Model, Shape
 from protofit.notices import Notice, listed
-from protofit.options import Options
+from protofit.options import Options, flag
 from protofit.text import Edit, Node, Remove, distinct
 
 _OFTEN_ACCEPTED = ((512, 512), (513, 513))  # By a net that refuses the stand-in in its own file.
+_FOR_TRAINING = ("tests", "trained_on", "effective_batch", "freeze_to")
 _TEST_FIELDS = ("test_net", "test_net_param", "test_iter", "test_state", "test_interval")
 
 
@@ -78,8 +79,9 @@ class AskedEdits:
 
 
 def make_asked_edits(model: Model, options: Options) -> AskedEdits:
-    if options.tests and model.mode != "train":
-        raise OptionError("--tests is about training, but the mode is inference")
+    for name in _FOR_TRAINING if model.mode != "train" else ():
+        if getattr(options, name) is not None:
+            raise OptionError(f"{flag(name)} is about training, but the mode is inference")
     if options.tests == "run":
         model = replace(model, tests="run")
     asked = with_asked_size(model, options)

@@ -7,7 +7,7 @@ from typing import Hashable, Iterable, Iterator, NamedTuple, Sequence
 
 from protofit.edit.other_phases import IdleNet, at_level_0, idle_nets
 from protofit.edit.tracking import Ties, Tracking, constants_of
-from protofit.errors import EditError, NetError, OptionError
+from protofit.errors import EditError, NetError
 from protofit.layers import DataRule, Rule
 from protofit.memory import Graph
 from protofit.model import Model, Solver
@@ -217,8 +217,6 @@ class Sharing(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, gpu: Sequence[int], trained_on: int | None) -> Sharing:
-        if trained_on is not None and model.mode != "train":
-            raise OptionError("--trained-on is about training, but the mode is inference")
         written = model.solver.device_ids if model.solver else [0]
         ids = tuple(gpu or written)[: None if model.mode == "train" else 1]
         listed = len(written) > 1 and model.mode == "train"

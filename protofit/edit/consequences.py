@@ -34,10 +34,8 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         if size and size != batch.size
     }
     resized = replace(settings, crop_size=editor.current.crop_size, savings=())
-    first, training = (
-        editor.batches[0].tracking.change_to(editor.graph(0, resized)),
-        editor.sensitivity[0],
-    )
+    training = editor.sensitivity[0]
+    first = editor.batches[0].tracking.change_to(editor.graph(0, resized))
     if editor.trains:
         yield from training.notices(first, settings.iter_size != editor.current.iter_size)
     elif 0 in changed:

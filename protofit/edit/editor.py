@@ -17,10 +17,9 @@ from protofit.edit.savings import SAVINGS, Saving, Step
 from protofit.edit.savings.engine import OffCudnn
 from protofit.edit.savings.prefetch import Prefetch
 from protofit.edit.sensitivity import Sensitivity, scaled
-from protofit.errors import EditError, NetError, OptionError
+from protofit.errors import EditError, NetError
 from protofit.layers import INT_MAX
 from protofit.memory import Graph, build_net, build_nets, lacks_loss
-from protofit.memory.samples import training_clues
 from protofit.model import Layer, Model, Solver
 from protofit.options import Options
 from protofit.text import Edit, distinct
@@ -104,8 +103,6 @@ class Editor:
             (self.current.batch_size or 1) * self.current.iter_size * self.sharing.batches_before
         )
         self.effective = options.effective_batch or self.current_effective
-        if options.effective_batch and not self.trains:
-            raise OptionError("--effective-batch is about training, but the mode is inference")
         if options.effective_batch and self.current.batch_size is None:
             raise self.no_batch(0)
         if self.effective % self.sharing.batches_after:
@@ -258,8 +255,8 @@ class Editor:
         """Of the preview. It is built once, whatever the batches of the nets in other groups."""
         key = self._key(net, settings)
         if key not in self._built:
-            clues = training_clues(self.graph(0, settings)) if net else ()
-            self._built[key] = build_net(self.previewed(settings), net, clues)
+            first = self.graph(0, settings) if net else None
+            self._built[key] = build_net(self.previewed(settings), net, first)
         return self._built[key]
 
     def edits(self, settings: Settings) -> list[Edit]:

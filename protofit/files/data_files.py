@@ -11,17 +11,7 @@ import time
 from contextlib import closing, suppress
 from functools import wraps
 from pathlib import Path
-from typing import (
-    IO,
-    Any,
-    Callable,
-    Generator,
-    Iterator,
-    Mapping,
-    NamedTuple,
-    TypeVar,
-    cast,
-)
+from typing import IO, Any, Callable, Generator, Iterator, Mapping, NamedTuple, TypeVar, cast
 
 from protofit.errors import FileError, Location
 from protofit.files.databases import count_records, is_database, open_records

@@ -33,17 +33,7 @@ from protofit.layers.dependence import (
     Samples,
     Total,
 )
-from protofit.layers.forks import CUDNN_3D, with_3d_cudnn
+from protofit.layers.forks import CUDNN_3D
 from protofit.layers.inputs import staged_deploys, writes_its_shapes
-from protofit.layers.rule import (
-    Context,
-    Convolved,
-    Flow,
-    Guess,
-    LayerNotice,
-    Rule,
-    ShapeClue,
-    Sizes,
-    Slot,
-)
+from protofit.layers.rule import Context, Convolved, Flow, Guess, LayerNotice, Rule, ShapeClue, Slot
 from protofit.layers.savings import frozen_at_zero, needs_trained_weights

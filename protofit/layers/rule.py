@@ -13,7 +13,7 @@ from protofit.files import DataFiles
 from protofit.layers.blob import FLOAT, Blob, Buffer, Kind, layer_widths, show, touch
 from protofit.layers.dependence import MIXES_SAMPLES, NO_RULE, Dependence, Layout, Samples, Total
 from protofit.model import Layer, Model, Net, Seen, Shape
-from protofit.model.forks import INTEL, NVCAFFE, fork_of
+from protofit.model.forks import NVCAFFE, fork_of
 from protofit.notices import Code
 from protofit.options import Engine
 from protofit.text import Edit, Node
@@ -337,9 +337,8 @@ class Rule:
         return bool(tops) and tops == self.layer.bottoms[:1] and not self.is_implicit
 
     def uses_cudnn(self) -> bool:
-        """In a build that has it, by the `engine` of a stock block. Intel's has MKL instead."""
-        engine = getattr(self.param, self.engine_block).engine
-        return bool(engine != _ENGINE_CAFFE and self.context.fork != INTEL)
+        """In a build that has it, by the `engine` of a stock block."""
+        return bool(getattr(self.param, self.engine_block).engine != _ENGINE_CAFFE)
 
     def new_top(self) -> Blob:
         """Its shape is not known yet."""

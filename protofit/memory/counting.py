@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Container, Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from protofit.layers import INT_MAX, Buffer, Rule
+from protofit.layers import Buffer, Rule
 from protofit.memory import passes
 from protofit.memory.graph import Graph
 from protofit.memory.notices import NetNotices
@@ -82,7 +82,6 @@ class CountedNet(NamedTuple):
     whole_files: Sequence[tuple[Path, int]]
     complete: bool
     is_whole: bool
-    blob_too_large: bool
     fork: str | None
 
     def on(self, engine: Engine, plain_layers: Container[str]) -> list[CountedLayer]:
@@ -128,7 +127,6 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
         ],
         complete=graph.complete,
         is_whole=graph.is_whole and not any(rule.has_stand_in_size for rule in graph.data_rules),
-        blob_too_large=any(rule.largest_count > INT_MAX for rule in rules),
         fork=graph.context.fork,
     )
 

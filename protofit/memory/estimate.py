@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Container, Mapping, Sequence, get_args
 
 from protofit.errors import OptionError
-from protofit.layers import Kind
+from protofit.layers import INT_MAX, Kind
 from protofit.memory import passes
 from protofit.memory.counting import CountedLayer, CountedNet, NetEstimate, ReadOnlyDict, count_net
 from protofit.memory.graph import Graph
@@ -199,7 +199,7 @@ def add_up(
         host_bytes=sum(net.host_bytes + net.filled_weights for net in nets) + 2 * parts["history"],
         complete=complete,
         guessed=not complete and all(net.is_whole for net in nets),
-        blob_too_large=any(net.blob_too_large for net in nets),
+        blob_too_large=any(net.notices.largest_count > INT_MAX for net in nets),
         nets=tuple(map(CountedNet.estimate, nets, by_net)),
         warnings=tuple(dict.fromkeys(warnings)),
         largest_hdf5=max(loaded, key=lambda file: file[1], default=None),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from math import prod
-from typing import Iterator, Sequence, Tuple
+from typing import Iterator, Sequence
 
 from protofit.errors import FileError, NetError, OptionError
 from protofit.files.weights import weight_shapes
@@ -25,23 +25,18 @@ from protofit.memory.graph import Adapt, Graph
 from protofit.memory.guessing import with_guesses, without_python_data_rules
 from protofit.model import Model, Net, Shape
 
-ShapeClues = Tuple[Tuple[str, ShapeClue], ...]
-
 
 def build_net(
-    model: Model,
-    index: int,
-    clues: ShapeClues = (),
-    adapt: Adapt | None = None,
+    model: Model, index: int, first: Graph | None = None, adapt: Adapt | None = None
 ) -> Graph:
-    """A test net takes the `training_clues` of the first."""
+    """A test net takes its samples' shapes from the `first` net, if its own data is not here."""
     net = model.nets[index]
     context, key = Context.of(model, net), unknown.net_key(model, net)
     deploy_clues = (clue for deploy in model.deploys for clue in _deploy_clues(model, deploy))
     context = replace(
         context,
         given=given_shapes(model, net),
-        clues=dict((*deploy_clues, *clues)),
+        clues=dict((*deploy_clues, *(training_clues(first) if first else ()))),
         learned={layer: seen for (of_net, layer), seen in model.learned.items() if of_net == key},
     )
     try:
@@ -75,8 +70,7 @@ def build_nets(model: Model, adapts: Sequence[Adapt] = (), guess: bool = False) 
     _check_names(model)
     graphs: list[Graph] = []
     for index, adapt in zip_longest(range(len(model.nets)), adapts):
-        clues = training_clues(graphs[0]) if graphs else ()
-        graph = build_net(model, index, clues, adapt)
+        graph = build_net(model, index, graphs[0] if graphs else None, adapt)
         graphs.append(guessed(model, graph) if guess else graph)
     if not adapts:
         _check_that_shapes_are_used(model, graphs)
@@ -87,12 +81,10 @@ def build_nets(model: Model, adapts: Sequence[Adapt] = (), guess: bool = False) 
     return graphs
 
 
-def training_clues(graph: Graph) -> ShapeClues:
-    return tuple(
-        (name, ShapeClue(shape, "the training data"))
-        for rule in graph.data_rules
-        for name, shape in rule.stored_samples().items()
-    )
+def training_clues(graph: Graph) -> Iterator[tuple[str, ShapeClue]]:
+    for rule in graph.data_rules:
+        for name, shape in rule.stored_samples().items():
+            yield name, ShapeClue(shape, "the training data")
 
 
 def build_deploy(model: Model, net: Net, adapt: Adapt | None = None) -> Graph:

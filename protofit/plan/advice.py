@@ -8,7 +8,7 @@ from math import ceil, sqrt
 from typing import Iterator, NamedTuple
 
 from protofit.edit import Settings
-from protofit.layers import CUDNN_3D, show, with_3d_cudnn
+from protofit.layers import CUDNN_3D, show
 from protofit.machine import Target
 from protofit.machine.real_size import why_no_run_would_prove_it
 from protofit.memory import Graph, build_nets
@@ -139,7 +139,7 @@ def _with_3d_cudnn(search: Search) -> Iterator[str]:
     if not (target.device == "gpu" and smallest and has_volumes):
         return
     model = search.editor.previewed(search.editor.per_card(smallest))
-    graphs = [Graph(with_3d_cudnn(each.context)) for each in build_nets(model)]
+    graphs = [Graph(replace(each.context, fork=CUDNN_3D)) for each in build_nets(model)]
     found = target.estimate(model, count_nets(model, graphs), "cudnn")
     gains = any(rule.convolved and rule.derived_from() == CUDNN_3D for rule in graphs[0].rules)
     if gains and not found.blob_too_large:

@@ -65,10 +65,8 @@ def check(
     if model.mode == "train":
         warnings += (*_snapshot_folder(model), *_several_cards(model, target))
     flaws = [notice for notice in model.warnings if notice.code == "mended"]
-    if flaws and trial.outcome in (
-        "fits",
-        "unmeasured",
-    ):  # What ran was the repaired text, and not the files.
+    # What ran was the repaired text, and not the files.
+    if flaws and trial.outcome in ("fits", "unmeasured"):
         repair = f"{flaws[0].message}, as `protofit fit --in-place` does"
         message = f"{repair}. After that, {trial.message}"
         return replace(trial, outcome="error", phase="setup", message=message, warnings=warnings)

@@ -17,7 +17,7 @@ from protofit.memory import Estimate, Graph, build_nets
 from protofit.memory.pretrained import require_loadable
 from protofit.model import File, Model
 from protofit.notices import Notice, Training, training_after
-from protofit.options import Device, PathLike, as_path
+from protofit.options import Device, PathLike, as_path, flag
 from protofit.plan.estimating import as_it_is, notices_about
 from protofit.plan.predictor import Predictor
 from protofit.sizes import format_size
@@ -101,8 +101,7 @@ def require_what_it_needs(editor: Editor, graph: Graph, target: Target) -> None:
     model = editor.model
     for saving in editor.savings.values():
         if saving.needs_weights and saving.is_asked(target.options) and not model.weights:
-            option = saving.name.replace("_", "-")
-            raise OptionError(f"--{option} needs the trained weights; give --weights FILE")
+            raise OptionError(f"{flag(saving.name)} needs the trained weights; give --weights FILE")
     if model.weights and not model.reweighing:  # Folding checks them against the net as it was.
         require_loadable(graph, model.weights)
     if editor.asked.changes:

@@ -139,14 +139,12 @@ class Predictor:
         return samples * (settings.crop_size or 1) ** 2
 
     def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
-        editor, built = self.editor, self.editor.per_card(settings.as_built)
-        first = self._counted(editor.graph(0, built), None)
-        tests = (
-            self._counted(editor.graph(it, built), first) for it in range(1, len(editor.graphs))
-        )
-        return self.target.estimate(
-            editor.model, [first, *tests], engine, set(settings.plain_layers)
-        )
+        editor, plain = self.editor, set(settings.plain_layers)
+        built = editor.per_card(settings.as_built)
+        graphs = (editor.graph(net, built) for net in range(len(editor.graphs)))
+        first = self._counted(next(graphs), None)
+        nets = [first, *(self._counted(test, first) for test in graphs)]
+        return self.target.estimate(editor.model, nets, engine, plain)
 
     def _counted(self, graph: Graph, beside: CountedNet | None) -> CountedNet:
         model = self.editor.model

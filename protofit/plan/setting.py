@@ -6,6 +6,7 @@ from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from itertools import islice
 from typing import Callable, Iterable, Sequence
 
@@ -112,10 +113,7 @@ def _batches_that_work(choices: Choices, editor: Editor, size: int) -> list[int]
     allowed = editor.allowed_batches(0) if editor.trains else range(1, size + LONGEST_GAP)
     place = bisect_left(allowed, size)
     below, above = allowed[:place][::-1], allowed[place:]
-
-    def works(batch: int) -> bool:
-        return choices.accepts(0, batch)
-
+    works = partial(choices.accepts, 0)
     found = _first_of_each(works, below[:LONGEST_GAP], above[:LONGEST_GAP])
     return [] if size in found else found
 

@@ -127,10 +127,7 @@ def signatures() -> tuple[Signature, ...]:
     cases = {path.stem: yaml.load(path.read_bytes(), loader) for path in _FOLDER.glob("*.yaml")}
     return tuple(
         Signature(
-            name,
-            patterns=tuple(case.pop("patterns")),
-            advice=tuple(case.pop("advice", ())),
-            **case,
+            name, patterns=tuple(case.pop("patterns")), advice=tuple(case.pop("advice", ())), **case
         )
         for name, case in sorted(cases.items())
     )

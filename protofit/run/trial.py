@@ -185,10 +185,7 @@ class _Follower:
             peak_bytes=None if outcome == "unmeasured" else self._peak,
             phase=phase,
             message=message,
-            warnings=(
-                *self.files.warnings,
-                *(self.watch.meter.warnings() if survived else ()),
-            ),
+            warnings=(*self.files.warnings, *(self.watch.meter.warnings() if survived else ())),
             survived=survived,
             budget_bytes=self.target.budget_bytes,
         )

@@ -8,6 +8,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
+from google.protobuf import text_format
+
 from protofit.errors import FileError
 from protofit.files import DataMissing, DataUnread, exists, short
 from protofit.files.databases import shadow_database
@@ -205,8 +207,6 @@ def _state(name: str, net: Net, model: Model) -> list[bytes]:
 
 
 def _block(name: str, message: Any) -> bytes:
-    from google.protobuf import text_format
-
     text = "" if message is None else text_format.MessageToString(message, as_one_line=True)
     return f"{name} {{ {text} }}".encode()
 

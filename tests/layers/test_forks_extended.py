@@ -1,5 +1,7 @@
 """Stock types as forks read them, and one warning for many layers."""
 
+from dataclasses import replace
+
 import pytest
 
 import protofit
@@ -22,7 +24,7 @@ def said(counted, code):
 
 def with_3d_cudnn(counted):
     model = counted.model
-    graphs = [Graph(layers.with_3d_cudnn(each.context)) for each in build_nets(model)]
+    graphs = [Graph(replace(each.context, fork=layers.CUDNN_3D)) for each in build_nets(model)]
     return add_up(model, count_nets(model, graphs), "cudnn", "gpu", None, PROFILES["pascal"])
 
 

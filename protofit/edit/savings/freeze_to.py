@@ -24,8 +24,6 @@ class FreezeTo(Saving):
         return options.freeze_to is not None
 
     def steps(self) -> list[Step]:
-        if self.model.mode != "train":
-            raise OptionError("--freeze-to is about training, but the mode is inference")
         last, names = self.options.freeze_to, [rule.layer.name for rule in self.graphs[0].rules]
         if last not in names:
             alike = get_close_matches(last or "", names, 1)

@@ -10,4 +10,4 @@ from protofit.layers.forks import (
     segmentation,
     ssd,
 )
-from protofit.layers.forks.kernels import CUDNN_3D, with_3d_cudnn
+from protofit.layers.forks.kernels import CUDNN_3D

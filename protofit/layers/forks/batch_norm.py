@@ -37,6 +37,10 @@ class RunningBn(Bn):
         self.handles = int((default if engine == "DEFAULT" else engine) == "CUDNN")
         return [self.shape]
 
+    def derived_from(self) -> str | None:
+        """It was measured without cuDNN, which the notice on a TSN model says."""
+        return TSN if self.handles and self.context.fork != TSN else super().derived_from()
+
     def forward(self) -> None:
         super().forward()
         self.scratch_on("caffe", *self.spread, self.channels)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from protofit.layers.blob import touch
 from protofit.layers.convolution import Convolution, Deconvolution, Window
 from protofit.layers.dependence import LAST_PASS, Dependence
 from protofit.layers.forks.base import ForkRule, has_field
 from protofit.layers.inputs import Input
 from protofit.layers.pooling import Pooling
-from protofit.layers.rule import Context, Rule, Sizes, rule, variant
+from protofit.layers.rule import Rule, Sizes, rule, variant
 from protofit.model import Shape
 from protofit.model.forks import INTEL
 from protofit.text import Edit, Node
@@ -148,11 +146,6 @@ class CeilModePooling(ForkRule, Pooling):
 
     def rounds_up(self) -> bool:
         return self.flag("ceil_mode")
-
-
-def with_3d_cudnn(context: Context) -> Context:
-    """For counting a net as if its build's cuDNN convolved in 3D."""
-    return replace(context, fork=CUDNN_3D)
 
 
 def _has_3d_cudnn(rule: Rule) -> bool:
