@@ -24,7 +24,7 @@ from typing import Iterator, NamedTuple
 PROJECT = Path(__file__).resolve().parent.parent
 RESNET_50, RESNET_152 = (3, 4, 6, 3), (3, 8, 36, 3)
 REPEATS = 7
-REPEATS_BESIDE_PYCAFFE = 21  # A busy spell can last for several short runs, and so move a median.
+REPEATS_BESIDE_PYCAFFE = 45  # A busy spell can last for many short runs, and so move a median.
 OLD_CARD = ("--profile", "pascal")
 CAFFE = os.environ.pop("PROTOFIT_CAFFE", "")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import protofit
 from tests import nets
 from tests.nets import conv, layer
 from tests.support import cli, write
@@ -160,3 +161,17 @@ def test_the_hints_of_fit_on_public_models(public, monkeypatch):
         monkeypatch.chdir(file.parent)
         followed.update(keeps_its_promises(file.name, "--memory=1200MiB"))
     assert len(followed) >= 3
+
+
+def test_freezing_is_offered_for_a_larger_batch_where_it_saves_memory():
+    """A fork's BN keeps one copy less when it is frozen."""
+    shapes = f"dummy_data_param {{ {nets.shape(32, 8, 64, 64)} {nets.shape(32)} }}"
+    norms = "".join(layer("BN", f"n{n + 1}", f"n{n}") for n in range(9))
+    net = layer("DummyData", "d", "", shapes, "n0 label") + norms
+    net += layer("InnerProduct", "y", "n9", "inner_product_param { num_output: 2 }")
+    solver = nets.solver(net + layer("SoftmaxWithLoss", "loss", "y label"))
+    exact = {"engine": "caffe", "overhead": 0}
+    need = protofit.set(solver, batch_size=15, effective_batch=15, **exact).after.total_bytes
+    plan = protofit.fit(solver, memory=need, headroom=0, verify=False, **exact)
+    assert plan.settings.batch_size == 8
+    assert plan.hints[0].startswith("--freeze-norm --weights FILE would allow a batch of 16")

@@ -275,3 +275,12 @@ def test_a_constant_is_not_taken_for_the_batch(channels):
     body = layer("Scale", "scaled", "data k") + nets.dense("score", "scaled") + nets.softmax_loss()
     plan = set_(nets.solver(constant + data + body), batch_size=4)
     assert changed(plan) == [("dim", 8, 4), ("dim", 8, 4), ("iter_size", None, 2)]
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("tests", "skip"), ("trained_on", 2), ("effective_batch", 8), ("freeze_to", "data")],
+)
+def test_an_option_for_training_is_refused_in_inference(option, value):
+    with pytest.raises(OptionError, match=f"--{option.replace('_', '-')} is about training"):
+        protofit.set(inputs("data", 4, 3), **{option: value})
