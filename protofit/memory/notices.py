@@ -18,7 +18,7 @@ _FORKS = {
     "and not measured. While it searches for cuDNN algorithms, it borrows up to half of the card "
     "if that is free",
     TSN: "this model is written for TSN's Caffe, which reuses the buffers of gradients in "
-    "training. Its buffers were measured without cuDNN; what it takes with cuDNN is derived from its source",
+    "training. Its buffers were measured without cuDNN; the rest is derived from its source",
     INTEL: "this model asks for Intel's MKL engines, which run on the CPU. It is counted as on "
     "Caffe's own engine, without the copies that MKL keeps in layouts of its own",
 }

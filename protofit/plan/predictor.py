@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
-    """Its copies for other runs, budgets and builds share the cache, so each net is counted once."""
+    """Its copies for other runs, budgets and builds share the cache: a net is counted once."""
 
     editor: Editor
     target: Target
