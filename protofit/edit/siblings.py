@@ -11,6 +11,7 @@ from typing import Iterator, Sequence
 from protofit.edit.editor import Editor
 from protofit.errors import EditError, OptionError, ProtofitError
 from protofit.files import Input, load, short
+from protofit.files.journal import real_place
 from protofit.model import File, Model
 from protofit.notices import listed
 from protofit.text import text_of
@@ -63,7 +64,7 @@ def with_files(model: Model, files: dict[Path, File]) -> Model:
 
 def _small_files(model: Model) -> list[Path]:
     found: set[Path] = set()
-    for own in (file.path.resolve() for file in model.files):
+    for own in {it for file in model.files for it in (real_place(file.path), file.path.resolve())}:
         found.update(own.parent.glob("*"))
         # From a folder beside its own, only a path that names its folder leads to it.
         beside = (it for it in own.parent.parent.glob("*/*") if it.suffix in _SUFFIXES)

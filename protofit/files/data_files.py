@@ -24,7 +24,6 @@ from protofit.text.values import is_utf16
 
 _Reader = TypeVar("_Reader", bound=Callable[..., Any])
 _PATIENCE_SECONDS = 5  # For one look through a whole source.
-_CUT_AFTER = ("cut after",)
 _MOST_FILES = 1000  # Of a list, that are opened for one answer.
 _START_BYTES = 4096
 _EXTRAS = {"h5py": "hdf5", "plyvel": "leveldb"}
@@ -142,19 +141,14 @@ class DataFiles:
     def image_sizes(
         self, source: str, folder: str = "", paired: bool = False, annotated: bool = False
     ) -> ImageSizes:
-        """Of the images of a list or the records of a database, as many as there is time for.
-
-        Once a look is cut short, all later ones go as far, so that labels agree with their images.
-        """
+        """Of the images of a list or the records of a database, as many as there is time for."""
         deadline, is_whole = time.monotonic() + _PATIENCE_SECONDS, False
-        most = self._model.data_read.get(_CUT_AFTER)
         seen: set[Shape] = set()
         sizes = self._sizes(source, folder, paired, annotated)
         with closing(sizes), suppress(FileError):
-            for count, size in enumerate(sizes, 1):
+            for size in sizes:
                 seen.add(size)
-                if count == most or (not most and time.monotonic() > deadline):
-                    self._model.data_read[_CUT_AFTER] = count
+                if time.monotonic() > deadline:
                     break
             else:
                 is_whole = True

@@ -61,9 +61,7 @@ class LocalResponse(Rule):
 
     def forward(self) -> None:
         super().forward()
-        if (
-            self.within_channel
-        ):  # cuDNN's two temporaries, or two of Caffe's square, pool and power.
+        if self.within_channel:  # cuDNN's temporaries, or two of Caffe's square, pool and power.
             self.scratch(self.count, self.count)
         self.scratch_on("caffe", self.count)
 

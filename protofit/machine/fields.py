@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from protofit.errors import NetError
 from protofit.machine.installation import Caffe
 from protofit.model import Model
-from protofit.model.filling import Defines, Lack, placeholder_names, value_of
+from protofit.model.filling import MEANT_CHOICES, Defines, Lack, placeholder_names, value_of
 from protofit.model.schema import near_miss
 from protofit.notices import Notice, listed
 from protofit.options import Options
@@ -64,13 +64,11 @@ class _Schema:
             if kind in self.fields:
                 yield from self.lacks(node, kind, defines)
             elif kind in self.choices:
-                value, choices = value_of(node, defines), self.choices[kind]
-                if (
-                    isinstance(value, Word)
-                    and value not in choices
-                    and not placeholder_names(value)
-                ):
-                    yield Lack(node, f"{node.name} {value}", near_miss(value, choices))
+                value = value_of(node, defines)
+                is_word = isinstance(value, Word) and not placeholder_names(value)
+                if is_word and value not in self.choices[kind]:
+                    meant = MEANT_CHOICES.get((node.name, str(value).upper()))
+                    yield Lack(node, f"{node.name} {value}", meant)
 
 
 def has_field(caffe: Caffe | None, message: str, field: str) -> bool | None:

@@ -204,9 +204,12 @@ def _convert_types(graph: Graph) -> None:
                 (blob, each, backward) for blob in rule.bottom for each in (blob.data, blob.diff)
             ]
         for blob, buffer, width in reads:
-            if buffer.touched and (buffer, width) not in held:
+            copy = Buffer("activations", blob.count * width, buffer.touched)
+            if (buffer, width) not in held:
                 held.add((buffer, width))
-                rule.buffers.append(Buffer("activations", blob.count * width, touched=True))
+                rule.buffers.append(copy)
+                if buffer in rule.on_one_engine:
+                    rule.touch_on(rule.on_one_engine[buffer], copy)
 
 
 def _reuse_gradients(graph: Graph) -> None:
@@ -219,11 +222,14 @@ def _reuse_gradients(graph: Graph) -> None:
     occupied: dict[Buffer, bool] = {}
     for rule in reversed(graph.steps):
         for gradient in (blob.diff for blob in rule.bottom):
-            if gradient.touched and gradient not in homes and gradient not in kept:
+            is_used = gradient.touched or gradient in rule.on_one_engine
+            if is_used and gradient not in homes and gradient not in kept:
                 home = next((each for each, taken in occupied.items() if not taken), gradient)
-                homes[gradient], occupied[home] = home, True
-                home.size = max(home.size, gradient.size)
-                gradient.size = home.size if home is gradient else 0
+                if gradient.touched:
+                    homes[gradient], occupied[home] = home, True
+                    home.size = max(home.size, gradient.size)
+                if home is not gradient:  # If only one engine touches it, this is what that adds.
+                    gradient.size = max(gradient.size - home.size, 0)
         for gradient in (top.diff for top in rule.top):
             readers_left[gradient] -= 1
             if not readers_left[gradient] and gradient in homes:

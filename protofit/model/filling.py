@@ -55,6 +55,8 @@ _REPEATED_IN_FORKS = {
 }
 # No estimate is possible without these, so their near misses are errors with any Caffe.
 _SIZES = ("batch_size", "crop_size", "iter_size", "kernel_size", "num_output", "test_iter")
+# Forks add choices that look like stock ones, such as ADAMW, so likeness tells nothing here.
+MEANT_CHOICES = {("pool", word): "AVE" for word in ("AVG", "AVERAGE", "MEAN")}
 _PATHS = {
     "file_name",
     "mean_file",
@@ -186,7 +188,7 @@ class Filling:
                 return field.choices[value]
             if node.name != "phase" and value.upper() not in field.choices:
                 self.foreign.append(node)
-                if meant := near_miss(value, field.choices):
+                if meant := MEANT_CHOICES.get((node.name, value.upper())):
                     self.slips.append(Lack(node, f"{node.name} {value}", meant))
                 return None
         return _reject(node, f"one of {', '.join(field.choices)}")

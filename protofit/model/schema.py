@@ -75,7 +75,7 @@ def near_miss(name: str, known: Collection[str]) -> str | None:
     """
     words, likeness = name.lower().split("_"), {}
     for other in known:
-        theirs = other.lower().split("_")
+        theirs = other.split("_")
         if "".join(theirs) == "".join(words) or other == f"{name}_size":
             return other
         differing = [pair for pair in zip(words, theirs) if pair[0] != pair[1]]

@@ -294,7 +294,7 @@ class Search:
     def _gains(self, settings: Settings) -> dict[Step, int]:
         """The free steps that save memory, each with how much, in the order in which to take them.
 
-        A step that names no layer always saves.
+        A step that names no layer counts as saving 1, and so does one that helps only with all.
         """
         predictor, bare = self.predictor, replace(settings, savings=())
         if not (self.free_steps and predictor.accepts(bare)):

@@ -104,15 +104,6 @@ def test_a_missing_image_or_a_long_list_gives_no_answer(files, monkeypatch):
     assert files.image_sizes("list", "im ").mixed is None
 
 
-def test_labels_are_looked_through_as_far_as_their_images(files, monkeypatch):
-    image_list((3, 4), (5, 6))
-    Path("labels").write_text(Path("list").read_text())
-    with monkeypatch.context() as slow:
-        slow.setattr(data_files, "_PATIENCE_SECONDS", -1)
-        images = files.image_sizes("list", "im ")
-    assert files.image_sizes("labels", "im ") == images == ((3, 4), None, (3, 4))
-
-
 def test_rows_are_counted_over_all_files(files):
     for rows in (3, 4):
         with h5py.File(f"{rows}.h5", "w") as file:

@@ -47,6 +47,17 @@ def test_the_solver_keeps_weights_and_history_in_its_own_type(kind, weights, his
     assert parts["gradients"] == 60 * 2
 
 
+def test_a_gradient_that_only_caffes_engine_fetches_is_converted_too():
+    types = "forward_type: FLOAT backward_type: FLOAT"
+    settings = f"convolution_param {{ num_output: 1 kernel_size: 1 }} {types}"
+    text = (
+        HALF + inputs(x=(1, 3, 4, 4), label=(1, 1, 4, 4)) + layer("Convolution", settings=settings)
+    )
+    text += layer("EuclideanLoss", "y label", "loss", name="loss")
+    own, on_cudnn = (Counted(text, it, mode="train").estimate for it in ("caffe", "cudnn"))
+    assert own.parts["activations"] - on_cudnn.parts["activations"] == 48 * (2 + 4)
+
+
 def test_a_blob_that_is_read_in_another_type_is_kept_in_both():
     net = Counted(HALF + MAP + layer("Power", settings="forward_type: FLOAT"))
     assert net.estimate.buffer_bytes == 120 * (2 + 4 + 4)

@@ -123,6 +123,18 @@ def test_tsn_reuses_gradients(optimize, gradients):
     assert net.estimate.parts["activations"] == 4 * (2 + 10 + 60 + 2 + gradients)
 
 
+def test_tsn_reuses_a_gradient_that_only_caffes_engine_fetches():
+    """The first convolution that learns fetches the gradient of the frozen one's top."""
+    frozen = "param { lr_mult: 0 } param { lr_mult: 0 }"
+    text = "mem_param { }\n" + inputs(x=(1, 2, 3, 3), label=(1, 2, 3, 3))
+    for bottom, top, more in ("x", "a", frozen), ("a", "b", ""), ("b", "c", ""):
+        settings = f"convolution_param {{ num_output: 2 kernel_size: 1 }} {more}"
+        text += layer("Convolution", bottom, top, settings, top)
+    text += layer("EuclideanLoss", "c label", "loss")
+    own, on_cudnn = (Counted(text, it, mode="train").estimate for it in ("caffe", "cudnn"))
+    assert own.parts["activations"] == on_cudnn.parts["activations"]
+
+
 def test_in_tsn_bn_is_on_cudnn_unless_told_otherwise():
     text = "mem_param { }\n" + inputs(x=(2, 3, 4, 5))
     assert Counted(text + layer("BN"), "cudnn").estimate.cudnn_handles == 1

@@ -84,6 +84,12 @@ def test_a_near_miss_of_a_choice_is_named(stock, word):
         with_fields_checked(model, stock)
 
 
+def test_a_forks_choice_is_no_near_miss(stock):
+    model = pooled("pool: MAXOUT kernel_size: 2")
+    assert not with_fields_checked(model, None).warnings
+    assert caffe_for(model, stock, Options())[0] is None
+
+
 def test_a_near_miss_that_breaks_the_net_is_named_with_the_error():
     with pytest.raises(NetError, match=r"needs a kernel.* did you mean global_pooling\?"):
         protofit.estimate(pooled("global_pool: true"))

@@ -149,6 +149,12 @@ def test_a_layer_that_is_on_cudnn_in_one_net_alone_leaves_it():
     assert plan.after.total_bytes == protofit.estimate(plan.model, **HOPPER).total_bytes
 
 
+def test_a_layer_that_cannot_leave_cudnn_keeps_its_handles_beside_a_namesake():
+    net = inputs("x", 50, 1, 8) + inputs("c", 50, 1)
+    net += layer("RNN", "r", "x c", "recurrent_param { num_output: 8 }") + layer("ReLU", "r", "r")
+    assert fit(net, protofit.estimate(net, **HOPPER).total_bytes // 2).fits is False
+
+
 def test_the_last_layer_leaves_cudnn_if_that_saves_cudnns_own_code():
     """By itself, the convolution needs more without cuDNN."""
     net = inputs("data", 1, 64, 200, 200) + conv("a", "data", 64, 3)

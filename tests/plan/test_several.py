@@ -97,6 +97,16 @@ def test_a_solver_in_the_next_folder_is_not_left_behind(monkeypatch):
     assert counts("../second/s.prototxt")[0] == 12
 
 
+def test_a_solver_beside_a_link_to_the_net_is_not_left_behind(monkeypatch):
+    write("store/net.prototxt", nets.classifier(batch=12).with_name("net.prototxt").read_text())
+    write("linked/other.prototxt", 'net: "net.prototxt" max_iter: 9')
+    Path("linked/net.prototxt").symlink_to("../store/net.prototxt")
+    write("run/s.prototxt", 'net: "../linked/net.prototxt" max_iter: 9')
+    monkeypatch.chdir("run")
+    with pytest.raises(protofit.EditError, match=r"also trained by .*other\.prototxt"):
+        protofit.set("s.prototxt", batch_size=3).write_in_place()
+
+
 def test_a_net_alone_is_not_changed_under_its_solver():
     solvers("")
     with pytest.raises(protofit.EditError, match=r"also trained by s0\.prototxt"):

@@ -54,9 +54,9 @@ class OffCudnn(Saving):
         found: dict[str, list[Rule]] = {}
         graphs = (guessed(self.model, it) for it in self.graphs)  # A wrong guess does no harm here.
         for rule in (rule for graph in graphs for rule in graph.rules):
-            if savings.may_leave_cudnn(rule):
+            if rule.handles:
                 found.setdefault(rule.layer.name, []).append(rule)
-        return found
+        return {name: it for name, it in found.items() if all(map(savings.may_leave_cudnn, it))}
 
 
 class OnCudnn(Saving):

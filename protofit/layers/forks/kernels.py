@@ -183,6 +183,7 @@ class Nd(PerAxis):
 @rule("NdConvolution")
 class NdConvolution(Nd, VolumeConvolution):
     block = "convolution_param"
+    forward, backward = Rule.forward, Rule.backward
 
     def set_up(self) -> list[Shape]:
         return [(*top[:2], *(side for side in top[2:] if side > 1)) for top in super().set_up()]
