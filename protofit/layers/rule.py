@@ -378,12 +378,10 @@ class Rule:
 
     def touch_on(self, engine: Engine, *buffers: Buffer) -> None:
         """Buffers, its own or not, that only this engine's code touches."""
-        for buffer in buffers:
-            self.on_one_engine[buffer] = engine
+        self.on_one_engine.update(dict.fromkeys(buffers, engine))
 
     def scratch_on(self, engine: Engine, *counts: int) -> None:
-        for count in counts:
-            self.on_one_engine[Buffer("scratch", count * self.widths[0])] = engine
+        self.touch_on(engine, *(Buffer("scratch", count * self.widths[0]) for count in counts))
 
     def slot(self, node: Node) -> Slot:
         return Slot(self.layer.read_integer(node), partial(self.layer.replace, node))

@@ -117,8 +117,10 @@ class Target:
     ) -> Estimate:
         """For one build. A Jetson's GPU has no memory but the host's."""
         found = add_up(model, nets, engine, self.device, self.overhead, self.profile, plain)
+        if not self.shares_host_memory:
+            return found
         parts = ReadOnlyDict(found.overhead_parts, host=found.host_bytes)
-        return replace(found, overhead_parts=parts) if self.shares_host_memory else found
+        return replace(found, overhead_parts=parts)
 
     def reading(self, model: Model) -> Model:
         """The model as this Caffe reads it, which for a fork is not as stock Caffe does."""

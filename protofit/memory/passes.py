@@ -204,9 +204,9 @@ def _convert_types(graph: Graph) -> None:
                 (blob, each, backward) for blob in rule.bottom for each in (blob.data, blob.diff)
             ]
         for blob, buffer, width in reads:
-            copy = Buffer("activations", blob.count * width, buffer.touched)
             if (buffer, width) not in held:
                 held.add((buffer, width))
+                copy = Buffer("activations", blob.count * width, buffer.touched)
                 rule.buffers.append(copy)
                 if buffer in rule.on_one_engine:
                     rule.touch_on(rule.on_one_engine[buffer], copy)

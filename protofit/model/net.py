@@ -61,7 +61,7 @@ class Layer(Section):
             raise NetError(f"{self} has both include and exclude rules", self.location)
         if self.includes:
             return any(_meets(state, rule) for rule in self.includes)
-        return not (self.excludes and any(_meets(state, rule) for rule in self.excludes))
+        return not any(_meets(state, rule) for rule in self.excludes)
 
 
 class LayerCache(Dict[int, Layer]):

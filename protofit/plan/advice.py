@@ -166,16 +166,16 @@ def _about_the_size(search: Search, chosen: Settings) -> Iterator[str]:
 
 
 def _try_squeeze(search: Search, chosen: Settings) -> Iterator[Notice]:
-    options, choices = search.options, search.choices
+    options, choices, predictor = search.options, search.choices, search.predictor
     batch, crop = chosen.batch_size or 0, chosen.crop_size or 0
     more, larger = ceil(batch * WORTH_A_WORD), ceil(crop * sqrt(WORTH_A_WORD))
     may_enlarge = options.max_crop and larger <= choices.crops[-1]
     if options.squeeze is not None or options.grow or not (more or may_enlarge):
         return
     # A new fit starts from the profile, whatever the runs of this one have shown.
-    afresh = replace(search, predictor=replace(search.predictor, runs=()))
+    afresh = [replace(search, predictor=replace(predictor, runs=()))] if predictor.runs else []
     least, squeezed = batch if may_enlarge else batch + 1, replace(options, squeeze=True)
-    picks = [tried(each, squeezed, least) for each in (search, afresh)]
+    picks = [tried(each, squeezed, least) for each in (search, *afresh)]
     pick = None if None in picks else min(filter(None, picks))
     if pick and pick.crop >= crop:
         same = "without changing the mathematics"

@@ -65,7 +65,7 @@ def as_it_is(model: Model, target: Target) -> Estimate:
 def notices_about(found: Estimate, model: Model, target: Target) -> Iterator[Notice]:
     """What the nets alone do not show."""
     yield from _about_the_data(model, found)
-    yield from _about_the_machine(found, target)
+    yield from _about_the_machine(found)
     yield from target.profile_warnings
     yield from target.options.tiny_sizes()
 
@@ -109,7 +109,7 @@ def _about_the_data(model: Model, found: Estimate) -> Iterator[Notice]:
                 )
 
 
-def _about_the_machine(found: Estimate, target: Target) -> Iterator[Notice]:
+def _about_the_machine(found: Estimate) -> Iterator[Notice]:
     ram = psutil.virtual_memory().total
     if found.host_bytes > ram:
         message = (

@@ -190,7 +190,7 @@ def _refuse_growth_on_a_lower_bound(search: Search, settings: Settings, unverifi
     has_more = (settings.batch_size or 0) > (editor.current.batch_size or 0)
     if editor.trains or not (is_larger or has_more):
         return
-    for rule in editor.graph(0, settings).rules:
+    for rule in editor.graph(0, settings.as_built).rules:
         # A Python layer works on the host, so its tops are all that it takes of the card.
         stays_small = is_larger and not rule.context.given.keys().isdisjoint(rule.layer.tops)
         has_its_tops = all(top.known for top in rule.top) and not stays_small

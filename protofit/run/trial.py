@@ -161,13 +161,13 @@ class _Follower:
         if target.device == "cpu" and watch.caffe_pid:
             return 0
         try:
-            needs = [predict(self.model, engine, target.device) for engine in target.engines]
+            need = predict(self.model, target.engine, target.device)
         except ProtofitError:  # Caffe has run a net that cannot be counted.
             return 0
-        if watch.meter.by_process and not needs[0].complete:  # A guess gives way to a measurement.
+        if watch.meter.by_process and not need.complete:  # A guess gives way to a measurement.
             return 0
-        spare = 0 if self.model.solver else needs[0].parts["history"] // 2  # It may have been SGD.
-        return min(need.buffer_bytes for need in needs) - spare
+        spare = 0 if self.model.solver else need.parts["history"] // 2  # It may have been SGD.
+        return min(need.buffer_bytes, (need.other_engine or need).buffer_bytes) - spare
 
     def _failure(self, death: Death) -> Trial:
         message = death.message
