@@ -86,6 +86,7 @@ class RunLog:
         self.cannot_snapshot = False
         self.stopped_early = False
         self.done = False
+        self.is_lost = False  # Its disk has been full, so lines may be missing.
         self.tail: deque[str] = deque(maxlen=_LINES_KEPT)
         # NVCaffe tries one batch of each test net first, and may give that a later iteration.
         self._in_initial_test = False

@@ -17,6 +17,7 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 
 import psutil
 
+from protofit.errors import FileError
 from protofit.layers import python_rules
 from protofit.machine import Caffe, Gpu, GpuProcess, Target
 from protofit.machine.cards import rereading
@@ -25,13 +26,14 @@ from protofit.model import Model
 from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.log import Idle, RunLog
-from protofit.run.process import Job, Process, scratch_folder
+from protofit.run.process import Job, Process, is_full, scratch_folder
 from protofit.run.signatures import Cause, Failure, find_failure
 from protofit.run.trial_files import write_idle_solver
 from protofit.sizes import KIB, MIB, format_size
 
 _HIGHEST_RESIDENT = re.compile(rb"VmHWM:\s*(\d+) kB")
 _IDLE_PATIENCE = 60
+_DISK_INTERVAL = 1
 _KILLED = (-9, 128 + 9)  # As Python tells it, and as a shell does.
 _KERNEL_COUNTS = Path("/proc/vmstat")
 _LAST_MOMENTS = 10  # The seconds that a killed process may take to go.
@@ -171,6 +173,7 @@ class Watch:
         self.started = time.monotonic()
         self.caffe_pid = process.pid if is_caffe else None
         self._pids: set[int] = set()
+        self._disk_seen = -math.inf
         self._kills, self._last_kill = _kills_for_memory(), -math.inf
         self._unread: deque[str] = deque()  # So that Ctrl-C in the midst of reading loses none.
 
@@ -187,6 +190,7 @@ class Watch:
             if self.caffe_pid is None and self.log.thread in self._pids:
                 self.caffe_pid = self.log.thread
             self.ended = self.process.is_over
+            self._look_at_the_disk()
             yield
             if self.ended or late:
                 return
@@ -198,6 +202,15 @@ class Watch:
         self.meter.sample(family, self.log)
         if (kills := _kills_for_memory()) != self._kills:
             self._kills, self._last_kill = kills, time.monotonic()
+
+    def _look_at_the_disk(self) -> None:
+        """Caffe says nothing when it cannot log. Only a real training is of use without its log."""
+        if self.ended or time.monotonic() - self._disk_seen > _DISK_INTERVAL:
+            self._disk_seen = time.monotonic()
+            self.log.is_lost |= is_full(self.process.scratch)
+        if self.log.is_lost and not self.process.saves:
+            folder = self.process.scratch.parent
+            raise FileError(f"the disk of {folder} is full, so Caffe cannot write its log there")
 
     def hang_up(self) -> bool:
         """Whether SIGHUP could be sent to Caffe alone. A script around it would die of it."""
@@ -225,8 +238,8 @@ class Watch:
         if failure is None and 0 < status <= 128:
             return Death(False, "none", message)
         self.sample()
-        is_full = self.meter.has_host_memory and self.meter.was_full(_NEARLY_FULL)
-        if time.monotonic() - self._last_kill < _LAST_MOMENTS or (is_full and status in _KILLED):
+        no_room = self.meter.has_host_memory and self.meter.was_full(_NEARLY_FULL)
+        if time.monotonic() - self._last_kill < _LAST_MOMENTS or (no_room and status in _KILLED):
             return self._out_of_host_memory(message, device)._replace(killed=True)
         return Death(False, "none", message, killed=True)
 
@@ -288,7 +301,10 @@ def metering(target: Target, model: Model | None = None) -> Iterator[Meter]:
 def _measure_idle(caffe: Caffe, root: Path, has_python: bool) -> Idle:
     """The host memory of a Caffe that runs next to nothing."""
     with scratch_folder(root, caffe) as folder:
-        job = Job(write_idle_solver(folder, root, has_python))
+        try:
+            job = Job(write_idle_solver(folder, root, has_python))
+        except OSError as error:
+            raise FileError(f"cannot write into {folder}: {error.strerror}") from None
         with job.start(caffe, root, folder) as process:
             watch = Watch(process, HostMeter(Idle(0)))
             for _ in watch.ticks(_IDLE_PATIENCE):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -34,6 +35,7 @@ _ALWAYS = {
     "FOR_DISABLE_CONSOLE_CTRL_HANDLER": "1",  # Or SciPy's Fortran aborts at Ctrl-C on Windows.
 }
 _GRACE = 2.0
+_BLOCK = 1 << 12
 _LONGEST_LINE = 1 << 16
 _MOST_AT_ONCE = 1 << 22
 
@@ -119,7 +121,7 @@ class Process:
         saves: bool = False,
         copy: Callable[[bytes], None] | None = None,
     ) -> None:
-        self._copy = copy
+        self.scratch, self.saves, self._copy = scratch, saves, copy
         self._last_byte: int | None = None
         self._unfinished_line = b""
         self._relatives: dict[int, psutil.Process] = {}
@@ -257,6 +259,16 @@ def scratch_folder(root: Path | None = None, caffe: Caffe | None = None) -> Iter
         raise FileError(f"cannot make a temporary folder: {error}") from None
     with folder as name:
         yield Path(name)
+
+
+def is_full(folder: Path) -> bool:
+    """It tries to write, since the free space that a disk reports knows nothing of quotas."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_BLOCK))
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
 
 
 def caffe_path(path: Path, root: Path) -> str:

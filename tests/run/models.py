@@ -1,6 +1,7 @@
 """Small models for real Caffe, written into the current folder."""
 
 import hashlib
+import json
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import lmdb
 import psutil
+import pytest
 
 from protofit.model.schema import message_class
 from tests.support import write
@@ -122,6 +124,18 @@ def start(*arguments):
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
+
+
+def with_a_small_disk(command, file, caffe, before="", kib=256):
+    """Runs the command with a small disk as the folder `small`. Its status and its JSON."""
+    Path("small").mkdir(exist_ok=True)
+    mount = ["unshare", "-rm", "sh", "-c", f"mount -t tmpfs -o size={kib}k small small"]
+    if subprocess.run(["env", *mount], capture_output=True).returncode:
+        pytest.skip("needs to mount a disk in a namespace of its own")
+    mount[-1] += f' && {before} "$@"'
+    words = ["-m", "protofit", command, file, "--device=cpu", "--caffe", caffe, "--json"]
+    done = subprocess.run([*mount, "sh", sys.executable, *words], capture_output=True)
+    return done.returncode, json.loads(done.stdout)
 
 
 def wait_until(condition):

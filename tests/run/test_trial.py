@@ -103,6 +103,20 @@ def test_weights_are_loaded(any_caffe, caffe_python, outputs, outcome):
     assert ("shape mismatch" in trial.message) == (outcome == "error")
 
 
+@pytest.mark.parametrize(("kind", "kib"), [("binary", 24), ("python", 36)])
+def test_a_disk_with_room_for_the_files_but_not_the_log_is_named(request, kind, kib):
+    caffe, there = request.getfixturevalue(f"caffe_{kind}"), 'TMPDIR="$PWD/small"'
+    status, result = models.with_a_small_disk("check", simple(sample="dim: 4"), caffe, there, kib)
+    assert status == 2 and "small is full, so Caffe cannot write its log" in result["error"]
+
+
+def test_a_disk_that_fills_during_the_run_is_named(caffe_python):
+    fill = "subprocess.call('cat /dev/zero > small/filler; yes | head -c 9999 >&2', shell=True)"
+    file = simple(sample="dim: 4", layers=hook(fill))
+    status, result = models.with_a_small_disk("check", file, caffe_python, 'TMPDIR="$PWD/small"')
+    assert status == 2 and "small is full" in result["error"]
+
+
 def test_bad_options_are_refused(caffe_binary):
     with pytest.raises(FileError, match=r"--weights names gone\.caffemodel"):
         on_cpu(simple(), caffe_binary, weights="gone.caffemodel")

@@ -1,8 +1,5 @@
 """With real Caffe: a run is only finished if its last snapshot is whole and its loss is sound."""
 
-import json
-import subprocess
-import sys
 from collections import deque
 from pathlib import Path
 
@@ -11,7 +8,7 @@ import pytest
 from protofit.run.log import RunLog
 from protofit.tools.train import train
 from protofit.tools.train.progress import Divergence
-from tests.run.models import HEAD, codes, hook, simple, solver
+from tests.run.models import HEAD, codes, hook, simple, solver, with_a_small_disk
 from tests.support import cli, write
 
 TINY = "dim: 4"
@@ -91,30 +88,18 @@ def test_the_loss_that_a_gpu_shows_for_nan(total, part, is_lasting):
     assert divergence.is_lasting == is_lasting
 
 
-def with_a_small_disk(file, caffe, before=""):
-    """Trains with a disk of 256 KiB as the folder `small`. Its status and its JSON."""
-    Path("small").mkdir()
-    mount = ["unshare", "-rm", "sh", "-c", "mount -t tmpfs -o size=256k small small"]
-    if subprocess.run(["env", *mount], capture_output=True).returncode:
-        pytest.skip("needs to mount a disk in a namespace of its own")
-    mount[-1] += f' && {before} "$@"'
-    words = ["-m", "protofit", "train", file, "--device=cpu", "--caffe", caffe, "--json"]
-    done = subprocess.run([*mount, "sh", sys.executable, *words], capture_output=True)
-    return done.returncode, json.loads(done.stdout)
-
-
 FILL = "n == 3 and subprocess.call('cat /dev/zero > small/filler 2> /dev/null', shell=True)"
 
 
 def test_a_full_disk_under_the_snapshots_is_an_error(caffe_binary):
     file = simple(sample=TINY, layers=hook(FILL), snapshot_prefix='"small/snap"')
-    status, result = with_a_small_disk(file, caffe_binary)
+    status, result = with_a_small_disk("train", file, caffe_binary)
     assert (status, result["snapshot"]) == (3, None) and "small is full" in result["message"]
 
 
 def test_a_full_temporary_folder_does_not_hide_the_end(any_caffe):
     file = simple(sample=TINY, layers=hook(FILL), snapshot=50, display=1, max_iter=100)
-    status, result = with_a_small_disk(file, any_caffe, before='TMPDIR="$PWD/small"')
+    status, result = with_a_small_disk("train", file, any_caffe, before='TMPDIR="$PWD/small"')
     (warning,) = result["warnings"]
     assert (status, result["restarts"], warning["code"]) == (0, 0, "log_lost")
     assert "small is full" in warning["message"]

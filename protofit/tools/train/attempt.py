@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Callable
 
-from protofit.files import exists
 from protofit.files.writing import write_to
 from protofit.machine import Caffe, Target
 from protofit.machine.build import hears_signals
@@ -18,7 +15,6 @@ from protofit.notices import Notice
 from protofit.run.log import RunLog
 from protofit.run.monitor import CardMeter, Death, Watch, over_the_cap, running
 from protofit.run.process import Job, scratch_folder
-from protofit.sizes import KIB
 from protofit.text import Remove, Word
 from protofit.tools.train.preflight import require_solver
 from protofit.tools.train.progress import Divergence, Neighbours, Pace, Progress
@@ -52,7 +48,7 @@ class Attempt:
         self.death: Death | None = None
         self.room_bytes: int | None = None
         self.hung_up_at: int | None = None  # Caffe may learn on between saving and stopping.
-        self.stopped = self.has_heard = self.log_is_lost = False
+        self.stopped = self.has_heard = False
 
     def run(self, keep: Callable[[bytes], None], hang_ups: list[int]) -> None:
         """`keep` is given Caffe's log. Each of `hang_ups` asks for a snapshot, and is taken out."""
@@ -67,7 +63,7 @@ class Attempt:
             with running(job, self._model, self._target, folder, copy=keep, saves=True) as watch:
                 self.log = watch.log
                 try:
-                    self._follow(watch, folder, hang_ups)
+                    self._follow(watch, hang_ups)
                 except KeyboardInterrupt:
                     self.stopped, self.has_heard = True, self._save_and_stop(watch, is_ctrl_c=True)
                 except BaseException:  # A listener that fails must not cost the work.
@@ -90,7 +86,7 @@ class Attempt:
         ]
         return filled.edited(edits)
 
-    def _follow(self, watch: Watch, folder: Path, hang_ups: list[int]) -> None:
+    def _follow(self, watch: Watch, hang_ups: list[int]) -> None:
         log, meter, target = self.log, watch.meter, self._target
         headroom = target.memory_bytes - target.budget_bytes
         neighbours = Neighbours(meter, headroom) if isinstance(meter, CardMeter) else None
@@ -107,9 +103,9 @@ class Attempt:
                 if why := self._why_no_snapshot():
                     message = f"Ctrl-C will lose what was learned since the last snapshot: {why}"
                     self._notify(Notice("no_snapshot_on_stop", message))
-            if not self.log_is_lost and is_full(folder):
-                self.log_is_lost = True
-                message = f"the disk of {folder.parent} is full, so the log and the progress stop"
+            if log.is_lost:
+                folder = watch.process.scratch.parent
+                message = f"the disk of {folder} is full, so the log and the progress stop"
                 self._notify(Notice("log_lost", f"{message}; training goes on without them"))
             if hang_ups and self._can_save():
                 hang_ups.clear()
@@ -143,7 +139,7 @@ class Attempt:
     def _can_save(self) -> bool:
         """Before its first step, Caffe would write over the snapshot that it started from."""
         is_first_test = self.log.phase == "test" and self.log.iteration == self._first
-        has_learned = self.log_is_lost or not (self.log.phase == "setup" or is_first_test)
+        has_learned = self.log.is_lost or not (self.log.phase == "setup" or is_first_test)
         return has_learned and not self._why_no_snapshot()
 
     def _save_and_stop(self, watch: Watch, is_ctrl_c: bool) -> bool:
@@ -165,10 +161,6 @@ class Attempt:
                 pass
             return needs_hang_up or self.log.stopped_early or watch.process.status == 0
         return False
-
-
-def is_full(folder: Path) -> bool:
-    return exists(folder) and shutil.disk_usage(folder).free < 64 * KIB
 
 
 def fork_as_built(model: Model, caffe: Caffe, shown: Fork | None = None) -> Fork:

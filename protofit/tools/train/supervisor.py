@@ -21,9 +21,10 @@ from protofit.notices import Notice
 from protofit.options import Cards, Device, Options, PathLike, as_file, as_path
 from protofit.run.log import Score
 from protofit.run.monitor import Death
+from protofit.run.process import is_full
 from protofit.sizes import Size
 from protofit.tools.train import preflight
-from protofit.tools.train.attempt import Attempt, can_step, fork_as_built, is_full
+from protofit.tools.train.attempt import Attempt, can_step, fork_as_built
 from protofit.tools.train.kept_log import open_log, require_own_file
 from protofit.tools.train.preflight import require_solver
 from protofit.tools.train.progress import Progress
@@ -221,7 +222,7 @@ class _Supervisor:
             return "error", f"Caffe ended without a sound last snapshot{self._disk()}"
         # A log that is lost cannot say that all went well.
         if death is None or (is_saved and death.killed and last.status == 0):
-            if death and not last.log_is_lost:
+            if death and not last.log.is_lost:
                 message = "the log stops before Caffe's last line; is the temporary folder full?"
                 self._notify(Notice("log_lost", message))
             return "finished", "it is done"
