@@ -62,9 +62,10 @@ def test_one_bad_batch_stops_nothing(any_caffe):
     assert train(file, device="cpu", caffe=any_caffe).outcome == "finished"
 
 
-def test_latest_skips_a_snapshot_of_diverged_weights(caffe_binary):
-    file = solver(NOISE + HEAD, base_lr="1e30", weight_decay=0.1, max_iter=7)
-    train(file, device="cpu", caffe=caffe_binary)
+@pytest.mark.parametrize("form", ["BINARYPROTO", "HDF5"])
+def test_latest_skips_a_snapshot_of_diverged_weights(caffe_binary, form):
+    file = solver(NOISE + HEAD, base_lr="1e30", weight_decay=0.1, max_iter=7, snapshot_format=form)
+    assert train(file, device="cpu", caffe=caffe_binary).outcome == "error"
     result = cli("train", file, "--device=cpu", "--caffe", caffe_binary, "--snapshot", "latest")
     assert result.status == 2 and "after the training diverged" in result.text
 

@@ -191,10 +191,29 @@ def test_latest_is_the_furthest_whole_snapshot(run, caffe_binary, victim, size):
 def test_an_hdf5_snapshot_is_whole_only_once_it_is_closed(version):
     h5py, path = pytest.importorskip("h5py"), Path("a.b_iter_3.solverstate.h5")
     with h5py.File(path, "w", libver=version) as file:
-        file["history"] = range(100_000)
+        file["history/0"], file["iter"], file["learned_net"] = range(100_000), [3], b"w.h5"
+        h5py.File("w.h5", "w").close()
         with pytest.raises(FileError, match="cut short"):
             read_snapshot(path, Path())
     assert read_snapshot(path, Path()).iteration == 3
+
+
+@pytest.mark.parametrize("has_h5py", [True, False])
+def test_an_hdf5_state_is_checked_with_its_weights(run, has_h5py, monkeypatch):
+    if not has_h5py:
+        monkeypatch.setitem(sys.modules, "h5py", None)
+    state = run(simple(sample=TINY, snapshot_format="HDF5")).snapshot
+    assert read_snapshot(state, Path()).iteration == 20
+    Path("snap_iter_20.caffemodel.h5").unlink()
+    with pytest.raises(FileError, match=r"cannot read snap_iter_20\.caffemodel\.h5"):
+        read_snapshot(state, Path())
+
+
+def test_an_hdf5_state_of_the_right_length_may_be_damaged(run):
+    state = run(simple(sample=TINY, snapshot_format="HDF5")).snapshot
+    state.write_bytes(state.read_bytes()[:96].ljust(state.stat().st_size, b"\0"))
+    with pytest.raises(FileError, match="damaged"):
+        read_snapshot(state, Path())
 
 
 def test_the_last_scores_are_shown(caffe_binary):
@@ -356,11 +375,12 @@ def test_a_listener_that_fails_does_not_cost_the_snapshot(run, fault):
     assert result.outcome == "stopped" and result.snapshot.exists()
 
 
-def test_a_moved_snapshot_does_not_get_the_weights_of_another_run(run):
-    run(simple(sample=TINY, snapshot=10))
+@pytest.mark.parametrize(("form", "ending"), [(None, ""), ("HDF5", ".h5")])
+def test_a_moved_snapshot_does_not_get_the_weights_of_another_run(run, form, ending):
+    run(simple(sample=TINY, snapshot=10, snapshot_format=form))
     Path("old").mkdir()
     for path in list(Path().glob("snap_iter_*")):
         path.rename("old" / path)
-    run(simple(sample=TINY, snapshot=10, base_lr=0.5))
+    run(simple(sample=TINY, snapshot=10, base_lr=0.5, snapshot_format=form))
     with pytest.raises(FileError, match=r"--weights old/snap_iter_10\.caffemodel"):
-        run("solver.prototxt", snapshot="old/snap_iter_10.solverstate")
+        run("solver.prototxt", snapshot=f"old/snap_iter_10.solverstate{ending}")

@@ -16,7 +16,7 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, Iterator, List, NamedTuple, Tuple, Union
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
@@ -37,10 +37,14 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 _SUPERBLOCK_BYTES = 96
 _VALUES_READ = 1000  # Of each blob. One step spreads a NaN over all of them.
 
+_State = Tuple[int, Union[str, bytes], List[List[float]]]
+"""The iteration, the weights' path as Caffe wrote it, and the start of each blob of history."""
+
 
 class Snapshot(NamedTuple):
     path: Path
     iteration: int
+    weights: Path
 
 
 class Run:
@@ -160,31 +164,46 @@ class Runs:
 
 
 def read_snapshot(path: Path, root: Path) -> Snapshot:
-    """Raises FileError unless the state and its weights are whole, and have not diverged.
-
-    HDF5 is not parsed: only the lengths of the state, and of the weights beside it, are checked.
-    """
-    if path.suffix == ".h5":
-        _require_whole_hdf5(path)
-        if exists(weights := path.with_suffix("").with_suffix(".caffemodel.h5")):
-            _require_whole_hdf5(weights)
-        named = _NAME.search(path.name)
-        return Snapshot(path, int(named[1]) if named else 0)
-    state = message_class("SolverState")()
-    _parse(path, state)
-    if not (state.HasField("iter") and state.learned_net):
-        raise FileError(f"{short(path)} is not a solver's state; --snapshot takes a .solverstate")
-    if not all(math.isfinite(sum(blob.data[:_VALUES_READ])) for blob in state.history):
+    """Raises FileError unless the state and its weights are whole, and have not diverged."""
+    is_hdf5 = path.suffix == ".h5"
+    iteration, learned_net, history = _hdf5_state(path) if is_hdf5 else _state(path)
+    if not all(math.isfinite(sum(values)) for values in history):
         raise FileError(f"{short(path)} was saved after the training diverged")
-    weights = Path(_on_disk(root, state.learned_net))
+    weights = Path(_on_disk(root, learned_net))
     beside = path.with_name(weights.name)
     if exists(beside) and not (exists(weights) and filecmp.cmp(beside, weights)):
         raise FileError(
             f"{short(path)} was moved, so Caffe would load {short(weights)} in place of "
             f"{short(beside)}. Move both files back, or start again with --weights {short(beside)}"
         )
-    _parse(weights, Empty())
-    return Snapshot(path, state.iter)
+    if is_hdf5:
+        _require_whole_hdf5(weights)
+    else:
+        _parse(weights, Empty())
+    return Snapshot(path, iteration, weights)
+
+
+def _state(path: Path) -> _State:
+    state = message_class("SolverState")()
+    _parse(path, state)
+    if not (state.HasField("iter") and state.learned_net):
+        raise FileError(f"{short(path)} is not a solver's state; --snapshot takes a .solverstate")
+    return state.iter, state.learned_net, [blob.data[:_VALUES_READ] for blob in state.history]
+
+
+def _hdf5_state(path: Path) -> _State:
+    _require_whole_hdf5(path)
+    try:
+        import h5py
+
+        with path.open("rb") as stream, h5py.File(stream, "r") as file:
+            history = [it[...].flat[:_VALUES_READ].tolist() for it in file["history"].values()]
+            return int(file["iter"][0]), file["learned_net"][()], history
+    except ImportError:  # It is an extra. Without it, the file's name must tell.
+        named, weights = _NAME.search(path.name), path.with_suffix("").with_suffix(".caffemodel.h5")
+        return int(named[1]) if named else 0, str(weights.absolute()), []
+    except (OSError, KeyError, RuntimeError):
+        raise _damaged(path) from None
 
 
 def _on_disk(root: Path, written: str | bytes) -> str:
