@@ -11,12 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from protofit import set as set_settings
 from protofit.errors import FileError
 from protofit.files import load
 from protofit.tools.train import kept_log, train
 from protofit.tools.train.snapshots import read_snapshot
 from tests.run import models
 from tests.run.models import codes, hook, simple, wait_until
+from tests.savings.parts import FIXED, conv, norm, write_weights
 from tests.support import cli, write
 
 TINY = "dim: 4"
@@ -109,6 +111,35 @@ def test_weights_without_a_state_are_kept_too(run, name):
     """Ctrl-C could save at any iteration."""
     write(name, "")
     assert run(simple(sample=TINY)).snapshot.name == "snap_run2_iter_20.solverstate"
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [conv(more=FIXED) + norm(), conv(more=FIXED * 2, bias=True) + norm(), conv() + norm()],
+    ids=["a bias is added", "a layer is gone", "a layer becomes a Scale"],
+)
+def test_a_folded_net_and_its_original_each_resume_their_own_run(run, layers):
+    file = simple(sample="dim: 4 dim: 2 dim: 2", layers=layers, snapshot=10)
+    run(file, weights=write_weights(file))
+    before = contents()
+    set_settings(file, fold=True, weights="snap_iter_20.caffemodel").write("out")
+    for snapshot, complaint in (("latest", "of this net"), ("snap_iter_10.solverstate", "layers")):
+        with pytest.raises(FileError, match=complaint):
+            run("out/solver.prototxt", snapshot=snapshot)
+    folded = run("out/solver.prototxt")
+    assert folded.snapshot.name == "snap_run2_iter_20.solverstate"
+    assert folded.warnings[0].message.endswith("this run saves snap_run2_iter_N")
+    assert run("out/solver.prototxt", snapshot="latest").snapshot == folded.snapshot
+    original = run(file, snapshot="latest")
+    assert (original.outcome, original.snapshot.name) == ("finished", "snap_iter_20.solverstate")
+    assert before.items() < contents().items()
+
+
+def test_a_run_is_resumed_after_a_layer_is_renamed(run):
+    run(simple(sample=TINY))
+    file, net = simple(sample=TINY, max_iter=30), Path("net.prototxt")
+    net.write_text(net.read_text().replace('name: "score"', 'name: "other"'))
+    assert run(file, snapshot="latest").snapshot.name == "snap_iter_30.solverstate"
 
 
 def test_a_missing_snapshot_folder_is_made(run):

@@ -88,8 +88,8 @@ def test_a_snapshot_that_was_cut_short_is_skipped(caffe_binary, kind, victim, si
 
 
 def test_a_snapshot_that_only_caffe_finds_damaged_is_skipped(caffe_binary):
-    state = "'snap_iter_10.solverstate.h5'"
-    damage = f"(os.pwrite(os.open({state}, os.O_WRONLY), bytes(999), 96), {DIE})"
+    weights = "'snap_iter_10.caffemodel.h5'"
+    damage = f"(os.pwrite(os.open({weights}, os.O_WRONLY), bytes(999), 96), {DIE})"
     layers = hook(COUNT + f"n == 11 and first_time('killed') and {damage}")
     file = simple(sample=TINY, layers=layers, snapshot=5, snapshot_format="HDF5", display=7)
     run = on_cpu(file, caffe_binary)

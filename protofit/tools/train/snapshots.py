@@ -14,6 +14,7 @@ import posixpath
 import re
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Callable, Iterator, List, NamedTuple, Tuple, Union
@@ -21,12 +22,16 @@ from typing import Callable, Iterator, List, NamedTuple, Tuple, Union
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 
-from protofit.errors import FileError
+from protofit.errors import EditError, FileError, ProtofitError
 from protofit.files import exists, short
 from protofit.files.locks import held_if_free
+from protofit.files.weights import weight_shapes
+from protofit.memory import build_nets
+from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Model
 from protofit.model.schema import message_class
 from protofit.notices import Notice
+from protofit.options import PathLike, as_file
 
 # NVCaffe may add its scores to the name.
 _NAME = re.compile(r"_iter_(\d+)(?:_score.*)?\.(?:caffemodel|solverstate)(?:\.h5)?$")
@@ -101,6 +106,7 @@ class Runs:
     """The runs of the solver that lies in `file`."""
 
     def __init__(self, model: Model, file: Path) -> None:
+        self._model = model
         if not (model.solver and model.solver.find("snapshot_prefix")):
             self.first = Run(model.root, short(file.with_suffix(""), model.root).as_posix())
             return
@@ -111,9 +117,33 @@ class Runs:
         else:
             self.first = Run(model.root, written)
 
-    def latest(self, skipped: Callable[[Notice], None]) -> Snapshot | None:
-        """The furthest whole snapshot of the last run that has one."""
-        return next((it for run in reversed(self._all()) for it in run.whole(skipped)), None)
+    def named(self, given: PathLike, skipped: Callable[[Notice], None]) -> Snapshot:
+        """The snapshot that --snapshot names."""
+        root = self.first.root
+        if str(given) != "latest" or Path("latest").is_file():
+            snapshot = read_snapshot(as_file("--snapshot", given, root), root)
+            if _is_of_another_net(snapshot, self._model):
+                raise FileError(
+                    f"{short(snapshot.path)} is of a net with other layers or shapes, so Caffe "
+                    "cannot resume it; give it to the solver that saved it"
+                )
+            return snapshot
+        if latest := self._latest(skipped):
+            return latest
+        names = (f"{short(Path(it + '_iter_N'))}.solverstate" for it in self.first.prefixes)
+        raise FileError(
+            f"--snapshot latest finds no whole {' or '.join(names)} of this net; leave --snapshot "
+            "out to start from the beginning"
+        )
+
+    def _latest(self, skipped: Callable[[Notice], None]) -> Snapshot | None:
+        """The furthest whole snapshot of the last run of this net that has one."""
+        for snapshot in filter(None, (next(it.whole(skipped), None) for it in self._all()[::-1])):
+            if not _is_of_another_net(snapshot, self._model):
+                return snapshot
+            message = f"{short(snapshot.path)} is of another net, so that run is skipped"
+            skipped(Notice("snapshot_skipped", message))
+        return None
 
     def others_are_training(self, own: Run) -> bool:
         """Looking also removes the locks that killed runs have left."""
@@ -157,7 +187,7 @@ class Runs:
             message = f"another run is training with this snapshot_prefix now, so {saves}"
             return Notice("snapshots_kept", message)
         message = f"the earlier snapshots are kept, and {saves}"
-        latest = self.latest(skipped=lambda _notice: None)
+        latest = self._latest(skipped=lambda _notice: None)
         if latest and not (start and short(start.path) == short(latest.path)):
             message += f"; to resume the earlier run instead, give --snapshot {short(latest.path)}"
         return Notice("snapshots_kept", message)
@@ -181,6 +211,17 @@ def read_snapshot(path: Path, root: Path) -> Snapshot:
     else:
         _parse(weights, Empty())
     return Snapshot(path, iteration, weights)
+
+
+def _is_of_another_net(snapshot: Snapshot, model: Model) -> bool:
+    """Whether Caffe would refuse it, as after folding. It takes a layer that was only renamed."""
+    try:
+        require_weights_to_match(replace(model, weights=snapshot.weights))
+        stored, rules = weight_shapes(snapshot.weights), build_nets(model)[0].rules
+    except ProtofitError as error:  # What cannot be read or counted is left to Caffe.
+        return isinstance(error, EditError)
+    gone = {name for name, blobs in stored.items() if blobs} - {it.layer.name for it in rules}
+    return len(gone) != len({it.layer.name for it in rules if it.weights} - stored.keys())
 
 
 def _state(path: Path) -> _State:

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable, Iterator, Literal
 
-from protofit.errors import FileError, OptionError, ProtofitError
+from protofit.errors import OptionError, ProtofitError
 from protofit.files import Input, load, short
 from protofit.machine import Caffe, Target, find_target
 from protofit.memory import Profile
 from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Model
 from protofit.notices import Notice
-from protofit.options import Cards, Device, Options, PathLike, as_file, as_path
+from protofit.options import Cards, Device, Options, PathLike, as_path
 from protofit.run.log import Score
 from protofit.run.monitor import Death
 from protofit.run.process import is_full
@@ -29,7 +29,7 @@ from protofit.tools.train.kept_log import open_log, require_own_file
 from protofit.tools.train.preflight import require_solver
 from protofit.tools.train.progress import Progress
 from protofit.tools.train.refit import refit
-from protofit.tools.train.snapshots import Run, Runs, Snapshot, read_snapshot
+from protofit.tools.train.snapshots import Run, Runs, Snapshot
 
 Ending = Literal["finished", "stopped", "out_of_memory", "error"]
 
@@ -88,10 +88,10 @@ def train(
             warnings.append(notice)
             options.notify(notice)
 
-    runs = Runs(model, model.files[0].path)
-    start = None if snapshot is None else _start(snapshot, runs, warn)
     target = find_target(replace(options, notify=warn), model, "run")
     as_read = target.reading(model)
+    runs = Runs(as_read, model.files[0].path)
+    start = None if snapshot is None else runs.named(snapshot, warn)
     preflight.require_data(as_read)
     if start is None:
         preflight.require_useful_weights(as_read)
@@ -127,19 +127,6 @@ def train(
         restarts=supervisor.restarts,
         warnings=tuple(warnings),
         scores=supervisor.last_scores(),
-    )
-
-
-def _start(snapshot: PathLike, runs: Runs, warn: Callable[[Notice], None]) -> Snapshot:
-    root = runs.first.root
-    if str(snapshot) != "latest" or Path("latest").is_file():
-        return read_snapshot(as_file("--snapshot", snapshot, root), root)
-    if latest := runs.latest(warn):
-        return latest
-    names = (f"{short(Path(prefix + '_iter_N'))}.solverstate" for prefix in runs.first.prefixes)
-    raise FileError(
-        f"--snapshot latest finds no whole {' or '.join(names)}; leave --snapshot out to start "
-        "from the beginning"
     )
 
 
