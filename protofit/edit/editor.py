@@ -272,7 +272,7 @@ class Editor:
 
     def _key(self, net: int, settings: Settings) -> Hashable:
         batches = settings.batch_sizes[net], settings.batch_sizes[self.batches[net].group]
-        return net, batches, settings.crop_size, settings.savings
+        return net, batches, settings.crop_size, frozenset(settings.savings)
 
     def _previewed_savings(self, steps: Sequence[Step]) -> Model:
         """Their edits are many, and the same at many batches, so their layers are read once."""

@@ -156,6 +156,7 @@ class Convolution(Windowed):
                 "cudnn_2d_only",
                 "is not 2D. Stock Caffe with cuDNN stops there unless the layer has "
                 "`engine: CAFFE`, so it is counted without cuDNN",
+                build="cudnn",
             )
         return len(self.map) == 2
 

@@ -26,7 +26,6 @@ class DataRule(Rule):
     reads_images: ClassVar[bool] = False
     takes_new_size: ClassVar[bool] = False  # It has `new_height` and `new_width`.
     stand_in_values: ClassVar[tuple[int, ...]] = ()  # By top, where zeros would not do as data.
-    prefetches = False  # It reads in a thread of its own.
 
     # Found in set-up.
     stored: Shape | None = None  # An image before the crop, if more is known than the crop.

@@ -107,6 +107,7 @@ class LayerNotice(NamedTuple):
     subject: str
     point: str
     asks_for_shape: bool = False
+    build: Engine | None = None  # If it holds for only one.
 
 
 class Guess(NamedTuple):
@@ -162,6 +163,7 @@ class Rule:
     elementwise: ClassVar[bool] = False  # It works across no axis.
     is_view = False  # Its tops are its bottom's own buffers under other names.
     is_implicit = False  # A split that Caffe adds. Its `layer` wrote its bottom.
+    prefetches = False  # It reads data in a thread of its own.
     engine_block = ""  # Where `engine` is written, if the layer has a choice.
     filler_block: ClassVar[str] = ""  # Where its `weight_filler` is, which gives zeros by default.
     has_weights: ClassVar[bool] = False  # Even without a `filler_block`.
@@ -419,10 +421,10 @@ class Rule:
         )
         raise NetError(f"{self.layer} {complaint}{involved}{next(slips, '')}", self.layer.location)
 
-    def warn(self, code: Code, point: str, details: str = "") -> None:
+    def warn(self, code: Code, point: str, details: str = "", build: Engine | None = None) -> None:
         """Several layers with the same `point` share one notice, with the `details` of one."""
         message = f"{self.layer} {point}{details}"
-        self.warnings.append(LayerNotice(code, message, self.layer.name, point))
+        self.warnings.append(LayerNotice(code, message, self.layer.name, point, build=build))
 
     def give_up(
         self, code: Code, point: str, details: str = "", asks_for_shape: bool = False

@@ -15,9 +15,12 @@ from protofit.memory.notices import NetNotices
 from protofit.memory.overhead import LibraryUse
 from protofit.memory.passes import is_idle, lacks_loss
 from protofit.model import Layer, Model, Phase, Shape
+from protofit.model.forks import INTEL
 from protofit.options import Engine
 
 _V = TypeVar("_V")
+
+_NOTHING, _A_THREAD = LibraryUse(), LibraryUse(threads=1)
 
 
 class ReadOnlyDict(Dict[str, _V]):
@@ -61,6 +64,7 @@ class CountedLayer(NamedTuple):
 
     estimate: LayerEstimate
     sizes: Sequence[int]
+    use: LibraryUse
 
 
 class CountedNet(NamedTuple):
@@ -73,8 +77,6 @@ class CountedNet(NamedTuple):
     batch_size: int | None
     blobs: Mapping[str, Shape]
     layers: Sequence[tuple[CountedLayer, CountedLayer]]
-    threads: Sequence[LibraryUse]
-    handles: Sequence[LibraryUse]
     notices: NetNotices
     weight_shapes: Mapping[str, Sequence[Shape]]
     filled_weights: int
@@ -84,10 +86,14 @@ class CountedNet(NamedTuple):
     is_whole: bool
     fork: str | None
 
-    def on(self, engine: Engine, plain_layers: Container[str]) -> list[CountedLayer]:
+    def engine_in(self, build: Engine) -> Engine:
+        return "caffe" if self.fork == INTEL else build  # Its MKL engines take cuDNN's place.
+
+    def on(self, build: Engine, plain_layers: Container[str]) -> list[CountedLayer]:
         """In this build, if the layers of these names had `engine: CAFFE`."""
+        lacks_cudnn = self.engine_in(build) == "caffe"
         return [
-            own if engine == "caffe" or own.estimate.name in plain_layers else on_cudnn
+            own if lacks_cudnn or own.estimate.name in plain_layers else on_cudnn
             for own, on_cudnn in self.layers
         ]
 
@@ -114,8 +120,6 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
         batch_size=graph.batch_size,
         blobs=ReadOnlyDict(graph.shapes),
         layers=[_on_both_engines(*steps) for _, steps in groupby(rules, attrgetter("layer"))],
-        threads=[LibraryUse(it.layer.name, threads=1) for it in graph.data_rules if it.prefetches],
-        handles=[LibraryUse(it.layer.name, it.handles, it.convolved) for it in rules if it.handles],
         notices=NetNotices.of(graph.rules),
         weight_shapes=graph.weight_shapes() if trains else {},
         filled_weights=sum(
@@ -133,19 +137,20 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
 
 def _on_both_engines(rule: Rule, *splits: Rule) -> tuple[CountedLayer, CountedLayer]:
     always = [buffer for step in (rule, *splits) for buffer in step.buffers if buffer.touched]
-    if not rule.on_one_engine:
-        return (counted := _counted(rule.layer, always)), counted
-    more: dict[Engine, list[Buffer]] = {"caffe": [], "cudnn": []}
+    buffers = {"caffe": always, "cudnn": always.copy()}
     for buffer, engine in rule.on_one_engine.items():
         if not buffer.touched:
-            more[engine].append(buffer)
-    own = _counted(rule.layer, always + more["caffe"])
-    return own, _counted(rule.layer, always + more["cudnn"]) if rule.handles else own
+            buffers[engine].append(buffer)
+    own = _counted(rule.layer, buffers["caffe"], _A_THREAD if rule.prefetches else _NOTHING)
+    if not rule.handles:
+        return own, own
+    return own, _counted(rule.layer, buffers["cudnn"], LibraryUse(rule.handles, rule.convolved))
 
 
-def _counted(layer: Layer, buffers: Sequence[Buffer]) -> CountedLayer:
+def _counted(layer: Layer, buffers: Sequence[Buffer], use: LibraryUse) -> CountedLayer:
     parts: dict[str, int] = {}
+    sizes = []
     for buffer in buffers:
         parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
-    sizes = [buffer.size for buffer in buffers]
-    return CountedLayer(LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts)), sizes)
+        sizes.append(buffer.size)
+    return CountedLayer(LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts)), sizes, use)

@@ -17,7 +17,6 @@ from protofit.memory.overhead import Overhead, rounding
 from protofit.memory.profile import PROFILES, Profile
 from protofit.memory.samples import build_nets
 from protofit.model import Model
-from protofit.model.forks import INTEL
 from protofit.notices import Notice
 from protofit.options import Device, Engine
 from protofit.sizes import MIB
@@ -77,16 +76,6 @@ class Estimate:
         for layer in (layer for net in self.nets for layer in net.layers):
             sizes[layer.name, layer.type] += layer.buffer_bytes
         return sizes
-
-    def layer_costs(self, profiles: Sequence[Profile]) -> dict[str, int]:
-        """By name, each layer's buffers and its own handles and workspace, at their worst."""
-        costs: dict[str, int] = defaultdict(int)
-        for layer in (layer for net in self.nets for layer in net.layers):
-            costs[layer.name] += layer.buffer_bytes
-        if self._overhead:
-            for use in self._overhead.uses:
-                costs[use.layer] += max(self._overhead.own_cost(use, each) for each in profiles)
-        return costs
 
     def named_batches(self) -> str:
         """Those that the files hold, which may be none."""
@@ -162,7 +151,7 @@ def add_up(
     plain_layers: Container[str] = (),
 ) -> Estimate:
     """`given` is the whole overhead, in place of the profile's."""
-    engine = "caffe" if nets[0].fork == INTEL else engine  # Its MKL engines take cuDNN's place.
+    engine = nets[0].engine_in(engine)
     first, *tests = by_net = [net.on(engine, plain_layers) for net in nets]
     layers = [layer for net in by_net for layer in net]
     parts = dict.fromkeys(get_args(Kind), 0)
@@ -172,10 +161,7 @@ def add_up(
     parts["test_nets"] = sum(sum(layer.sizes) for net in tests for layer in net)
 
     rounded = rounding([size for layer in layers for size in layer.sizes])
-    uses = [use for net in nets for use in net.threads]
-    if engine == "cudnn":
-        uses += (use for net in nets for use in net.handles if use.layer not in plain_layers)
-    overhead = Overhead.of(model, uses, rounded)
+    overhead = Overhead.of(model, [layer.use for layer in layers], rounded)
     costs, handles = overhead.cost(profile), overhead.handles(profile)
     if given is not None:
         overhead_parts = {"given": given}
@@ -184,9 +170,8 @@ def add_up(
     else:
         overhead_parts = costs
 
-    notices = estimate_notices(model, [net.notices for net in nets], nets[0].fork)
+    notices = estimate_notices(model, [net.notices for net in nets], nets[0].fork, engine)
     warnings = [*model.warnings, *notices, *passes.assumptions(model)]
-    warnings = [it for it in warnings if engine == "cudnn" or it.code != "cudnn_2d_only"]
     warnings += many_handles(handles, costs["handles"])
     complete = all(net.complete for net in nets)
     loaded = (file for net in nets for file in net.whole_files)
@@ -208,6 +193,21 @@ def add_up(
     )
 
 
+def layer_costs(
+    model: Model, layers: Sequence[CountedLayer], profiles: Sequence[Profile]
+) -> dict[str, int]:
+    """By name, each layer's buffers and its own handles and workspace, at their worst."""
+    overhead = Overhead.of(model, [layer.use for layer in layers])
+    worst = {
+        use: max((overhead.own_cost(use, each) for each in profiles), default=0)
+        for use, _ in overhead.uses
+    }
+    costs: dict[str, int] = defaultdict(int)
+    for estimate, sizes, use in layers:
+        costs[estimate.name] += sum(sizes) + worst[use]
+    return costs
+
+
 def _on_the_cpu(
     model: Model, nets: Sequence[CountedNet], layers: Sequence[CountedLayer], test_bytes: int
 ) -> dict[str, int]:
@@ -216,7 +216,7 @@ def _on_the_cpu(
     in_use = sum(layer.estimate.parts.get("weights", 0) for layer in layers)
     temporaries = _CPU_TEMPORARIES.get(model.solver.type, 0) if model.solver else 0
     return {
-        "process": _CPU_PROCESS + _CPU_THREAD * sum(len(net.threads) for net in nets),
+        "process": _CPU_PROCESS + _CPU_THREAD * sum(layer.use.threads for layer in layers),
         # A test net lets go of weights of its own just before its buffers are first touched.
         "unshared weights": max(filled - in_use - test_bytes, 0),
         "solver temporaries": in_use * temporaries,

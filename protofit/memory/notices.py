@@ -10,6 +10,7 @@ from protofit.model import Model
 from protofit.model.forks import INTEL, NVCAFFE, TSN
 from protofit.model.solver import SOLVER_TYPES
 from protofit.notices import Notice, counted, listed
+from protofit.options import Engine
 from protofit.sizes import format_size
 
 _MANY_HANDLES = 200
@@ -60,10 +61,10 @@ class NetNotices(NamedTuple):
 
 
 def estimate_notices(
-    model: Model, nets: Sequence[NetNotices], fork: str | None
+    model: Model, nets: Sequence[NetNotices], fork: str | None, build: Engine
 ) -> Iterator[Notice]:
     yield from _guessed([guess for net in nets for guess in net.guesses])
-    yield from _merged(nets)
+    yield from _merged(nets, build)
     largest = max(nets, key=attrgetter("largest_count"))
     if largest.largest_count > INT_MAX:
         yield Notice(
@@ -113,11 +114,11 @@ def _guessed(guesses: Sequence[Guess]) -> Iterator[Notice]:
         yield Guessed(code, f"the figures rest on a guess for {what}{more}. {how} corrects it")
 
 
-def _merged(nets: Sequence[NetNotices]) -> Iterator[Notice]:
+def _merged(nets: Sequence[NetNotices], build: Engine) -> Iterator[Notice]:
     """One notice for all the layers or blobs of which the same thing is said."""
     alike: dict[tuple[str, str], list[tuple[str, LayerNotice]]] = {}
     for index, net in enumerate(nets):
-        for notice in net.of_layers:
+        for notice in (it for it in net.of_layers if it.build in (None, build)):
             group, name = alike.setdefault((notice.code, notice.point), []), f"'{notice.subject}'"
             is_namesake = index > 0 and bool(group) and group[0][0] == name
             group.append((f"{name} in the test net" if is_namesake else name, notice))

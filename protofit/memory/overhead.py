@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections import Counter
 from typing import Iterable, NamedTuple, Sequence
 
 from protofit.layers import Convolved
@@ -21,42 +22,45 @@ _SMALL, _GRAIN, _BLOCK = 1 * MIB, 512, 2 * MIB
 class LibraryUse(NamedTuple):
     """What one layer asks of CUDA and cuDNN."""
 
-    layer: str
     handles: int = 0
     convolved: Convolved | None = None
     threads: int = 0
 
 
 class Overhead(NamedTuple):
-    """The same under every profile. `fork_workspace` is set if the model is written for a fork."""
+    """The same under every profile. `fork_workspace` is set if the model is written for a fork.
 
-    uses: tuple[LibraryUse, ...]
+    `uses` has each use with the number of layers that make it.
+    """
+
+    uses: tuple[tuple[LibraryUse, int], ...]
     rounding: int
     fork_workspace: Workspace | None
     pool_limit: int
 
     @classmethod
-    def of(cls, model: Model, uses: Iterable[LibraryUse], rounded: int) -> Overhead:
+    def of(cls, model: Model, uses: Iterable[LibraryUse], rounded: int = 0) -> Overhead:
         workspace = fork_of(model).workspace
         richness = model.solver.integer("richness") if model.solver and workspace == "pooled" else 0
         limit = (richness if richness > 0 else _DEFAULT_RICHNESS) * MIB
-        return cls(tuple(uses), rounded, workspace, limit)
+        return cls(tuple(Counter(uses).items()), rounded, workspace, limit)
 
     def handles(self, profile: Profile) -> int:
-        count = sum(use.handles for use in self.uses)
+        count = sum(use.handles * layers for use, layers in self.uses)
         return min(count, 1) if self._kind(profile) == "shared" else count
 
     def cost(self, profile: Profile) -> dict[str, int]:
-        convolutions = [use.convolved for use in self.uses if use.convolved]
+        convolutions = [(use.convolved, layers) for use, layers in self.uses if use.convolved]
         is_shared, handles = self._kind(profile) == "shared", self.handles(profile)
-        streams = 0 if is_shared else sum(each.streams for each in convolutions)
+        streams = 0 if is_shared else sum(each.streams * layers for each, layers in convolutions)
         workspaces = self._workspaces(convolutions, profile)
+        unused = sum(-size % _BLOCK * count for size, count in workspaces if size > _SMALL)
         return {
             "context": profile.context + (profile.cudnn if handles else 0),
-            "threads": profile.thread * sum(use.threads for use in self.uses),
+            "threads": profile.thread * sum(use.threads * layers for use, layers in self.uses),
             "handles": profile.handle * handles + profile.stream * streams,
-            "workspace": sum(workspaces),
-            "rounding": self.rounding + sum(-size % _BLOCK for size in workspaces if size > _SMALL),
+            "workspace": sum(size * count for size, count in workspaces),
+            "rounding": self.rounding + unused,
         }
 
     def own_cost(self, use: LibraryUse, profile: Profile) -> int:
@@ -72,13 +76,15 @@ class Overhead(NamedTuple):
     def _kind(self, profile: Profile) -> Workspace:
         return self.fork_workspace or profile.workspace
 
-    def _workspaces(self, convolutions: Sequence[Convolved], profile: Profile) -> list[int]:
-        """The size of each allocation."""
+    def _workspaces(
+        self, convolutions: Sequence[tuple[Convolved, int]], profile: Profile
+    ) -> list[tuple[int, int]]:
+        """The size of each allocation, and how often it is made."""
         kind = self._kind(profile)
         if kind in ("capped", "uncapped"):
-            return [_own_workspace(each, profile) for each in convolutions]
-        largest = max((_one_copy(each, profile) for each in convolutions), default=0)
-        return [largest] if kind == "shared" else [min(largest, self.pool_limit)] * _POOLED_BUFFERS
+            return [(_own_workspace(each, profile), layers) for each, layers in convolutions]
+        most = max((_one_copy(each, profile) for each, _ in convolutions), default=0)
+        return [(most, 1) if kind == "shared" else (min(most, self.pool_limit), _POOLED_BUFFERS)]
 
 
 def rounding(sizes: Sequence[int]) -> int:

@@ -12,7 +12,7 @@ from protofit.errors import NetError
 from protofit.machine import Target
 from protofit.memory import Estimate, Graph
 from protofit.memory.counting import CountedNet, count_net
-from protofit.memory.estimate import larger_of
+from protofit.memory.estimate import larger_of, layer_costs
 from protofit.memory.samples import guessed
 from protofit.options import Engine, Options
 from protofit.plan.corrections import Correction, Run, corrections
@@ -45,17 +45,22 @@ class Predictor:
 
     def under(self, engine: Engine, settings: Settings) -> Estimate:
         """For one build, under any profile: `at_worst` and `total_under` price it."""
-        steps = sorted(settings.savings if engine == "cudnn" else settings.as_built.savings)
-        key = replace(settings, iter_size=1, test_iters=(), savings=tuple(steps))
-        return self._kept((engine, key, self.target.overhead), lambda: self._add_up(engine, key))
+
+        def add_up() -> Estimate:
+            model, plain = self.editor.model, set(settings.plain_layers)
+            return self.target.estimate(model, self._nets(settings), engine, plain)
+
+        steps = frozenset(settings.savings if engine == "cudnn" else settings.as_built.savings)
+        key = engine, settings.batch_sizes, settings.crop_size, steps, self.target.overhead
+        return self._kept(key, add_up)
 
     def accepts(self, settings: Settings) -> bool:
         try:
-            found = self.under(self._engines[0], settings)
+            nets = self._nets(settings)
         except NetError:
             return False
         # Where the guesses stop agreeing, much would go uncounted, and so seem to fit.
-        return found.is_whole or not self.before.guessed
+        return all(net.is_whole for net in nets) or not self.before.guessed
 
     def need(self, settings: Settings) -> int:
         return max(self._need(engine, settings) for engine in self._engines)
@@ -83,11 +88,11 @@ class Predictor:
     def costs_by_layer(self, settings: Settings) -> dict[str, int]:
         """With cuDNN, if it may be there."""
         dearer = max(0, *(round(each.per_handle) for each in self._corrections))
-        given = dict.fromkeys(each.profile for each in self._corrections)
-        profiles = tuple(replace(each, handle=each.handle + dearer) for each in given)
-        engine = self.target.engines[-1]
-        key = engine, settings, self.target.overhead, profiles
-        return self._kept(key, lambda: self.under(engine, settings).layer_costs(profiles))
+        given = {each.profile for each in self._corrections if self.target.uses_profile}
+        profiles = [replace(each, handle=each.handle + dearer) for each in given]
+        engine, plain = self.target.engines[-1], set(settings.plain_layers)
+        layers = [layer for net in self._nets(settings) for layer in net.on(engine, plain)]
+        return layer_costs(self.editor.model, layers, profiles)
 
     def with_options(self, options: Options) -> Predictor:
         """It keeps what the runs have taught."""
@@ -138,13 +143,12 @@ class Predictor:
         samples = sum(size or 1 for size, is_known in nets if all(complete) or not is_known)
         return samples * (settings.crop_size or 1) ** 2
 
-    def _add_up(self, engine: Engine, settings: Settings) -> Estimate:
-        editor, plain = self.editor, set(settings.plain_layers)
+    def _nets(self, settings: Settings) -> list[CountedNet]:
+        editor = self.editor
         built = editor.per_card(settings.as_built)
         graphs = (editor.graph(net, built) for net in range(len(editor.graphs)))
         first = self._counted(next(graphs), None)
-        nets = [first, *(self._counted(test, first) for test in graphs)]
-        return self.target.estimate(editor.model, nets, engine, plain)
+        return [first, *(self._counted(test, first) for test in graphs)]
 
     def _counted(self, graph: Graph, beside: CountedNet | None) -> CountedNet:
         model = self.editor.model

@@ -6,7 +6,8 @@ import re
 import pytest
 
 import protofit
-from protofit.memory import PROFILES, Profile, predict
+from protofit.memory import PROFILES, Profile, build_nets, predict
+from protofit.memory.estimate import count_nets, layer_costs
 from protofit.memory.overhead import rounding
 from protofit.sizes import KIB, MIB
 from tests import nets
@@ -25,23 +26,26 @@ def priced(net, engine="cudnn", **changes):
     return predict(protofit.load(net), engine, profile=dataclasses.replace(COUNTING, **changes))
 
 
-def own_costs(found):
-    costs = found.layer_costs([COUNTING])
-    return [costs[name] - size for (name, _), size in found.layer_sizes().items()]
+def own_costs(net, engine="cudnn", profiles=(COUNTING,)):
+    model = protofit.load(net)
+    layers = [it for each in count_nets(model, build_nets(model)) for it in each.on(engine, ())]
+    costs = layer_costs(model, layers, profiles)
+    return [costs[name] - size for (name, _), size in priced(net, engine).layer_sizes().items()]
 
 
 def test_each_term_is_counted():
     found = priced(SMALL)
     assert found.overhead_parts["context"] == 10**6 + 10**5
     assert found.overhead_parts["handles"] == 7 * 100 + 6
-    assert own_costs(found) == [0, 6 * (101 + COPY), 100]
+    assert own_costs(SMALL) == [0, 6 * (101 + COPY), 100]
+    assert own_costs(SMALL, profiles=()) == [0, 0, 0]
     assert priced(SMALL, "caffe").overhead_parts["context"] == 10**6
 
 
 def test_each_net_has_its_own_threads():
     found = priced(nets.classifier(), "caffe")
     assert found.overhead_parts["threads"] == 2 * 10**4
-    assert own_costs(found)[0] == 2 * 10**4
+    assert own_costs(nets.classifier(), "caffe")[0] == 2 * 10**4
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,6 @@ def test_a_profile_changes_nothing_that_it_does_not_price(options):
     found = predict(protofit.load(SMALL), **options)
     assert found.under(PROFILES["hopper"]).total_bytes == found.total_bytes
     assert (found.under(COUNTING).profile is None) == ("device" in options)
-    assert not any(own_costs(found))
 
 
 def test_an_estimate_can_be_copied_but_not_changed():

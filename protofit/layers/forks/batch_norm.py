@@ -35,11 +35,10 @@ class RunningBn(Bn):
         default = "CUDNN" if self.context.fork == TSN else "CAFFE"  # PSPNet's never uses cuDNN.
         engine = self.layer.text("bn_param.engine", "DEFAULT")
         self.handles = int((default if engine == "DEFAULT" else engine) == "CUDNN")
+        if self.handles and self.context.fork != TSN:  # There, the fork's notice says so.
+            point = f"was measured only without cuDNN. With it, the figures come from {TSN}'s code"
+            self.warn("derived_rule", point, build="cudnn")
         return [self.shape]
-
-    def derived_from(self) -> str | None:
-        """It was measured without cuDNN, which the notice on a TSN model says."""
-        return TSN if self.handles and self.context.fork != TSN else super().derived_from()
 
     def forward(self) -> None:
         super().forward()
