@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Iterator, NoReturn, Tuple
+from typing import NoReturn, Tuple
 
 from protofit.errors import ParseError
 from protofit.text.nodes import Flaw, Node, Source
@@ -44,7 +44,7 @@ _TOKENS = {
 _TOKEN = re.compile(
     rb"\s*(?:%s)" % b"|".join(b"(?P<%s>%s)" % (kind.encode(), rx) for kind, rx in _TOKENS.items())
 )
-_NAME = re.compile(rb"[A-Za-z_]\w*")
+_SOUND = {"word", "mark", "string", "end", "other"}
 _NULS = re.compile(rb"\0+")
 _CLOSERS = {b"{": b"}", b"<": b">"}
 _BLANK_FLAWS = {
@@ -73,11 +73,16 @@ class _Scanner:
         self.source = source
         self.flaws: list[Flaw] = []
         self.count = 0
-        self.tokens = self._tokenize()
+        self.matches = _TOKEN.finditer(source.data)
         self.advance()
 
     def advance(self) -> None:
-        self.kind, self.text, self.start, self.end = next(self.tokens)
+        for match in self.matches:
+            self.kind = kind = match.lastgroup or ""
+            self.text = match[kind]
+            self.start, self.end = match.span(kind)
+            if kind in _SOUND or self.mend(match):
+                return
 
     def fields(
         self, opened_at: int | None, depth: int, closer: bytes = b""
@@ -94,9 +99,9 @@ class _Scanner:
         return tuple(nodes), tuple(empty_lists)
 
     def field(self, depth: int, empty_lists: list[Node]) -> list[Node]:
-        if not _NAME.fullmatch(self.text):
+        name, start = sys.intern(self.text.decode("latin-1")), self.start
+        if self.kind != "word" or not name.isidentifier():
             self.expected("a field's name")
-        name, start = sys.intern(self.text.decode()), self.start
         self.advance()
         has_colon = self.text == b":"
         if has_colon:
@@ -196,25 +201,23 @@ class _Scanner:
     def fail(self, message: str, offset: int) -> NoReturn:
         raise ParseError(message, self.source.locate(offset))
 
-    def _tokenize(self) -> Iterator[tuple[str, bytes, int, int]]:
-        for match in _TOKEN.finditer(self.source.data):
-            kind = str(match.lastgroup)
-            start, end = match.span(kind)
-            if kind in ("word", "mark", "string", "end", "other"):
-                yield kind, match[kind], start, end
-            elif kind == "curly":
-                straight = self._flaw(start, end, b'"%s"' % match["inside"], "curly quotes")
-                yield "string", straight, start, end
-            elif kind == "wide":
-                mark = self._flaw(start, end, _WIDE_MARKS[match[kind]], "full-width punctuation")
-                yield "mark", mark, start, end
-            elif kind in ("comments", "slashes"):
-                if kind == "slashes":
-                    self._flaw(start, start + 2, b"#", "a // comment")
-                for nuls in _NULS.finditer(self.source.data, start, end):
-                    self._flaw(*nuls.span(), b"", "a NUL byte in a comment")
-            elif kind in _BLANK_FLAWS:
-                self._flaw(start, end, *_BLANK_FLAWS[kind])
+    def mend(self, match: re.Match[bytes]) -> bool:
+        """Note what Caffe would reject in a token, and say whether it stands for a sound one."""
+        kind, start, end = self.kind, self.start, self.end
+        if kind == "curly":
+            self.kind = "string"
+            self.text = self._flaw(start, end, b'"%s"' % match["inside"], "curly quotes")
+        elif kind == "wide":
+            self.kind = "mark"
+            self.text = self._flaw(start, end, _WIDE_MARKS[self.text], "full-width punctuation")
+        elif kind in _BLANK_FLAWS:
+            self._flaw(start, end, *_BLANK_FLAWS[kind])
+        else:
+            if kind == "slashes":
+                self._flaw(start, start + 2, b"#", "a // comment")
+            for nuls in _NULS.finditer(self.source.data, start, end):
+                self._flaw(*nuls.span(), b"", "a NUL byte in a comment")
+        return self.kind in _SOUND
 
     def _flaw(self, start: int, end: int, mended: bytes, what: str) -> bytes:
         if len(self.flaws) == MAX_FIELDS:
