@@ -115,14 +115,16 @@ class Model:
     @cached_property
     def nets(self) -> tuple[Net, ...]:
         """The nets that are on the card together: a training net and its test nets, or one."""
-        nets = self._nets_of(self.solver) if self.solver else self._nets_without_solver()
         if self.mode == "train":
+            nets = self._nets_of(self.solver) if self.solver else self._nets_without_solver()
             return nets[:1] if self.tests == "skip" else nets
-        if self.solver and len(nets) > 1:
-            return nets[1:2]
-        deploy = nets[0].definition.select("test", self._state("deploy", PHASES.index("test")))
+        of_solver = self._nets_of(self.solver) if self.solver else ()
+        if len(of_solver) > 1:
+            return of_solver[1:2]
+        definition = of_solver[0].definition if of_solver else self._in_files[0]
+        deploy = definition.select("test", self._state("deploy", PHASES.index("test")))
         if self.is_digits and not deploy.data_layers:  # DIGITS adds the input itself.
-            return (nets[0].definition.select("test", self._state("val")),)
+            return (definition.select("test", self._state("val")),)
         return (deploy,)
 
     @cached_property

@@ -57,10 +57,10 @@ class Layer(Section):
         return Layer(node, view, self.dialect, self.defines)
 
     def belongs_to(self, state: Any) -> bool:
-        if self.includes and self.excludes:
-            raise NetError(f"{self} has both include and exclude rules", self.location)
+        if not self.excludes:
+            return not self.includes or any(_meets(state, rule) for rule in self.includes)
         if self.includes:
-            return any(_meets(state, rule) for rule in self.includes)
+            raise NetError(f"{self} has both include and exclude rules", self.location)
         return not any(_meets(state, rule) for rule in self.excludes)
 
 
