@@ -8,13 +8,13 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Container, Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from protofit.layers import Buffer, Rule
+from protofit.layers import Rule
 from protofit.memory import passes
 from protofit.memory.graph import Graph
 from protofit.memory.notices import NetNotices
 from protofit.memory.overhead import LibraryUse
 from protofit.memory.passes import is_idle, lacks_loss
-from protofit.model import Layer, Model, Phase, Shape
+from protofit.model import Model, Phase, Shape
 from protofit.model.forks import INTEL
 from protofit.options import Engine
 
@@ -68,7 +68,7 @@ class CountedLayer(NamedTuple):
 
 
 class CountedNet(NamedTuple):
-    """`layers` has each on Caffe's own engine, and then as a build with cuDNN would run it.
+    """`layers` are on Caffe's own engine. `on_cudnn` has those that it can run, by their place.
 
     `filled_weights` counts those too that a test net fills and then lets go of.
     """
@@ -76,7 +76,8 @@ class CountedNet(NamedTuple):
     phase: Phase
     batch_size: int | None
     blobs: Mapping[str, Shape]
-    layers: Sequence[tuple[CountedLayer, CountedLayer]]
+    layers: Sequence[CountedLayer]
+    on_cudnn: Mapping[int, CountedLayer]
     notices: NetNotices
     weight_shapes: Mapping[str, Sequence[Shape]]
     filled_weights: int
@@ -91,11 +92,11 @@ class CountedNet(NamedTuple):
 
     def on(self, build: Engine, plain_layers: Container[str]) -> list[CountedLayer]:
         """In this build, if the layers of these names had `engine: CAFFE`."""
-        lacks_cudnn = self.engine_in(build) == "caffe"
-        return [
-            own if lacks_cudnn or own.estimate.name in plain_layers else on_cudnn
-            for own, on_cudnn in self.layers
-        ]
+        layers = list(self.layers)
+        for place, layer in self.on_cudnn.items() if self.engine_in(build) == "cudnn" else ():
+            if layer.estimate.name not in plain_layers:
+                layers[place] = layer
+        return layers
 
     def estimate(self, layers: Sequence[CountedLayer]) -> NetEstimate:
         estimates = tuple(layer.estimate for layer in layers)
@@ -115,11 +116,13 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
     passes.adjust_for_fork(graph, trains)
 
     rules = graph.steps
+    with_splits = [list(steps) for _, steps in groupby(rules, attrgetter("layer"))]
     return CountedNet(
         phase=graph.net.phase,
         batch_size=graph.batch_size,
         blobs=ReadOnlyDict(graph.shapes),
-        layers=[_on_both_engines(*steps) for _, steps in groupby(rules, attrgetter("layer"))],
+        layers=[_counted(steps, "caffe") for steps in with_splits],
+        on_cudnn={at: _counted(it, "cudnn") for at, it in enumerate(with_splits) if it[0].handles},
         notices=NetNotices.of(graph.rules),
         weight_shapes=graph.weight_shapes() if trains else {},
         filled_weights=sum(
@@ -135,22 +138,19 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
     )
 
 
-def _on_both_engines(rule: Rule, *splits: Rule) -> tuple[CountedLayer, CountedLayer]:
-    always = [buffer for step in (rule, *splits) for buffer in step.buffers if buffer.touched]
-    buffers = {"caffe": always, "cudnn": always.copy()}
-    for buffer, engine in rule.on_one_engine.items():
-        if not buffer.touched:
-            buffers[engine].append(buffer)
-    own = _counted(rule.layer, buffers["caffe"], _A_THREAD if rule.prefetches else _NOTHING)
-    if not rule.handles:
-        return own, own
-    return own, _counted(rule.layer, buffers["cudnn"], LibraryUse(rule.handles, rule.convolved))
-
-
-def _counted(layer: Layer, buffers: Sequence[Buffer], use: LibraryUse) -> CountedLayer:
+def _counted(steps: Sequence[Rule], engine: Engine) -> CountedLayer:
+    """A layer, with the splits of its tops."""
+    rule, layer = steps[0], steps[0].layer
+    buffers = [buffer for step in steps for buffer in step.buffers if buffer.touched]
+    for buffer, only_on in rule.on_one_engine.items():
+        if only_on == engine and not buffer.touched:
+            buffers.append(buffer)
     parts: dict[str, int] = {}
     sizes = []
     for buffer in buffers:
         parts[buffer.kind] = parts.get(buffer.kind, 0) + buffer.size
         sizes.append(buffer.size)
+    use = _A_THREAD if rule.prefetches else _NOTHING
+    if engine == "cudnn":
+        use = LibraryUse(rule.handles, rule.convolved)
     return CountedLayer(LayerEstimate(layer.name, layer.type, ReadOnlyDict(parts)), sizes, use)
