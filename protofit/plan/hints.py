@@ -188,10 +188,14 @@ def _smaller_crop(search: Search) -> Iterator[Offer]:
 def _for_rcnn(predictor: Predictor, would: str) -> Iterator[str]:
     for values in rcnn_settings(predictor):
         words = " ".join(f"{key} {value}" for key, value in values.items())
-        yield (
+        hint = (
             f"It {would} fit if you add this to py-faster-rcnn's command, which changes the "
             f"results: `--set {words}`"
         )
+        followed = _configured(predictor, values).predictor
+        if not followed.fits(followed.editor.current):
+            hint += ". The net needs edits too: put the same in the file of --config, and fit again"
+        yield hint
 
 
 def rcnn_settings(predictor: Predictor) -> list[Values]:
@@ -219,13 +223,16 @@ def rcnn_settings(predictor: Predictor) -> list[Values]:
 
 
 def _last_that_fits(predictor: Predictor, rising: Sequence[Values]) -> Values | None:
-    model, target = predictor.editor.asked.original, predictor.target
-
     def fits(values: Values) -> bool | None:
         try:
-            editor = Editor(replace(model, config={**model.config, **values}), target.options)
+            return _configured(predictor, values).has_room_for()
         except NetError:
             return None
-        return Predictor(editor, target).fits(editor.current)
 
     return last_that(fits, rising)
+
+
+def _configured(predictor: Predictor, values: Values) -> Search:
+    model, target = predictor.editor.asked.original, predictor.target
+    editor = Editor(replace(model, config={**model.config, **values}), target.options)
+    return Search(Predictor(editor, target), Choices(editor, target))

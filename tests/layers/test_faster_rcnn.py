@@ -1,5 +1,6 @@
 """py-faster-rcnn's Python layers, its configuration, and the settings that make it fit."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,7 @@ def counted(net, text=None, **options):
     return Counted(net, mode=None, config=text and config(text), **options)
 
 
-KNOWN = {"engine": "cudnn", "profile": "pascal", "headroom": 0}
+KNOWN = {"engine": "cudnn", "profile": "pascal", "headroom": 0, "squeeze": False}
 
 
 def predictor(model, memory):
@@ -199,6 +200,19 @@ def test_following_a_hint_fits(net, short_by, keys):
         assert (plan.fits, list(plan.changes)) == (True, [])
         # Only a whole number has the same type under every easydict.
         assert {type(value) for value in hint.values()} == {int}
+
+
+def test_a_hint_is_tried_with_the_savings_and_says_that_it_needs_them():
+    def fit(model, **options):
+        return protofit.fit(model, memory="1800MiB", verify=False, **options)
+
+    (hint,) = fit(END_TO_END).hints
+    size = int(re.search(r"`--set TRAIN.MAX_SIZE (\d+)`.*--config", hint)[1])
+    followed, larger = (
+        protofit.load(END_TO_END, config=config(as_yaml({"TRAIN.MAX_SIZE": side})))
+        for side in (size, size + 20)
+    )
+    assert fit(followed).fits and not fit(followed, squeeze=False).fits and not fit(larger).fits
 
 
 def test_a_test_net_can_be_set_to_the_batch_that_it_has():
