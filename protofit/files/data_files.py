@@ -76,6 +76,19 @@ class ImageSizes(NamedTuple):
     largest: Shape = ()
 
 
+class _Walk(NamedTuple):
+    """The sizes of a source's images, in their order."""
+
+    sizes: list[Shape]
+    is_whole: bool
+
+    def is_cut_short_beside(self, other: _Walk) -> bool:
+        """Labels have their images' sizes, and must be counted at one, wherever each walk ended."""
+        pairs = set(zip(self.sizes, other.sizes))
+        is_alike = len(pairs) > 1 and all(mine == theirs for mine, theirs in pairs)
+        return is_alike and not (self.is_whole and other.is_whole)
+
+
 def _reader(read: _Reader) -> _Reader:
     """Read each source once, and give whatever goes wrong one of the three kinds."""
 
@@ -143,19 +156,22 @@ class DataFiles:
     ) -> ImageSizes:
         """Of the images of a list or the records of a database, as many as there is time for."""
         deadline, is_whole = time.monotonic() + _PATIENCE_SECONDS, False
-        seen: set[Shape] = set()
+        seen: list[Shape] = []
         sizes = self._sizes(source, folder, paired, annotated)
         with closing(sizes), suppress(FileError):
             for size in sizes:
-                seen.add(size)
+                seen.append(size)
                 if time.monotonic() > deadline:
                     break
             else:
                 is_whole = True
+        walks, own = self._model.data_read.setdefault(("walks",), []), _Walk(seen, is_whole)
+        lead = next(filter(own.is_cut_short_beside, walks), own)
+        walks.append(own)
         return ImageSizes(
-            least=tuple(map(min, zip(*seen))),
-            mixed=len(seen) > 1 or (False if is_whole else None),
-            largest=max(seen, key=math.prod, default=()),
+            least=tuple(map(min, zip(*set(seen)))),
+            mixed=len(set(seen)) > 1 or (False if is_whole else None),
+            largest=max(lead.sizes, key=math.prod, default=()),
         )
 
     def _sizes(

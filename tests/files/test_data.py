@@ -1,9 +1,11 @@
 import errno
+import itertools
 import os
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import lmdb
@@ -84,6 +86,22 @@ def test_a_list_gives_what_was_seen_before_a_missing_image(files):
     image_list((3, 4), (5, 3), (9, 9))
     Path("im 2.png").unlink()
     assert files.image_sizes("list", "im ") == ((3, 3), True, (5, 3))
+
+
+@pytest.mark.parametrize(("other", "largest"), [("0 1 2", (5, 3)), ("1 0 2", (9, 9))])
+def test_labels_get_their_images_size_wherever_a_walk_ends(files, monkeypatch, other, largest):
+    image_list((3, 4), (5, 3), (9, 9))
+    Path("other").write_text("".join(f"{number}.png 0\n" for number in other.split()))
+    with monkeypatch.context() as patch:
+        patch.setattr(data_files, "time", SimpleNamespace(monotonic=itertools.count(0, 3).__next__))
+        assert files.image_sizes("list", "im ").largest == (5, 3)
+    assert files.image_sizes("other", "im ").largest == largest
+
+
+def test_a_list_that_starts_like_a_whole_one_keeps_its_own_largest(files):
+    image_list((3, 4), (5, 3), (9, 9))
+    Path("part").write_text("0.png 0\n1.png 0\n")
+    assert [files.image_sizes(it, "im ").largest for it in ("part", "list")] == [(5, 3), (9, 9)]
 
 
 def test_a_photograph_on_its_side_has_another_size(files):
