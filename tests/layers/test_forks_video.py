@@ -135,6 +135,13 @@ def test_tsn_reuses_a_gradient_that_only_caffes_engine_fetches():
     assert own.parts["activations"] == on_cudnn.parts["activations"]
 
 
+def test_bn_is_called_derived_only_where_it_runs_on_cudnn():
+    text = inputs(x=(2, 3, 4, 5)) + layer("BN", settings="bn_param { engine: CUDNN }")
+    for engine, is_derived in ("cudnn", True), ("caffe", False):
+        codes = [notice.code for notice in Counted(text, engine).estimate.warnings]
+        assert ("derived_rule" in codes) == is_derived
+
+
 def test_in_tsn_bn_is_on_cudnn_unless_told_otherwise():
     text = "mem_param { }\n" + inputs(x=(2, 3, 4, 5))
     assert Counted(text + layer("BN"), "cudnn").estimate.cudnn_handles == 1
