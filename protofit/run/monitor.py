@@ -208,7 +208,7 @@ class Watch:
         if self.ended or time.monotonic() - self._disk_seen > _DISK_INTERVAL:
             self._disk_seen = time.monotonic()
             self.log.is_lost |= is_full(self.process.scratch)
-        if self.log.is_lost and not self.process.saves:
+        if self.log.is_lost and not self.process.keep:
             folder = self.process.scratch.parent
             raise FileError(f"the disk of {folder} is full, so Caffe cannot write its log there")
 
@@ -263,21 +263,13 @@ def over_the_cap(cap: int) -> Death:
 
 
 @contextmanager
-def running(
-    job: Job,
-    model: Model,
-    target: Target,
-    folder: Path,
-    *,
-    saves: bool = False,
-    copy: Callable[[bytes], None] | None = None,
-) -> Iterator[Watch]:
-    """Start Caffe in the model's root, and watch it. One that `saves` is a real training."""
+def running(job: Job, model: Model, target: Target, folder: Path) -> Iterator[Watch]:
+    """Start Caffe in the model's root, and watch it. A test-run uses one card."""
     caffe = target.require_caffe()
-    cards = target.cards if saves or not target.card else (target.card,)
+    cards = target.cards if job.keep or not target.card else (target.card,)
     job = replace(job, level=model.nets[0].state.level, cards=cards, modules=module_folders(model))
-    with metering(target, model) as meter, job.start(caffe, model.root, folder, saves, copy) as it:
-        yield Watch(it, meter, is_caffe=not caffe.is_script)
+    with metering(target, model) as meter, job.start(caffe, model.root, folder) as process:
+        yield Watch(process, meter, is_caffe=not caffe.is_script)
 
 
 @contextmanager

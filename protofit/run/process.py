@@ -54,6 +54,7 @@ class Job:
     """A solver in a scratch folder. It runs on the CPU without `cards`.
 
     `max_iter` makes pycaffe train a step at a time, so that it can be stopped with a snapshot.
+    Only a real training has `keep`, which is given its log.
     """
 
     solver: Path
@@ -61,19 +62,13 @@ class Job:
     snapshot: Path | None = None
     cap_bytes: int | None = None
     max_iter: int | None = None
+    keep: Callable[[bytes], None] | None = None
     level: int = 0
     cards: Sequence[Gpu] = ()
     modules: Sequence[Path] = ()  # The folders of its Python layers.
     hides_cards: bool = False  # A GPU build takes memory on a card even when it runs on the CPU.
 
-    def start(
-        self,
-        caffe: Caffe,
-        root: Path,
-        scratch: Path,
-        saves: bool = False,
-        copy: Callable[[bytes], None] | None = None,
-    ) -> Process:
+    def start(self, caffe: Caffe, root: Path, scratch: Path) -> Process:
         """Caffe needs none of the variables, and no file but those below `root` or `scratch`."""
         listed = [Path(it) for it in os.environ.get("PYTHONPATH", "").split(os.pathsep) if it]
         # An entry of PYTHONPATH may be meant from here, or from the root.
@@ -82,13 +77,13 @@ class Job:
         devices, uuids = as_cuda_numbers_them(self.cards)
         if uuids or self.hides_cards:
             variables["CUDA_VISIBLE_DEVICES"] = uuids
-        if not saves:
+        if not self.keep:
             variables.update(TMPDIR=str(scratch), HDF5_USE_FILE_LOCKING="FALSE")
         try:
             words = self._words(caffe, root, scratch, devices)
         except OSError as error:
             raise FileError(f"cannot write into {scratch}: {error.strerror}") from None
-        return Process([str(caffe.path), *words], root, variables, scratch, saves, copy)
+        return Process([str(caffe.path), *words], root, variables, scratch, self.keep)
 
     def _words(self, caffe: Caffe, root: Path, scratch: Path, devices: list[int]) -> list[str]:
         paths = {"solver": self.solver, "weights": self.weights, "snapshot": self.snapshot}
@@ -106,10 +101,10 @@ class Job:
 
 
 class Process:
-    """Its output goes to a file in `scratch`, and `copy` is given it as it is read.
+    """Its output goes to a file in `scratch`, and a real training's to `keep` as it is read.
 
     It has a session of its own, so that Ctrl-C reaches protofit alone, which decides what follows.
-    If protofit is killed, it is ended, or only interrupted if it `saves`, and `scratch` is removed.
+    If protofit is killed, it is ended (a training only interrupted), and `scratch` is removed.
     """
 
     def __init__(
@@ -118,10 +113,9 @@ class Process:
         folder: Path,
         variables: Mapping[str, str],
         scratch: Path,
-        saves: bool = False,
-        copy: Callable[[bytes], None] | None = None,
+        keep: Callable[[bytes], None] | None = None,
     ) -> None:
-        self.scratch, self.saves, self._copy = scratch, saves, copy
+        self.scratch, self.keep = scratch, keep
         self._last_byte: int | None = None
         self._unfinished_line = b""
         self._relatives: dict[int, psutil.Process] = {}
@@ -146,7 +140,7 @@ class Process:
             self.pid = self._popen.pid
             undo.callback(self._stop)
             if sys.platform != "win32":
-                numbers = " ".join(str(int(it)) for it in ([signal.SIGINT] if saves else _ENDING))
+                numbers = " ".join(str(int(it)) for it in ([signal.SIGINT] if keep else _ENDING))
                 guard = subprocess.Popen(
                     ["/bin/sh", "-c", _GUARD, "protofit", numbers, str(self.pid), str(scratch)],
                     stdin=subprocess.PIPE,
@@ -191,8 +185,8 @@ class Process:
             self._last_byte = os.fstat(self._reader.fileno()).st_size
         self._reader.seek(0, os.SEEK_CUR)  # Wine's C library reads nothing after an end it met.
         output = self._reader.read(_MOST_AT_ONCE)
-        if self._copy:
-            self._copy(output)
+        if self.keep:
+            self.keep(output)
         data, ended = self._unfinished_line + output, self.is_over
         *lines, rest = data.split(b"\n")
         self._unfinished_line = b"" if ended else rest[-_LONGEST_LINE:]

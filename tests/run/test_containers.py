@@ -135,8 +135,8 @@ def test_signals_reach_caffe_and_it_is_waited_for(behind, wrapper, is_reached):
     model = load(endless())
     target = find_target(model, device="cpu", caffe=behind(wrapper))
     with scratch_folder(model.root, target.caffe) as folder:
-        job = Job(Path(shutil.copy("solver.prototxt", folder)))
-        with running(job, model, target, folder, saves=True) as watch:
+        job = Job(Path(shutil.copy("solver.prototxt", folder)), keep=[].append)
+        with running(job, model, target, folder) as watch:
             next(_ for _ in watch.ticks(100) if Path("pid").exists() and watch.log.phase != "setup")
             assert watch.hang_up() == is_reached
             wait_until(lambda: len(snapshots()) == is_reached)

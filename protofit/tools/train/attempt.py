@@ -59,8 +59,9 @@ class Attempt:
                 snapshot=self._start.path if self._start else None,
                 cap_bytes=self._cap,
                 max_iter=self._last if can_step(self._model) else None,
+                keep=keep,
             )
-            with running(job, self._model, self._target, folder, copy=keep, saves=True) as watch:
+            with running(job, self._model, self._target, folder) as watch:
                 self.log = watch.log
                 try:
                     self._follow(watch, hang_ups)
