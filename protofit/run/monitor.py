@@ -27,7 +27,7 @@ from protofit.notices import Notice
 from protofit.options import Device
 from protofit.run.log import Idle, RunLog
 from protofit.run.process import Job, Process, is_full, scratch_folder
-from protofit.run.signatures import Cause, Failure, find_failure
+from protofit.run.signatures import Failure, find_failure
 from protofit.run.trial_files import write_idle_solver
 from protofit.sizes import KIB, MIB, format_size
 
@@ -42,13 +42,12 @@ _FULL, _NEARLY_FULL = 0.03, 0.1  # The share of a card that is free.
 
 
 class Death(NamedTuple):
-    """It is `certain` if the line names a fault in the model or the installation.
+    """It is `certain` if the line names the fault.
 
     It was `killed` if it ended with no failure of its own in the log.
     """
 
     out_of_memory: bool
-    cause: Cause
     message: str
     certain: bool = False
     killed: bool = False
@@ -236,30 +235,29 @@ class Watch:
         elif last := next(filter(None, map(str.strip, reversed(self.log.tail))), None):
             message += f"; its last line was: {last}"
         if failure is None and 0 < status <= 128:
-            return Death(False, "none", message)
+            return Death(False, message)
         self.sample()
         no_room = self.meter.has_host_memory and self.meter.was_full(_NEARLY_FULL)
         if time.monotonic() - self._last_kill < _LAST_MOMENTS or (no_room and status in _KILLED):
             return self._out_of_host_memory(message, device)._replace(killed=True)
-        return Death(False, "none", message, killed=True)
+        return Death(False, message, killed=True)
 
     def _death_of(self, failure: Failure, device: Device) -> Death:
         if failure.cause == "host_memory":
             return self._out_of_host_memory(failure.line, device)
         if failure.cause == "ambiguous":
-            return Death(self.meter.was_full(_NEARLY_FULL), failure.cause, failure.line)
-        if failure.cause == "gpu_memory":
-            return Death(True, failure.cause, failure.line)
-        return Death(False, failure.cause, failure.line, failure.signature.evidence != "generic")
+            return Death(self.meter.was_full(_NEARLY_FULL), failure.line)
+        is_certain = failure.signature.evidence != "generic"
+        return Death(failure.cause == "gpu_memory", failure.line, is_certain)
 
     def _out_of_host_memory(self, line: str, device: Device) -> Death:
         if device == "cpu" or self.meter.has_host_memory:
-            return Death(True, "host_memory", line)
-        return Death(False, "host_memory", f"the host's memory ran out, not the card's: {line}")
+            return Death(True, line)
+        return Death(False, f"the host's memory ran out, not the card's: {line}")
 
 
 def over_the_cap(cap: int) -> Death:
-    return Death(True, "host_memory", f"it was stopped at the cap of {format_size(cap)}")
+    return Death(True, f"it was stopped at the cap of {format_size(cap)}")
 
 
 @contextmanager

@@ -93,11 +93,9 @@ class _StandIn(NamedTuple):
     hidden_bytes: int
 
 
-def write_trial_files(
-    model: Model, target: Target, folder: Path, schedule: Schedule | None = None
-) -> TrialFiles:
+def write_trial_files(model: Model, target: Target, folder: Path, schedule: Schedule) -> TrialFiles:
     """Each net gets a file of its own, since a layer that writes a file cannot share it."""
-    trains, schedule = model.mode == "train", schedule or Schedule.of(model, target)
+    trains = model.mode == "train"
     stand_ins = list(_stand_ins(model, target))
     sizes = _given_sizes(model)
     shadows: dict[Path, Path] = {}
@@ -120,15 +118,17 @@ def write_trial_files(
         (model.root / path).write_bytes(text)
         originals[path.as_posix()] = net.definition.node.source.name
         if trains and index == 0:
-            fields += [_field("train_net", path), *_state("train_state", net, model)]
+            fields.append(_field("train_net", path))
         else:
             fields += _test_net(path, schedule.passes[index - trains], net.state)
     if not trains:
         text = small_nets.LEAST_TRAINING_NET if schedule.steps else small_nets.IDLE_NET
         (folder / "train.prototxt").write_bytes(text)
         fields.append(_field("train_net", here / "train.prototxt"))
-    elif not model.solver and has_field(target.caffe, "SolverParameter", "momentum2"):
-        fields.append(b"solver_type: ADAM")  # An unknown solver counts at its worst.
+    elif not model.solver:
+        fields.append(_block("train_state", model.nets[0].state))
+        if has_field(target.caffe, "SolverParameter", "momentum2"):
+            fields.append(b"solver_type: ADAM")  # An unknown solver counts at its worst.
     solver = _write_solver(folder, model.root, model, fields, target.device, schedule.steps)
     hidden = sum(each.hidden_bytes for each in stand_ins)
     lacks = dict.fromkeys(each.lack for each in stand_ins)
@@ -200,10 +200,6 @@ def _field(name: str, value: Value | Path) -> bytes:
 
 def _test_net(path: Path, passes: int, state: Any) -> list[bytes]:
     return [_field("test_net", path), _field("test_iter", passes), _block("test_state", state)]
-
-
-def _state(name: str, net: Net, model: Model) -> list[bytes]:
-    return [] if model.solver else [_block(name, net.state)]
 
 
 def _block(name: str, message: Any) -> bytes:

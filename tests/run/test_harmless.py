@@ -9,7 +9,7 @@ import pytest
 
 from protofit import check
 from protofit.files import load
-from protofit.run.trial_files import write_trial_files
+from protofit.run.trial_files import Schedule, write_trial_files
 from tests.run import models
 from tests.run.forks import fork  # noqa: F401
 from tests.run.models import HEAD, codes, fingerprint, hook, is_gone, simple, wait_until
@@ -65,7 +65,8 @@ def test_a_forks_outputs_are_diverted_and_its_inputs_are_not(tmp_path):
     model = load(simple(layers=layers))
     folder = tmp_path / "scratch"
     folder.mkdir()
-    write_trial_files(model, find_target(model, device="cpu"), folder)
+    target = find_target(model, device="cpu")
+    write_trial_files(model, target, folder, Schedule.of(model, target))
     ssd, mat = load(folder / "solver.prototxt").nets[1].layers[1:3]
     saving = "detection_output_param.save_output_param."
     assert folder in model.path(ssd.text(saving + "output_directory")).parents

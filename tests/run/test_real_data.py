@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from protofit import FileError, check, fit, load
-from protofit.run.trial_files import write_trial_files
+from protofit.run.trial_files import Schedule, write_trial_files
 from tests.run import models
 from tests.run.models import HEAD, codes, stored_data
 from tests.support import cli, find_target, write
@@ -93,7 +93,8 @@ layer { name: "score" type: "DetectionEvaluate" bottom: ["out", "label"] top: "s
 def test_ssd_without_its_data_gets_no_boxes_and_no_lists(tmp_path):
     model = load(models.solver(SSD))
     (tmp_path / "trial").mkdir()
-    files = write_trial_files(model, find_target(model, device="cpu"), tmp_path / "trial")
+    target = find_target(model, device="cpu")
+    files = write_trial_files(model, target, tmp_path / "trial", Schedule.of(model, target))
     for net in load(files.solver).nets[:2]:
         assert [it.value for it in net.layers[0].param.dummy_data_param.data_filler] == [0, -1]
     assert "_file" not in Path("trial/net1/net.prototxt").read_text()
