@@ -7,7 +7,6 @@ each `target` as a path from the journal's folder.
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import json
 import os
@@ -40,34 +39,11 @@ class Swap(NamedTuple):
         return self.target.with_name(name)
 
 
-class Journal:
-    """The locked journals of some folders."""
-
-    def __init__(self, streams: dict[Path, IO[bytes]]) -> None:
-        self._streams = streams
-
-    @contextmanager
-    def noting(self, swaps: Sequence[Swap]) -> Iterator[None]:
-        """However the block ends, all the files are new afterwards or all are old."""
-        folders = {swap.target.parent for swap in swaps}
-        try:
-            for folder in folders:
-                stream, rest = self._streams[folder], _encoded(swaps, folder)
-                while rest:
-                    rest = rest[stream.write(rest) :]
-                os.fsync(stream.fileno())
-            yield
-        finally:
-            _settle(swaps)
-            for folder in folders:
-                self._streams[folder].truncate(0)
-
-
 @contextmanager
-def locked(folders: Collection[Path]) -> Iterator[Journal]:
+def locked(folders: Collection[Path]) -> Iterator[dict[Path, IO[bytes]]]:
     """Wait for other runs, and settle what a killed one left. Raises FileError if that undid any.
 
-    The folders are real paths.
+    The folders are real paths. Each is given with its open journal.
     """
     from protofit.files.locks import held
 
@@ -86,10 +62,27 @@ def locked(folders: Collection[Path]) -> Iterator[Journal]:
                     f"{', '.join(map(str, undone))} is as it was before that run, and nothing is "
                     "lost. Run the command again"
                 )
-            yield Journal(streams)
+            yield streams
             return
-    with locked({*folders, *more}) as journal:
-        yield journal
+    with locked({*folders, *more}) as streams:
+        yield streams
+
+
+@contextmanager
+def noting(swaps: Sequence[Swap], streams: dict[Path, IO[bytes]]) -> Iterator[None]:
+    """However the block ends, all the files are new afterwards or all are old."""
+    folders = {swap.target.parent for swap in swaps}
+    try:
+        for folder in folders:
+            stream, rest = streams[folder], _encoded(swaps, folder)
+            while rest:
+                rest = rest[stream.write(rest) :]
+            os.fsync(stream.fileno())
+        yield
+    finally:
+        _settle(swaps)
+        for folder in folders:
+            streams[folder].truncate(0)
 
 
 def wait_for_writers(path: Path) -> None:
@@ -129,25 +122,15 @@ def fingerprint(chunks: Iterable[bytes]) -> str:
 
 def fingerprint_at(path: Path) -> str | None:
     """None if there is no file. A link's is that of the path in it."""
-    if is_too_long(path):
-        return None
-    if path.is_symlink():
+    if os.path.islink(path):  # noqa: PTH114  Path's own tests raise for a name that is too long.
         return f"link to {fingerprint([os.readlink(os.fsencode(path))])}"
-    return fingerprint(chunks_of(path)) if path.is_file() else None
+    return fingerprint(chunks_of(path)) if os.path.isfile(path) else None  # noqa: PTH113
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as stream:
         while chunk := stream.read(MIB):
             yield chunk
-
-
-def is_too_long(path: Path) -> bool:
-    try:
-        path.lstat()
-    except OSError as error:
-        return error.errno == errno.ENAMETOOLONG
-    return False
 
 
 def _settle(swaps: Sequence[Swap]) -> list[Path]:

@@ -42,8 +42,8 @@ def replace_files(
     try:
         with ExitStack() as undo:
             for target in targets:
-                _make_folder(target.parent, undo)
-            with journal.locked(folders) as notes:
+                make_folder(target.parent, undo)
+            with journal.locked(folders) as streams:
                 for file in based_on:
                     check_unchanged(file)
                 swaps = []
@@ -51,7 +51,7 @@ def replace_files(
                     old, new = journal.fingerprint_at(target), journal.fingerprint(_chunks(data))
                     if old != new:
                         swaps.append(_planned(target, old, new, targets))
-                with _signals_held(), notes.noting(swaps):
+                with _signals_held(), journal.noting(swaps, streams):
                     for swap in swaps:
                         target = swap.target
                         _stage(swap, targets[target])
@@ -94,13 +94,7 @@ def _planned(target: Path, old: str | None, new: str, taken: Collection[Path]) -
             )
     names = (target.with_name(f"{target.name}.bak{number or ''}") for number in itertools.count())
     free = (path.name for path in names if not os.path.lexists(path) and path not in taken)
-    swap = Swap(target, old, new, staged=journal.temporary_name(), backup=next(free))
-    if swap.old and journal.is_too_long(swap.beside(swap.backup)):
-        raise FileError(
-            f"the name of {short(target)} is too long to add .bak for its backup; no file was "
-            "changed. Shorten the name, or write to a new folder"
-        )
-    return swap
+    return Swap(target, old, new, staged=journal.temporary_name(), backup=next(free))
 
 
 def _stage(swap: Swap, data: Contents) -> None:
@@ -126,9 +120,9 @@ def _create(path: Path, chunks: Iterable[bytes], like: os.stat_result | None) ->
         os.fsync(stream.fileno())
 
 
-def _make_folder(folder: Path, undo: ExitStack) -> None:
-    if not folder.exists():
-        _make_folder(folder.parent, undo)
+def make_folder(folder: Path, undo: ExitStack) -> None:
+    if not os.path.lexists(folder):
+        make_folder(folder.parent, undo)
         folder.mkdir(exist_ok=True)
         undo.callback(_remove_if_empty, folder)
 

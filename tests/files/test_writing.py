@@ -172,7 +172,7 @@ def test_a_name_that_is_too_long_for_a_backup_leaves_nothing_behind():
     name = "n" * (os.pathconf(".", "PC_NAME_MAX") - 2)
     model = protofit.load(write(name, nets.inputs("data", 8, 3, 12, 12)))
     plan, before = protofit.set(model, batch_size=4), contents()
-    with pytest.raises(FileError, match="too long to add"):
+    with pytest.raises(FileError, match="too long; no file was changed"):
         plan.write_in_place()
     assert contents() == before
     plan.write("new")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator
 from protofit.errors import FileError, OptionError
 from protofit.files import Locator, exists
 from protofit.files.reading import read_bytes
+from protofit.files.writing import make_folder
 from protofit.model import portable_path
 from protofit.notices import Notice
 from protofit.options import PathLike, as_path
@@ -126,12 +127,12 @@ def _listable(folder: Path, root: Path) -> Path:
 
 @contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder, whose files move to `folder` if all goes well and vanish if not."""
+    """A scratch folder, whose files move to `folder` if all goes well and vanish if not.
+
+    `replace_files` would make each part twice, and hold off signals while it copies gigabytes.
+    """
     with ExitStack() as undo:
-        for each in (*reversed(folder.parents), folder):
-            if not os.path.lexists(each):
-                each.mkdir()
-                undo.callback(each.rmdir)
+        make_folder(folder, undo)
         scratch = Path(tempfile.mkdtemp(prefix=".protofit-", dir=folder))
         undo.callback(shutil.rmtree, scratch, ignore_errors=True)
         yield scratch
