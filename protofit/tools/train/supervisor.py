@@ -209,9 +209,6 @@ class _Supervisor:
             return "error", f"Caffe ended without a sound last snapshot{self._disk()}"
         # A log that is lost cannot say that all went well.
         if death is None or (is_saved and death.killed and last.status == 0):
-            if death and not last.log.is_lost:
-                message = "the log stops before Caffe's last line; is the temporary folder full?"
-                self._notify(Notice("log_lost", message))
             return "finished", "it is done"
         return self._after_death(last, death)
 
