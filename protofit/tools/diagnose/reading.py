@@ -76,8 +76,6 @@ def _chunks(log: Log) -> Iterator[bytes]:
     try:
         with _opened(log) as stream:
             while chunk := stream.read(BLOCK_BYTES):
-                if not isinstance(chunk, (bytes, str)):
-                    raise OptionError(f"the log is text or bytes, not {type(chunk).__name__}")
                 yield chunk if isinstance(chunk, bytes) else chunk.encode(errors="replace")
     except (OSError, ValueError) as error:
         name = log if isinstance(log, (str, os.PathLike)) else "the log"

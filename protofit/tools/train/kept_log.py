@@ -6,8 +6,6 @@ import errno
 import os
 import re
 import select
-import stat
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable, Iterator
@@ -56,7 +54,12 @@ class KeptLog:
 
 @contextmanager
 def open_log(path: Path, warn: Callable[[Notice], None]) -> Iterator[KeptLog]:
-    descriptor = _open(path)
+    try:
+        descriptor = os.open(path, _FLAGS, 0o666)
+    except OSError as error:
+        is_unread = error.errno == errno.ENXIO and path.is_fifo()
+        why = "nothing reads this pipe" if is_unread else error.strerror
+        raise FileError(f"cannot write the log {path}: {why}") from None
     try:
         yield KeptLog(path, descriptor, warn)
     finally:
@@ -113,19 +116,6 @@ def _is_our_output(path: Path) -> bool:
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
                 return True
     return False
-
-
-def _open(path: Path) -> int:
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        try:
-            return os.open(path, _FLAGS, 0o666)
-        except OSError as error:
-            unread = error.errno == errno.ENXIO and stat.S_ISFIFO(path.stat().st_mode)
-            if not unread or time.monotonic() > deadline:
-                why = "nothing reads this pipe" if unread else error.strerror
-                raise FileError(f"cannot write the log {path}: {why}") from None
-        time.sleep(0.05)
 
 
 def _same(one: Path, other: Path) -> bool:
