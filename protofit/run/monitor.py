@@ -247,8 +247,7 @@ class Watch:
             return self._out_of_host_memory(failure.line, device)
         if failure.cause == "ambiguous":
             return Death(self.meter.was_full(_NEARLY_FULL), failure.line)
-        is_certain = failure.signature.evidence != "generic"
-        return Death(failure.cause == "gpu_memory", failure.line, is_certain)
+        return Death(failure.cause == "gpu_memory", failure.line, failure.signature.is_certain)
 
     def _out_of_host_memory(self, line: str, device: Device) -> Death:
         if device == "cpu" or self.meter.has_host_memory:
@@ -291,10 +290,7 @@ def metering(target: Target, model: Model | None = None) -> Iterator[Meter]:
 def _measure_idle(caffe: Caffe, root: Path, has_python: bool) -> Idle:
     """The host memory of a Caffe that runs next to nothing."""
     with scratch_folder(root, caffe) as folder:
-        try:
-            job = Job(write_idle_solver(folder, root, has_python))
-        except OSError as error:
-            raise FileError(f"cannot write into {folder}: {error.strerror}") from None
+        job = Job(write_idle_solver(folder, root, has_python))
         with job.start(caffe, root, folder) as process:
             watch = Watch(process, HostMeter(Idle(0)))
             for _ in watch.ticks(_IDLE_PATIENCE):

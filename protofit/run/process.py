@@ -79,10 +79,7 @@ class Job:
             variables["CUDA_VISIBLE_DEVICES"] = uuids
         if not self.keep:
             variables.update(TMPDIR=str(scratch), HDF5_USE_FILE_LOCKING="FALSE")
-        try:
-            words = self._words(caffe, root, scratch, devices)
-        except OSError as error:
-            raise FileError(f"cannot write into {scratch}: {error.strerror}") from None
+        words = self._words(caffe, root, scratch, devices)
         return Process([str(caffe.path), *words], root, variables, scratch, self.keep)
 
     def _words(self, caffe: Caffe, root: Path, scratch: Path, devices: list[int]) -> list[str]:
@@ -203,10 +200,8 @@ class Process:
         self._relatives = {pid: one for pid, one in self._relatives.items() if _is_alive(one)}
         return list(self._relatives.values())
 
-    def interrupt(self) -> bool:
-        """False on Windows, where it shares our console, and hears only the user's own Ctrl-C."""
+    def interrupt(self) -> None:
         self._signal(signal.SIGINT)
-        return sys.platform != "win32"
 
     def _signal(self, number: int) -> None:
         """Signal it, and whatever shares its process group. Windows has neither."""
@@ -252,7 +247,12 @@ def scratch_folder(root: Path | None = None, caffe: Caffe | None = None) -> Iter
     except OSError as error:
         raise FileError(f"cannot make a temporary folder: {error}") from None
     with folder as name:
-        yield Path(name)
+        try:
+            yield Path(name)
+        except OSError:
+            if is_full(Path(name)):
+                raise FileError(f"the disk of {Path(name).parent} is full") from None
+            raise
 
 
 def is_full(folder: Path) -> bool:

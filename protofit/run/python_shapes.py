@@ -28,7 +28,6 @@ DEFAULT_TIMEOUT = 60.0
 _DATA_PASSES = 20
 _SAMPLING_SECONDS = 3.0  # After the first pass, a slow layer gets no more than this.
 _MOST_MEMORY = 4 * GIB
-_OUT_OF_PROPORTION = "its tops are not in proportion to the batch"
 _PLENTY_OF_ZEROS, _MOST_ZEROS = 64 * MIB, GIB
 _OTHER_SIDES = (32, 64)  # Added to a map's height and width: unequal, and a multiple of any stride.
 
@@ -48,6 +47,9 @@ def with_learned_shapes(model: Model, target: Target) -> Model:
         )
         try:
             seen = lesson.with_bottoms() if rule.bottom else lesson.of_data()
+            inputs = sum((it.shape for it in rule.bottom), ()) if rule.bottom else seen[0].inputs
+            if unknown.tops_for(inputs, seen) is None:
+                raise CaffeError("its tops are not in proportion to the batch")
             taught = replace(model, learned={**model.learned, key: tuple(seen)})
             build_nets(taught)
         except (ProtofitError, OSError, ValueError) as error:
@@ -103,8 +105,6 @@ class _Lesson:
                 Seen(inputs, tuple((*own[:1], *top[1:]) for own, top in zip(tops, largest)))
                 for inputs, tops in seen
             ]
-        if unknown.tops_for((batch,), seen) is None:
-            raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
     def with_bottoms(self) -> list[Seen]:
@@ -121,8 +121,6 @@ class _Lesson:
             with suppress(CaffeError):  # Its tops are then unknown at such a batch or size.
                 more = [*seen, self._seen(shapes)]
                 seen = more if unknown.tops_for(seen[0].inputs, more) else seen
-        if unknown.tops_for(sum(real, ()), seen) is None:
-            raise CaffeError(_OUT_OF_PROPORTION)
         return seen
 
     def notice(self, seen: Seen) -> Notice:

@@ -46,9 +46,9 @@ class Signature:
     evidence: str = "direct"
 
     @property
-    def rules_out_memory(self) -> bool:
+    def is_certain(self) -> bool:
         """A failure that is only known by its form may still come from a lack of memory."""
-        return self.cause in ("setup", "model") and self.evidence != "generic"
+        return self.evidence != "generic"
 
     @cached_property
     def _by_keyword(self) -> list[tuple[bytes, str]]:

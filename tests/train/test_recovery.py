@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from protofit.files import load
-from protofit.run.process import Process
 from protofit.sizes import MIB
 from protofit.tools.train import attempt, train
 from tests.run import models
@@ -202,7 +201,6 @@ def test_where_caffe_hears_ctrl_c_itself_as_on_windows_it_gets_time_to_save(
             raise KeyboardInterrupt
 
     monkeypatch.setattr(attempt, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(Process, "interrupt", lambda _process: False)
     layers = hook("n == 1 and open('pid', 'w').write(str(os.getpid())); n == 2 and time.sleep(1)")
     run = on_cpu(
         simple(sample=TINY, layers=layers, max_iter=10**6), caffe_binary, progress=press_ctrl_c

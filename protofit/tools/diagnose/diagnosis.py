@@ -113,7 +113,7 @@ def _explain(scene: Scene, head: str, given: Options) -> Diagnosis:
     signature = scene.failure.signature
     origin = origin_of(scene, head) if framework == "caffe" else Origin()
     if signature.cause in ("setup", "model"):
-        found = Findings((Hint(_NOT_MEMORY if signature.rules_out_memory else _MAYBE_MEMORY),))
+        found = Findings((Hint(_NOT_MEMORY if signature.is_certain else _MAYBE_MEMORY),))
     elif framework == "caffe":
         signature, found = caffe.explain(scene, phase, given, origin)
     else:

@@ -148,14 +148,15 @@ class Attempt:
         saves_on = fork_as_built(self._model, self._caffe, self.log.fork).saves_on
         needs_hang_up = saves_on == "hangup" and not self._caffe.identity.is_python
         with suppress(KeyboardInterrupt):
-            if not (is_ctrl_c and sys.platform == "win32"):  # There, Caffe has heard it too.
+            if sys.platform != "win32":
                 if not any(self._can_save() for _ in watch.ticks(_SET_UP_PATIENCE)):
                     return False
                 if needs_hang_up:
                     self.hung_up_at = self.log.iteration
                     watch.hang_up()
-                if not watch.process.interrupt():
-                    return False
+                watch.process.interrupt()
+            elif not is_ctrl_c:  # There, Caffe shares our console, and hears only the user.
+                return False
             with suppress(Exception, SystemExit):  # Nor must this listener.
                 self._notify(Notice("stopping", _STOPPING))
             for _ in watch.ticks(_SNAPSHOT_PATIENCE):
