@@ -61,10 +61,7 @@ def plot(
     options, model = Options.of(locals()), load(model)
     target = find_target(options, model, "estimate")
     predictor = Predictor(Editor(target.reading(model), options), target)
-    return _draw(Path(as_path("--plot", path)), predictor)
-
-
-def _draw(path: Path, predictor: Predictor) -> tuple[Notice, ...]:
+    path = Path(as_path("--plot", path))
     kind = path.suffix.lower()[1:]
     if kind not in ("png", "svg"):
         raise OptionError(f"--plot writes a .png or an .svg file, not {path.name}")
