@@ -73,11 +73,8 @@ def _unlearned(model: Model) -> Iterator[tuple[tuple[str, str], Graph, Rule]]:
         for rule in filter(_is_python_without_rule, graph.rules):
             is_given = not rule.bottom and any(top.known for top in rule.top[:1])
             if rule in graph.ready and not is_given and not all(top.known for top in rule.top):
-                yield (
-                    (unknown.net_key(filled, graph.net), unknown.layer_key(rule.layer)),
-                    graph,
-                    rule,
-                )
+                key = unknown.net_key(filled, graph.net), unknown.layer_key(rule.layer)
+                yield key, graph, rule
 
 
 class _Lesson:

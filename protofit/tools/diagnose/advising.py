@@ -78,9 +78,8 @@ def settings_for(
     if most_handles and plan.after and plan.after.cudnn_handles > most_handles:
         return Findings((_disproved(plan, command),), (*warnings, *needs.warnings), needs)
     settings = _for_all_cards(plan.settings, model, cards)
-    hints = tuple(_planned(plan, _edits(plan, settings, rebuilt, origin), command))
-    if most_handles and plan.after and not plan.changes:
-        hints = (_enough_without_cudnn(plan),)
+    edits = _edits(plan, settings, rebuilt, origin)
+    hints = tuple(_planned(plan, edits, command, most_handles))
     known = replace(
         settings,
         test_batch_sizes=settings.test_batch_sizes[: rebuilt.known_tests],
@@ -190,14 +189,7 @@ def _disproved(plan: Plan, command: str) -> Hint:
     )
 
 
-def _enough_without_cudnn(plan: Plan) -> Hint:
-    return Hint(
-        f"Without cuDNN's handles it is predicted to need {format_size(plan.before.total_bytes)} "
-        f"as it is, within a budget of {format_size(plan.budget_bytes or 0)}."
-    )
-
-
-def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
+def _planned(plan: Plan, edits: Iterator[str], command: str, handles: int | None) -> Iterator[Hint]:
     budget = f"a budget of {format_size(plan.budget_bytes or 0)}"
     if plan.after is None:
         verdict = f"{_need(plan.before)}, and no harmless edit brings it within {budget}."
@@ -213,6 +205,9 @@ def _planned(plan: Plan, edits: Iterator[str], command: str) -> Iterator[Hint]:
             f"{'. '.join(edits)}. That {how} take it from {before} to {after}, within {budget}."
         )
         yield Hint("Or let protofit edit your files and test-run them", command)
+    elif handles:
+        need = f"is predicted to need {format_size(plan.before.total_bytes)}"
+        yield Hint(f"Without cuDNN's handles it {need} as it is, within {budget}.")
     else:
         yield Hint(
             f"{_need(plan.before)}, which is within {budget}. So less memory was probably free. "
