@@ -84,7 +84,7 @@ def _chunks(data: Contents) -> Iterable[bytes]:
 
 def _planned(target: Path, old: str | None, new: str, taken: Collection[Path]) -> Swap:
     if not target.is_symlink() and target.exists():
-        if not target.is_file():
+        if old is None:
             raise FileError(f"{short(target)} is not a plain file; no file was changed")
         # A rename would replace a read-only file, and root may write to any.
         if not target.stat().st_mode & 0o222 or not os.access(target, os.W_OK):
@@ -121,10 +121,10 @@ def _create(path: Path, chunks: Iterable[bytes], like: os.stat_result | None) ->
 
 
 def make_folder(folder: Path, undo: ExitStack) -> None:
-    if not os.path.lexists(folder):
-        make_folder(folder.parent, undo)
-        folder.mkdir(exist_ok=True)
-        undo.callback(_remove_if_empty, folder)
+    for each in (*reversed(folder.parents), folder):
+        if not os.path.lexists(each):
+            each.mkdir(exist_ok=True)
+            undo.callback(_remove_if_empty, each)
 
 
 def _remove_if_empty(folder: Path) -> None:
