@@ -146,12 +146,12 @@ def find_batches(model: Model, graphs: Sequence[Graph]) -> list[NetBatch]:
     ]
 
 
-def linked_groups(batches: Sequence[NetBatch]) -> list[list[int]]:
-    """The nets' indices, in order, grouped where they share a layer that holds the batch."""
+def linked_groups(batches: Sequence[NetBatch]) -> dict[int, list[int]]:
+    """By the first of them, the indices of the nets that share a layer that holds the batch."""
     groups: dict[int, list[int]] = {}
     for index, batch in enumerate(batches):
         groups.setdefault(batch.group, []).append(index)
-    return list(groups.values())
+    return groups
 
 
 def _track(graphs: Sequence[Graph], beside: Sequence[Graph] = ()) -> list[Tracking]:

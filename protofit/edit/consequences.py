@@ -106,10 +106,8 @@ def _test_factor(factor: Fraction) -> Notice:
 
 
 def _effective_batch(editor: Editor) -> Notice:
-    ratio, param = (
-        editor.effective / editor.current_effective,
-        editor.solver and editor.solver.param,
-    )
+    ratio = editor.effective / editor.current_effective
+    param = editor.solver and editor.solver.param
     rate = f" to {param.base_lr * ratio:.3g}" if param and param.base_lr else ""
     steps = f" (max_iter to {round(param.max_iter / ratio)})" if param and param.max_iter else ""
     return Notice(

@@ -18,9 +18,9 @@ from protofit.edit.resizing import (
     sides_of,
     size_of,
 )
-from protofit.errors import EditError, ProtofitError
-from protofit.files import exists, load
-from protofit.files.weights import layer_names
+from protofit.errors import EditError, FileError, ProtofitError
+from protofit.files import load
+from protofit.files.weights import weight_shapes
 from protofit.layers import Blob, show
 from protofit.machine import shell
 from protofit.memory import Graph, build_nets
@@ -44,8 +44,9 @@ class Cropping(Resizing):
     ) -> None:
         super().__init__(model, graphs, like, as_written or graphs[0])
         self._weight_files = weight_files(model)
-        names = [layer_names(it) if exists(it) else set() for it in self._weight_files]
-        self.trained: set[str] = set().union(*names) if all(names) else set()
+        self.trained: set[str] = set()
+        with suppress(FileError):
+            self.trained = {name for file in self._weight_files for name in weight_shapes(file)}
 
     @property
     def largest(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import ceil, isqrt
 from pathlib import Path
 from typing import Hashable, Iterator, Mapping, Sequence
@@ -81,14 +81,13 @@ class Editor:
         self.sharing = Sharing.of(model, options.gpu, options.trained_on)
         self.graphs = build_nets(model)
         self.batches = find_batches(model, self.graphs)
-        self.groups = {group[0]: group for group in linked_groups(self.batches)}
+        self.groups = linked_groups(self.batches)
         learns = self.trains and not lacks_loss(model)
         self.sensitivity = [
             Sensitivity(batch, learns and index == 0) for index, batch in enumerate(self.batches)
         ]
         self.crop = Cropping(model, self.graphs, self.asked.proportions, self.asked.as_written)
         self.savings = {kind.name: kind(model, options, self.graphs) for kind in SAVINGS}
-        self._with_savings = lru_cache(maxsize=None)(self._previewed_savings)
         self.current = Settings(
             batch_size=self.batches[0].size,
             iter_size=self.solver.iter_size if self.solver else 1,
@@ -249,7 +248,7 @@ class Editor:
 
     def previewed(self, settings: Settings) -> Model:
         """It, or building it, raises NetError if a net breaks."""
-        return self._with_savings(settings.savings).previewed(distinct(self._size_edits(settings)))
+        return self.model.previewed(distinct(self._net_edits(settings)))
 
     def graph(self, net: int, settings: Settings) -> Graph:
         """Of the preview. It is built once, whatever the batches of the nets in other groups."""
@@ -260,7 +259,7 @@ class Editor:
         return self._built[key]
 
     def edits(self, settings: Settings) -> list[Edit]:
-        edits = [*self._size_edits(settings), *self._saving_edits(settings.savings)]
+        edits = list(self._net_edits(settings))
         if self.trains and settings.batch_size:
             edits += self.sensitivity[0].loss_edits(settings.batch_size)
         if self.trains:
@@ -274,24 +273,16 @@ class Editor:
         batches = settings.batch_sizes[net], settings.batch_sizes[self.batches[net].group]
         return net, batches, settings.crop_size, frozenset(settings.savings)
 
-    def _previewed_savings(self, steps: Sequence[Step]) -> Model:
-        """Their edits are many, and the same at many batches, so their layers are read once."""
-        preview = self.model.previewed(distinct(self._saving_edits(steps)))
-        _ = preview.nets  # A model hands on only the layers that it has read.
-        return preview
-
     def _in_proportion(self, net: int, group: int, size: int) -> Fraction:
         return Fraction(size * (self.batches[net].size or 1), self.batches[group].size or 1)
 
-    def _size_edits(self, settings: Settings) -> Iterator[Edit]:
+    def _net_edits(self, settings: Settings) -> Iterator[Edit]:
         for batch, size in zip(self.batches, settings.batch_sizes):
             yield from batch.edits(size)
         if settings.crop_size and settings.crop_size != self.current.crop_size:
             yield from self.crop.edits(settings.crop_size)
-
-    def _saving_edits(self, steps: Sequence[Step]) -> Iterator[Edit]:
-        for saving, own in self.by_saving(steps):
-            yield from saving.edits(own)
+        for saving, steps in self.by_saving(settings.savings):
+            yield from saving.edits(steps)
 
     def _solver_edits(self, solver: Solver, settings: Settings) -> Iterator[Edit]:
         if max((settings.iter_size, *settings.test_iters)) > INT_MAX:

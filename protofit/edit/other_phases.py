@@ -55,16 +55,9 @@ def idle_nets(
     places = {net.definition: index for index, net in enumerate(model.nets)}
     found: dict[tuple[Layer, ...], IdleNet] = {}
     for definition, index in places.items():
-        states = {
-            state.SerializeToString(): state
-            for layer in definition.layers
-            if layer not in used
-            for state in states_for(layer)
-        }
+        states = states_for(layer for layer in definition.layers if layer not in used)
         # A stage that names no phase is taken for the one that is not run here.
-        for state in sorted(
-            states.values(), key=lambda it: PHASES[it.phase] == model.nets[0].phase
-        ):
+        for state in sorted(states, key=lambda it: PHASES[it.phase] == model.nets[0].phase):
             context = graphs[index].context
             clues = {**context.clues, **dict(training_clues(graphs[0]))}
             net = IdleNet(index, state, replace(context, clues=clues))
@@ -96,8 +89,12 @@ def _built(model: Model, nets: Iterable[IdleNet]) -> Iterator[tuple[IdleNet, Gra
         yield net, graph
 
 
-def states_for(layer: Layer) -> Iterator[Any]:
-    """The plainest states that may have this layer."""
+def states_for(layers: Iterable[Layer]) -> Iterable[Any]:
+    """The plainest states that may have one of these layers, each once."""
+    return {it.SerializeToString(): it for layer in layers for it in _states_of(layer)}.values()
+
+
+def _states_of(layer: Layer) -> Iterator[Any]:
     state = message_class("NetState")
     for rule in layer.param.include:
         level = rule.min_level if rule.HasField("min_level") else min(rule.max_level, 0)

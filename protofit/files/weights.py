@@ -77,14 +77,6 @@ def weight_shapes(path: Path) -> dict[str, list[Shape]]:
     return shapes
 
 
-def layer_names(path: Path) -> set[str]:
-    """Empty if the file cannot be read."""
-    try:
-        return set(weight_shapes(path))
-    except FileError:
-        return set()
-
-
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """A ValueError inside it stands for a damaged file."""

@@ -17,6 +17,7 @@ from protofit.layers.dependence import NO_RULE, Dependence, Total
 from protofit.layers.rule import BUILT_IN, MANY, RULES, Context, Rule, Slot, variant
 from protofit.layers.unknown import UnknownData
 from protofit.model import Layer, Shape
+from protofit.options import as_flag, as_name, refuse
 from protofit.sizes import parse_size
 
 _FIELD_PATH = re.compile(r"\w+(\.\w+)*")
@@ -46,7 +47,13 @@ def register_layer(
     `sound_in_place` promises the same where its top is its bottom.
     `batch_field` is the path of the field that holds a data layer's batch, as in `my_param.batch`.
     """
-    _check_arguments(name, needs, independent_samples, sound_in_place, batch_field)
+    if not as_name("name", name):
+        refuse("name", "the name of a layer type", name)
+    if not callable(needs):
+        refuse("needs", "a function", needs)
+    if batch_field is not None and not _FIELD_PATH.fullmatch(as_name("batch_field", batch_field)):
+        refuse("batch_field", "a path like my_param.batch", batch_field)
+    is_independent = as_flag("independent_samples", independent_samples)
     if name in BUILT_IN:
         message = f"register_layer replaces protofit's own rule for {name}"
         warnings.warn(message, stacklevel=2)
@@ -73,7 +80,7 @@ def register_layer(
             return tops
 
         def dependence(self) -> Dependence | None:
-            return None if independent_samples else NO_RULE
+            return None if is_independent else NO_RULE
 
         def total(self) -> Total | None:
             is_one_figure = self.layer.is_loss and all(top.count <= 1 for top in self.top)
@@ -98,7 +105,7 @@ def register_layer(
         def batch_slots(self) -> list[Slot]:
             return super().batch_slots() if batch_field else self.unknown.batch_slots()
 
-    Custom.sound_in_place = sound_in_place
+    Custom.sound_in_place = as_flag("sound_in_place", sound_in_place)
     RULES[name] = Custom
 
 
@@ -118,18 +125,3 @@ def _bytes(name: str, given: Any) -> int:
     is_finite = isinstance(given, Real) and isfinite(given)
     size = ceil(given) if is_finite else 0 if given is None else given
     return parse_size(size, f"the scratch_bytes of the rule for {name}")
-
-
-def _check_arguments(
-    name: object, needs: object, independent: object, sound: object, batch_field: object
-) -> None:
-    is_path = isinstance(batch_field, str) and _FIELD_PATH.fullmatch(batch_field)
-    for argument, value, holds, wanted in (
-        ("name", name, isinstance(name, str) and name, "the name of a layer type"),
-        ("needs", needs, callable(needs), "a function"),
-        ("independent_samples", independent, independent in (True, False), "True or False"),
-        ("sound_in_place", sound, sound in (True, False), "True or False"),
-        ("batch_field", batch_field, batch_field is None or is_path, "a path like my_param.batch"),
-    ):
-        if not holds:
-            raise OptionError(f"register_layer takes {wanted} as `{argument}`, not {value!r}")

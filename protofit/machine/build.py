@@ -70,7 +70,7 @@ def read_build(program: Path, is_python: bool) -> Build | None:
     with suppress(OSError, ValueError):
         name = _linked(program, _LINKED_CAFFE)
         library = next(_libraries(name, program.resolve().parent), program) if name else program
-        with _mapped(library) as data:
+        with mapped(library) as data:
             return _build_in(data, library.resolve(), is_python)
     return None
 
@@ -94,7 +94,7 @@ def ask_build(program: Path, python_first: bool) -> Build:
 
 def hears_signals(binary: Path) -> bool | None:
     """Whether a `caffe` binary can be told to take a snapshot. None for a script around it."""
-    with suppress(OSError, ValueError), _mapped(binary) as data:
+    with suppress(OSError, ValueError), mapped(binary) as data:
         if data.find(_ANY_BINARY, 0) >= 0:
             return data.find(_SIGNALS, 0) >= 0
     return None
@@ -115,7 +115,7 @@ def prepare_child() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A script cannot pass on one that is ignored.
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def mapped(path: Path) -> mmap.mmap:
     with path.open("rb") as stream:
         return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -151,7 +151,7 @@ def _build_in(data: mmap.mmap, library: Path, is_python: bool) -> Build | None:
 
 
 def _linked(program: Path, pattern: bytes) -> str | None:
-    with _mapped(program) as data:
+    with mapped(program) as data:
         match = re.search(pattern, data)
         return match[1].decode() if match else None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import re
 from dataclasses import replace
@@ -18,6 +17,7 @@ from google.protobuf.descriptor_pb2 import (
 from google.protobuf.message import DecodeError
 
 from protofit.errors import NetError
+from protofit.machine.build import mapped
 from protofit.machine.installation import Caffe
 from protofit.model import Model
 from protofit.model.filling import MEANT_CHOICES, Defines, Lack, placeholder_names, value_of
@@ -139,9 +139,7 @@ def _schema_of(caffe: Caffe | None) -> _Schema | None:
 
 @lru_cache(maxsize=4)
 def _schema_in(library: Path) -> _Schema | None:
-    with library.open("rb") as stream, mmap.mmap(
-        stream.fileno(), 0, access=mmap.ACCESS_READ
-    ) as data:
+    with mapped(library) as data:
         found = data.find(_START, 0)
         if found < 0:
             return None

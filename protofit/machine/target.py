@@ -85,11 +85,6 @@ class Target:
         return self.memory_bytes if free is None else free
 
     @property
-    def shares_host_memory(self) -> bool:
-        """On a Jetson, what Caffe takes on the host comes out of the same budget."""
-        return any(card.shares_host_memory for card in self.cards)
-
-    @property
     def engines(self) -> tuple[Engine, ...]:
         return possible_builds(self.engine, self.device)
 
@@ -117,7 +112,7 @@ class Target:
     ) -> Estimate:
         """For one build. A Jetson's GPU has no memory but the host's."""
         found = add_up(model, nets, engine, self.device, self.overhead, self.profile, plain)
-        if not self.shares_host_memory:
+        if not any(card.shares_host_memory for card in self.cards):
             return found
         parts = ReadOnlyDict(found.overhead_parts, host=found.host_bytes)
         return replace(found, overhead_parts=parts)

@@ -209,9 +209,8 @@ def rcnn_settings(predictor: Predictor) -> list[Values]:
         ]
         for kind in (_IMAGES, _SIZES, _REGIONS)
     )
-    if found := list(
-        filter(None, (_last_that_fits(predictor, it) for it in (images, sizes, regions)))
-    ):
+    each_alone = (_last_that_fits(predictor, kind) for kind in (images, sizes, regions))
+    if found := list(filter(None, each_alone)):
         return found
     fewest = {key: value for each in (*images[:1], *regions[:1]) for key, value in each.items()}
     lean = fewest and _last_that_fits(predictor, [{**size, **fewest} for size in sizes or [{}]])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Callable, Hashable, TypeVar, cast
 from protofit.edit import Editor, Settings
 from protofit.errors import NetError
 from protofit.machine import Target
-from protofit.memory import Estimate, Graph
+from protofit.memory import Estimate
 from protofit.memory.counting import CountedNet, count_net
 from protofit.memory.estimate import larger_of, layer_costs
 from protofit.memory.samples import guessed
@@ -144,15 +144,15 @@ class Predictor:
         return samples * (settings.crop_size or 1) ** 2
 
     def _nets(self, settings: Settings) -> list[CountedNet]:
-        editor = self.editor
+        editor, model = self.editor, self.editor.model
         built = editor.per_card(settings.as_built)
-        graphs = (editor.graph(net, built) for net in range(len(editor.graphs)))
-        first = self._counted(next(graphs), None)
-        return [first, *(self._counted(test, first) for test in graphs)]
 
-    def _counted(self, graph: Graph, beside: CountedNet | None) -> CountedNet:
-        model = self.editor.model
-        return self._kept(graph, lambda: count_net(model, guessed(model, graph), beside))
+        def counted(net: int, beside: CountedNet | None = None) -> CountedNet:
+            graph = editor.graph(net, built)
+            return self._kept(graph, lambda: count_net(model, guessed(model, graph), beside))
+
+        first = counted(0)
+        return [first, *(counted(net, first) for net in range(1, len(model.nets)))]
 
     def _kept(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._cache:

@@ -5,7 +5,7 @@ import h5py
 import pytest
 
 from protofit.errors import FileError
-from protofit.files.weights import LegacyShape, layer_names, loads_into, weight_shapes
+from protofit.files.weights import LegacyShape, loads_into, weight_shapes
 
 
 def varint(value):
@@ -64,7 +64,6 @@ def test_shapes_are_read_from_hdf5():
 def test_a_broken_file_is_an_error(data):
     with pytest.raises(FileError, match="cut short, or is not a caffemodel"):
         weight_shapes(saved(data))
-    assert layer_names(saved(data)) == set()
 
 
 @pytest.mark.parametrize(

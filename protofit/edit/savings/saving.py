@@ -101,9 +101,8 @@ class Saving:
         for definition in self.model.definitions:
             if used.isdisjoint(definition.layers):
                 nets.append(definition.select("test"))
-            idle = (layer for layer in definition.layers if layer not in used)
-            states = {it.SerializeToString(): it for layer in idle for it in states_for(layer)}
-            nets += (definition.select(PHASES[it.phase], it) for it in states.values())
+            states = states_for(layer for layer in definition.layers if layer not in used)
+            nets += (definition.select(PHASES[it.phase], it) for it in states)
         return {net: rules_of(self.model, net) for net in nets}
 
     def may_train(self, net: Net) -> bool:
