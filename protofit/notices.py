@@ -18,7 +18,7 @@ Danger = Literal[
     "diverged",  # The loss is NaN, infinite or 87.3365. If it stays so, training stops
     "effective_batch",  # The effective batch changes, and so does training
     "empty_input",  # An input has a dim of 0, so it is counted as empty
-    "fed_by_script",  # A script fills the input, and a step now has several passes
+    "fed_by_script",  # A script fills an input, or may, and a step now has several passes
     "headroom_taken",  # The card became nearly full during training
     "host_memory",  # Caffe will need more RAM than this machine has
     "less_free",  # Less than `--memory` is free on the card
@@ -93,7 +93,7 @@ Action = Literal[
     "shapes_not_learned",  # Caffe could not run a Python layer
     "shuffle",  # `shuffle: true` never mixes the rows of different HDF5 parts
     "size_needs_edits",  # The answer is for the net with the edits that `--data-shape` needs
-    "snapshot_skipped",  # A snapshot is damaged or has diverged, so it is not resumed from
+    "snapshot_skipped",  # A snapshot is damaged, has diverged or is of another net
     "snapshots_kept",  # Another run's snapshots are there, so this one has another prefix
     "squeezed_prefetch",  # `prefetch` was lowered, which needs a Caffe from 2017 or later
     "stages_left_out",  # A net alone has data in stages that only a solver or `--stage` selects

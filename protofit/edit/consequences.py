@@ -59,13 +59,17 @@ def _of_the_batches(editor: Editor, settings: Settings) -> Iterator[Notice]:
         yield from _solver_factors(settings.iter_size, settings.test_iters)
     if not editor.trains and 0 in changed and not editor.is_fed_by_script:
         yield _test_factor(Fraction(editor.current.batch_size or 1, changed[0]))
-    if editor.trains_on_what_a_script_gives and settings.iter_size > editor.current.iter_size:
-        yield Notice(
-            "fed_by_script",
-            f"a script fills this net's input, so each step now runs {settings.iter_size} times on "
-            "the same samples, unless the script fills it again for each pass",
-            "changed",
+    fed = [rule.layer for rule in editor.graphs[0].data_rules if rule.fed_by_script]
+    if fed and training.trains and settings.iter_size > editor.current.iter_size:
+        again = (
+            f"each step now runs {settings.iter_size} times on the same samples, unless the script "
+            "fills it again for each pass"
         )
+        if editor.trains_on_what_a_script_gives:
+            yield Notice("fed_by_script", f"a script fills this net's input, so {again}", "changed")
+        else:
+            zeros = f"{named(fed)} is taken to hold zeros. If a script fills it, {again}"
+            yield Notice("fed_by_script", zeros)
     if editor.effective != editor.current_effective:
         yield _effective_batch(editor)
 

@@ -83,6 +83,15 @@ def test_set_says_that_more_passes_change_what_a_script_trains():
     assert plan.training == "changed" and "fed_by_script" in codes(plan)
 
 
+def test_a_target_beside_other_data_is_taken_for_zeros_and_the_user_is_told():
+    images = layer("DummyData", "data", "", "dummy_data_param { shape { dim: [64, 4] } }")
+    score = layer("InnerProduct", "score", "data", "inner_product_param { num_output: 3 }")
+    loss = nets.inputs("target", 64, 3) + layer("EuclideanLoss", "loss", "score target")
+    plan = protofit.set(nets.solver(images + score + loss), batch_size=8)
+    assert plan.training == "identical"
+    assert "is taken to hold zeros" in nets.message(plan, "fed_by_script")
+
+
 def test_a_test_batch_does_not_go_first_where_a_split_may_change_training():
     center = layer("CenterLoss", "center", "score label", "loss_weight: 0.01")
     solver = nets.classifier(64, 64, crop=224, body=conv("x", "data", 64) + HEAD + center)
