@@ -105,6 +105,12 @@ def test_nd_convolution_drops_an_axis_of_one(depth, shape):
     assert (net.floats("scratch"), net.estimate.cudnn_handles) == (0, 3)
 
 
+@pytest.mark.parametrize(("engine", "is_told"), [("caffe", True), ("cudnn", False)])
+def test_nd_convolution_needs_cudnn(engine, is_told):
+    text = on_clip("NdConvolution", "convolution", "num_output: 5 kernel_shape { dim: [3, 3, 3] }")
+    assert ("needs_fork" in [it.code for it in Counted(text, engine).estimate.warnings]) == is_told
+
+
 def test_tsn_follows_the_crop_into_its_reshape():
     reshape = "reshape_param { shape { dim: [-1, 3, 8, 8] } }"
     text = video("num_segments: 3 modality: RGB") + layer("Reshape", settings=reshape, name="fold")

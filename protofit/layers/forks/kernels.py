@@ -177,6 +177,7 @@ class Nd(PerAxis):
         return self.windows_from("kernel_shape.dim", "stride_shape.dim", "pad_shape.dim")
 
     def runs_on_cudnn(self) -> bool:
+        self.warn("needs_fork", "runs only in a build with cuDNN", build="caffe")
         return True
 
 
