@@ -178,11 +178,8 @@ class Tracking:
     def _pass(self, rule: Rule, bottoms: Sequence[Layout]) -> Flow:
         if not (rule.top and any(bottoms)):
             return Flow([None] * len(rule.top))
-        held: list[Samples | None] = []
-        total = None
-        for each in bottoms:
-            held.append(each if isinstance(each, Samples) else None)
-            total = total or (each if isinstance(each, Total) else None)
+        held = [each if isinstance(each, Samples) else None for each in bottoms]
+        total = next((each for each in bottoms if isinstance(each, Total)), None)
         flow = rule.follow(held) if any(held) else Flow([total] * len(rule.top))
         if total and not rule.is_view:
             return flow._replace(dependence=_FEEDS_ON)

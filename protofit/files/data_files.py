@@ -76,19 +76,6 @@ class ImageSizes(NamedTuple):
     largest: Shape = ()
 
 
-class _Walk(NamedTuple):
-    """The sizes of a source's images, in their order."""
-
-    sizes: list[Shape]
-    is_whole: bool
-
-    def is_cut_short_beside(self, other: _Walk) -> bool:
-        """Labels have their images' sizes, and must be counted at one, wherever each walk ended."""
-        pairs = set(zip(self.sizes, other.sizes))
-        is_alike = len(pairs) > 1 and all(mine == theirs for mine, theirs in pairs)
-        return is_alike and not (self.is_whole and other.is_whole)
-
-
 def _reader(read: _Reader) -> _Reader:
     """Read each source once, and give whatever goes wrong one of the three kinds."""
 
@@ -165,13 +152,15 @@ class DataFiles:
                     break
             else:
                 is_whole = True
-        walks, own = self._model.data_read.setdefault(("walks",), []), _Walk(seen, is_whole)
-        lead = next(filter(own.is_cut_short_beside, walks), own)
-        walks.append(own)
+        # Labels have their images' sizes, and must get the same largest wherever each walk ends.
+        walks = self._model.data_read.setdefault(("walks",), [])
+        beside = (other for other, was_whole in walks if not (was_whole and is_whole))
+        lead = next((other for other in beside if _vary_alike(seen, other)), seen)
+        walks.append((seen, is_whole))
         return ImageSizes(
             least=tuple(map(min, zip(*set(seen)))),
             mixed=len(set(seen)) > 1 or (False if is_whole else None),
-            largest=max(lead.sizes, key=math.prod, default=()),
+            largest=max(lead, key=math.prod, default=()),
         )
 
     def _sizes(
@@ -293,6 +282,11 @@ class DataFiles:
                 f"{missing.message}, though other files of this list are, so Caffe would stop",
                 Source(source, data).locate(place.start() if place else 0),
             ) from None
+
+
+def _vary_alike(sizes: list[Shape], others: list[Shape]) -> bool:
+    pairs = set(zip(sizes, others))
+    return len(pairs) > 1 and all(one == other for one, other in pairs)
 
 
 def _name(word: bytes) -> str:

@@ -98,10 +98,6 @@ class CountedNet(NamedTuple):
                 layers[place] = layer
         return layers
 
-    def estimate(self, layers: Sequence[CountedLayer]) -> NetEstimate:
-        estimates = tuple(layer.estimate for layer in layers)
-        return NetEstimate(self.phase, self.batch_size, self.blobs, estimates)
-
 
 def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> CountedNet:
     """Run the passes over a net, which can be done only once. A test net is `beside` the first."""

@@ -184,8 +184,11 @@ def add_up(
         host_bytes=sum(net.host_bytes + net.filled_weights for net in nets) + 2 * parts["history"],
         complete=complete,
         guessed=not complete and all(net.is_whole for net in nets),
-        blob_too_large=any(net.notices.largest_count > INT_MAX for net in nets),
-        nets=tuple(map(CountedNet.estimate, nets, by_net)),
+        blob_too_large=any(net.notices.largest_blob[0] > INT_MAX for net in nets),
+        nets=tuple(
+            NetEstimate(net.phase, net.batch_size, net.blobs, tuple(it.estimate for it in own))
+            for net, own in zip(nets, by_net)
+        ),
         warnings=tuple(dict.fromkeys(warnings)),
         largest_hdf5=max(loaded, key=lambda file: file[1], default=None),
         profile=profile if device == "gpu" else None,

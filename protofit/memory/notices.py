@@ -34,8 +34,7 @@ class NetNotices(NamedTuple):
 
     of_layers: Sequence[LayerNotice]
     guesses: Sequence[Guess]
-    largest_count: int
-    largest_layer: str
+    largest_blob: tuple[int, str]  # Its values, and its layer.
     derived: Sequence[tuple[str, str]]
     foreign_fields: Sequence[str]
 
@@ -45,8 +44,7 @@ class NetNotices(NamedTuple):
         return cls(
             of_layers=[notice for rule in rules for notice in rule.warnings],
             guesses=[rule.guess for rule in rules if rule.guess],
-            largest_count=largest.largest_count if largest else 0,
-            largest_layer=str(largest.layer) if largest else "",
+            largest_blob=(largest.largest_count, str(largest.layer)) if largest else (0, ""),
             derived=[
                 (source, rule.layer.type) for rule in rules if (source := rule.derived_from())
             ],
@@ -65,12 +63,12 @@ def estimate_notices(
 ) -> Iterator[Notice]:
     yield from _guessed([guess for net in nets for guess in net.guesses])
     yield from _merged(nets, build)
-    largest = max(nets, key=attrgetter("largest_count"))
-    if largest.largest_count > INT_MAX:
+    count, layer = max(net.largest_blob for net in nets)
+    if count > INT_MAX:
         yield Notice(
             "blob_too_large",
-            f"{largest.largest_layer} needs a blob of {largest.largest_count:,} values. Caffe "
-            f"stops at {INT_MAX:,} (`blob size exceeds INT_MAX`), however large the card",
+            f"{layer} needs a blob of {count:,} values. Caffe stops at {INT_MAX:,} (`blob size "
+            "exceeds INT_MAX`), however large the card",
         )
     yield from _derived(each for net in nets for each in net.derived)
     if fork and fork != CUDNN_3D:  # That one changes only convolutions, which are named as derived.

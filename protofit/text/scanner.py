@@ -99,7 +99,7 @@ class _Scanner:
         return tuple(nodes), tuple(empty_lists)
 
     def field(self, depth: int, empty_lists: list[Node]) -> list[Node]:
-        name, start = sys.intern(self.text.decode("latin-1")), self.start
+        name, start = sys.intern(self.text.decode(errors="replace")), self.start
         if self.kind != "word" or not name.isidentifier():
             self.expected("a field's name")
         self.advance()
