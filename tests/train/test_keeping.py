@@ -135,11 +135,18 @@ def test_a_folded_net_and_its_original_each_resume_their_own_run(run, layers):
     assert before.items() < contents().items()
 
 
-def test_a_run_is_resumed_after_a_layer_is_renamed(run):
-    run(simple(sample=TINY))
-    file, net = simple(sample=TINY, max_iter=30), Path("net.prototxt")
-    net.write_text(net.read_text().replace('name: "score"', 'name: "other"'))
-    assert run(file, snapshot="latest").snapshot.name == "snap_iter_30.solverstate"
+@pytest.mark.parametrize(
+    ("before", "after"), [('name: "score"', 'name: "other"'), ("", "")], ids=["renamed", "unnamed"]
+)
+def test_a_run_is_resumed_whatever_its_layers_are_named(run, before, after):
+    def named(name, **settings):
+        file, net = simple(sample=TINY, **settings), Path("net.prototxt")
+        net.write_text(net.read_text().replace('name: "score"', name))
+        return file
+
+    run(named(before))
+    resumed = run(named(after, max_iter=30), snapshot="latest")
+    assert resumed.snapshot.name == "snap_iter_30.solverstate"
 
 
 def test_a_missing_snapshot_folder_is_made(run):
@@ -245,6 +252,15 @@ def test_an_hdf5_state_of_the_right_length_may_be_damaged(run):
     state.write_bytes(state.read_bytes()[:96].ljust(state.stat().st_size, b"\0"))
     with pytest.raises(FileError, match="damaged"):
         read_snapshot(state, Path())
+
+
+def test_hdf5_weights_and_a_garbled_history_are_no_states(run):
+    state = run(simple(sample=TINY, snapshot_format="HDF5")).snapshot
+    with pytest.importorskip("h5py").File(state, "r+") as file:
+        file["history"].create_group("garbled")
+    for path in (state, Path("snap_iter_20.caffemodel.h5")):
+        with pytest.raises(FileError, match="damaged, or is not a solver's state"):
+            read_snapshot(path, Path())
 
 
 def test_the_last_scores_are_shown(caffe_binary):

@@ -25,7 +25,6 @@ from google.protobuf.message import DecodeError, Message
 from protofit.errors import EditError, FileError, ProtofitError
 from protofit.files import exists, short
 from protofit.files.locks import held_if_free
-from protofit.files.weights import weight_shapes
 from protofit.memory import build_nets
 from protofit.memory.pretrained import require_weights_to_match
 from protofit.model import Model
@@ -50,6 +49,7 @@ class Snapshot(NamedTuple):
     path: Path
     iteration: int
     weights: Path
+    history_blobs: int  # 0 if the state could not be read.
 
 
 class Run:
@@ -210,18 +210,19 @@ def read_snapshot(path: Path, root: Path) -> Snapshot:
         _require_whole_hdf5(weights)
     else:
         _parse(weights, Empty())
-    return Snapshot(path, iteration, weights)
+    return Snapshot(path, iteration, weights, len(history))
 
 
 def _is_of_another_net(snapshot: Snapshot, model: Model) -> bool:
-    """Whether Caffe would refuse it, as after folding. It takes a layer that was only renamed."""
+    """Whether Caffe is sure to refuse it, as after folding. It takes a layer that was renamed."""
     try:
         require_weights_to_match(replace(model, weights=snapshot.weights))
-        stored, rules = weight_shapes(snapshot.weights), build_nets(model)[0].rules
+        graph = build_nets(model)[0]
     except ProtofitError as error:  # What cannot be read or counted is left to Caffe.
         return isinstance(error, EditError)
-    gone = {name for name, blobs in stored.items() if blobs} - {it.layer.name for it in rules}
-    return len(gone) != len({it.layer.name for it in rules if it.weights} - stored.keys())
+    is_derived = graph.context.fork or any(rule.derived_from() for rule in graph.rules)
+    blobs = len(list(graph.learnable()))  # A solver keeps one blob of history for each, or two.
+    return graph.complete and not is_derived and snapshot.history_blobs not in (0, blobs, 2 * blobs)
 
 
 def _state(path: Path) -> _State:
@@ -243,8 +244,8 @@ def _hdf5_state(path: Path) -> _State:
     except ImportError:  # It is an extra. Without it, the file's name must tell.
         named, weights = _NAME.search(path.name), path.with_suffix("").with_suffix(".caffemodel.h5")
         return int(named[1]) if named else 0, str(weights.absolute()), []
-    except (OSError, KeyError, RuntimeError):
-        raise _damaged(path) from None
+    except Exception:  # h5py has many kinds of error for a damaged file.
+        raise FileError(f"{short(path)} is damaged, or is not a solver's state") from None
 
 
 def _on_disk(root: Path, written: str | bytes) -> str:

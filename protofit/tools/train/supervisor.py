@@ -90,12 +90,12 @@ def train(
 
     target = find_target(replace(options, notify=warn), model, "run")
     as_read = target.reading(model)
-    runs = Runs(as_read, model.files[0].path)
-    start = None if snapshot is None else runs.named(snapshot, warn)
     preflight.require_data(as_read)
-    if start is None:
+    if snapshot is None:
         preflight.require_useful_weights(as_read)
     model = target.running(model)
+    runs = Runs(model, model.files[0].path)
+    start = None if snapshot is None else runs.named(snapshot, warn)
     require_weights_to_match(model)
     target = _with_the_right_program(model, target)
     fork = fork_as_built(model, target.require_caffe())
