@@ -154,8 +154,7 @@ class DataFiles:
                 is_whole = True
         # Labels have their images' sizes, and must get the same largest wherever each walk ends.
         walks = self._model.data_read.setdefault(("walks",), [])
-        beside = (other for other, was_whole in walks if not (was_whole and is_whole))
-        lead = next((other for other in beside if _vary_alike(seen, other)), seen)
+        lead, _ = next((it for it in walks if _are_in_step(it, (seen, is_whole))), (seen, is_whole))
         walks.append((seen, is_whole))
         return ImageSizes(
             least=tuple(map(min, zip(*set(seen)))),
@@ -284,9 +283,10 @@ class DataFiles:
             ) from None
 
 
-def _vary_alike(sizes: list[Shape], others: list[Shape]) -> bool:
-    pairs = set(zip(sizes, others))
-    return len(pairs) > 1 and all(one == other for one, other in pairs)
+def _are_in_step(*walks: tuple[list[Shape], bool]) -> bool:
+    """Whether two walks met the same several sizes, and the shorter one was cut short."""
+    (shorter, is_whole), (longer, _) = sorted(walks, key=lambda walk: len(walk[0]))
+    return not is_whole and len(set(shorter)) > 1 and shorter == longer[: len(shorter)]
 
 
 def _name(word: bytes) -> str:

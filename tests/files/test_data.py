@@ -98,9 +98,11 @@ def test_labels_get_their_images_size_wherever_a_walk_ends(files, monkeypatch, o
     assert files.image_sizes("other", "im ").largest == largest
 
 
-def test_a_list_that_starts_like_a_whole_one_keeps_its_own_largest(files):
+@pytest.mark.parametrize("rest", ["", "gone.png 0\n"], ids=["whole", "cut short"])
+def test_a_list_that_starts_like_a_whole_one_keeps_its_own_largest(files, rest):
     image_list((3, 4), (5, 3), (9, 9))
     Path("part").write_text("0.png 0\n1.png 0\n")
+    Path("list").write_text(f"0.png 0\n1.png 0\n2.png 0\n{rest}")
     assert [files.image_sizes(it, "im ").largest for it in ("part", "list")] == [(5, 3), (9, 9)]
 
 
