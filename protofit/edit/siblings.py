@@ -63,12 +63,12 @@ def with_files(model: Model, files: dict[Path, File]) -> Model:
 
 
 def _small_files(model: Model) -> list[Path]:
-    own = {it for file in model.files for it in (real_place(file.path), file.path.resolve())}
-    found = {path for folder in {it.parent for it in own} for path in folder.glob("*")}
-    # From a folder beside its own, only a path that names its folder leads to a file.
-    ways = {f"{it.parent.name}/{it.name}" for it in own}
-    beside = (path for above in {it.parent.parent for it in own} for path in above.glob("*/*"))
-    found.update(it for it in beside if it.suffix in _SUFFIXES and _mentions(it, ways))
+    found: set[Path] = set()
+    for own in {it for file in model.files for it in (real_place(file.path), file.path.resolve())}:
+        found.update(own.parent.glob("*"))
+        # From a folder beside its own, only a path that names its folder leads to it.
+        beside = (it for it in own.parent.parent.glob("*/*") if it.suffix in _SUFFIXES)
+        found.update(it for it in beside if _mentions(it, {f"{own.parent.name}/{own.name}"}))
     for folder, inner, names in os.walk(model.root):
         inner[:] = [name for name in inner if not name.startswith(".")]
         found.update(Path(folder, name) for name in names if name.endswith(_SUFFIXES))
