@@ -195,7 +195,7 @@ def test_bn_in_training(settings, engine, weights, scratch, training):
     assert net.weights == [(1, 3, 1, 1)] * weights
     assert (net.floats("scratch"), net.training) == (scratch, training)
     assert net.estimate.cudnn_handles == ("CUDNN" in settings)
-    assert bool(net.rule.derived_from()) == ("CUDNN" in settings)
+    assert ("derived_rule" in net.codes) == ("CUDNN" in settings)
 
 
 def test_only_segnets_bn_is_live_in_testing():

@@ -152,7 +152,7 @@ def jetson(monkeypatch):
 
 def test_on_a_jetson_the_peak_has_the_host_and_the_swap(jetson):
     caffe = jetson("echo 2000 900 >> held; echo 'Iteration 1, Testing net (#1)'; sleep 60")
-    assert find_target(None, caffe=caffe).shares_host_memory
+    assert find_target(None, caffe=caffe).card.shares_host_memory
     trial = check(simple(), caffe=caffe)
     assert (trial.outcome, trial.peak_bytes, trial.survived) == ("out_of_memory", 2900 * MIB, True)
     assert "one memory" in trial.warnings[-1].message
