@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 from typing import Container, Dict, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
@@ -111,15 +109,14 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
         (passes.set_up_only if is_idle(model, graph.net) else passes.forward)(graph)
     passes.adjust_for_fork(graph, trains)
 
-    rules = graph.steps
-    with_splits = [list(steps) for _, steps in groupby(rules, attrgetter("layer"))]
+    rules = graph.rules
     return CountedNet(
         phase=graph.net.phase,
         batch_size=graph.batch_size,
         blobs=ReadOnlyDict(graph.shapes),
-        layers=[_counted(steps, "caffe") for steps in with_splits],
-        on_cudnn={at: _counted(it, "cudnn") for at, it in enumerate(with_splits) if it[0].handles},
-        notices=NetNotices.of(graph.rules),
+        layers=[_counted(rule, "caffe") for rule in rules],
+        on_cudnn={at: _counted(rule, "cudnn") for at, rule in enumerate(rules) if rule.handles},
+        notices=NetNotices.of(rules),
         weight_shapes=graph.weight_shapes() if trains else {},
         filled_weights=sum(
             it.size for rule in rules for it in rule.buffers if it.kind == "weights"
@@ -134,10 +131,8 @@ def count_net(model: Model, graph: Graph, beside: CountedNet | None = None) -> C
     )
 
 
-def _counted(steps: Sequence[Rule], engine: Engine) -> CountedLayer:
-    """A layer, with the splits of its tops."""
-    rule, layer = steps[0], steps[0].layer
-    buffers = [buffer for step in steps for buffer in step.buffers if buffer.touched]
+def _counted(rule: Rule, engine: Engine) -> CountedLayer:
+    layer, buffers = rule.layer, [buffer for buffer in rule.buffers if buffer.touched]
     for buffer, only_on in rule.on_one_engine.items():
         if only_on == engine and not buffer.touched:
             buffers.append(buffer)

@@ -165,7 +165,7 @@ class Graph:
             return []
         split = routing.Fanout(rule.layer, self.context)
         split.is_implicit, split.bottom = True, [rule.top[place]]
-        split.top = [split.new_top() for _ in range(readers)]
+        split.top = [rule.new_top() for _ in range(readers)]  # They count as the layer's.
         split.loss_weights = [weight, *[0.0] * (len(split.top) - 1)]
         rule.loss_weights[place] = float(rule.is_loss and place == 0)
         self.steps.append(split)

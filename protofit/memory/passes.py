@@ -84,7 +84,7 @@ def set_up_only(graph: Graph) -> None:
 
     Where their number can be set, the top is one of them. In older Caffes it is a copy.
     """
-    for rule in graph.steps:
+    for rule in graph.rules:
         rule.on_one_engine.clear()
         for buffer in rule.buffers:
             buffer.touched = False
