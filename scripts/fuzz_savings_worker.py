@@ -19,19 +19,24 @@ def weights_of(net):
     return {(name, n): it.data.copy() for name, blobs in layers for n, it in enumerate(blobs)}
 
 
-def inferred(folder, weights):
-    net = caffe.Net(folder + "/deploy.prototxt", caffe.TEST, weights=weights)
+def load(net, weights, nudge):
+    net.copy_from(weights)
+    for blob in (it for blobs in net.params.values() for it in blobs if nudge):
+        blob.data[...] *= 1 + np.random.RandomState(nudge).normal(0, 1e-6, blob.data.shape)
+
+
+def inferred(folder, weights, nudge=0):
+    net = caffe.Net(folder + "/deploy.prototxt", caffe.TEST)
+    load(net, weights, nudge)
     net.forward(data=np.random.RandomState(0).normal(size=net.blobs["data"].data.shape))
     return outputs(net)
 
 
 def results(folder, weights, trains, nudge=0):
-    found = {"at the start": inferred(folder, weights)}
+    found = {"at the start": inferred(folder, weights, nudge)}
     if trains:
         solver = caffe.get_solver(folder + "/solver.prototxt")
-        solver.net.copy_from(weights)
-        for blob in (it for blobs in solver.net.params.values() for it in blobs if nudge):
-            blob.data[...] *= 1 + np.random.RandomState(nudge).normal(0, 1e-6, blob.data.shape)
+        load(solver.net, weights, nudge)
         before = weights_of(solver.net)
         caffe.set_random_seed(1)
         solver.step(10)

@@ -5,6 +5,7 @@ Each job runs in a fork of this process, because Caffe aborts on a file that it 
 
 import json
 import os
+import signal
 import sys
 import zlib
 from pathlib import Path
@@ -97,6 +98,7 @@ def run(path, others):
 
 for line in sys.stdin:
     if os.fork() == 0:
+        signal.alarm(60)  # A few random nets hang Caffe itself.
         try:
             print(json.dumps(run(*json.loads(line))), flush=True)
             os._exit(0)
