@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Container, Mapping, Sequence, get_args
+from typing import Collection, Container, Mapping, Sequence, get_args
 
 from protofit.errors import OptionError
 from protofit.layers import INT_MAX, Kind
@@ -197,7 +197,7 @@ def add_up(
 
 
 def layer_costs(
-    model: Model, layers: Sequence[CountedLayer], profiles: Sequence[Profile]
+    model: Model, layers: Sequence[CountedLayer], profiles: Collection[Profile]
 ) -> dict[str, int]:
     """By name, each layer's buffers and its own handles and workspace, at their worst."""
     overhead = Overhead.of(model, [layer.use for layer in layers])

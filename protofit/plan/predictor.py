@@ -50,9 +50,7 @@ class Predictor:
             model, plain = self.editor.model, set(settings.plain_layers)
             return self.target.estimate(model, self._nets(settings), engine, plain)
 
-        steps = frozenset(settings.savings if engine == "cudnn" else settings.as_built.savings)
-        key = engine, settings.batch_sizes, settings.crop_size, steps, self.target.overhead
-        return self._kept(key, add_up)
+        return self._kept(self._key(engine, settings), add_up)
 
     def accepts(self, settings: Settings) -> bool:
         try:
@@ -89,10 +87,11 @@ class Predictor:
         """With cuDNN, if it may be there."""
         dearer = max(0, *(round(each.per_handle) for each in self._corrections))
         given = {each.profile for each in self._corrections if self.target.uses_profile}
-        profiles = [replace(each, handle=each.handle + dearer) for each in given]
+        profiles = frozenset(replace(each, handle=each.handle + dearer) for each in given)
         engine, plain = self.target.engines[-1], set(settings.plain_layers)
-        layers = [layer for net in self._nets(settings) for layer in net.on(engine, plain)]
-        return layer_costs(self.editor.model, layers, profiles)
+        layers = (layer for net in self._nets(settings) for layer in net.on(engine, plain))
+        key = self._key(engine, settings), profiles
+        return self._kept(key, lambda: layer_costs(self.editor.model, list(layers), profiles))
 
     def with_options(self, options: Options) -> Predictor:
         """It keeps what the runs have taught."""
@@ -153,6 +152,10 @@ class Predictor:
 
         first = counted(0)
         return [first, *(counted(net, first) for net in range(1, len(model.nets)))]
+
+    def _key(self, engine: Engine, settings: Settings) -> Hashable:
+        steps = frozenset(settings.savings if engine == "cudnn" else settings.as_built.savings)
+        return engine, settings.batch_sizes, settings.crop_size, steps, self.target.overhead
 
     def _kept(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._cache:
